@@ -1,0 +1,15 @@
+"""The errors that a user can cause. Any other exception is a bug in mil-lower."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """Something about the model, the options or the files stops the work. The message says what to do."""
+
+
+class InvalidError(Error, ValueError):
+    """The model, package, option or array is wrong."""
+
+
+class UnsupportedError(Error):
+    """The input is valid, but mil-lower or Core ML cannot express it."""
