@@ -1,0 +1,131 @@
+"""The section A rules about single ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from mil_lower.checks.interface import MAX_RANK
+from mil_lower.checks.program import Finding, Op, Value
+
+# An empty constant is sound as a list of dims or axes, but not as one of these operands.
+_DATA_PARAMETERS = frozenset(
+    {"x", "y", "a", "b", "cond", "values", "data", "indices", "updates", "update", "loop_vars"}
+)
+
+
+def broken_op_rules(op: Op, *, multifunction: bool) -> Iterator[Finding]:
+    # Constants count where they are used: those that only feed a decompression may have any rank.
+    if op.is_constant:
+        return
+    constants = [(parameter, value) for parameter, values in op.inputs.items() for value in values if value.is_constant]
+    for verb, value, is_data in [
+        *(("makes", value, True) for value in op.outputs),
+        *(("reads", value, parameter in _DATA_PARAMETERS) for parameter, value in constants),
+    ]:
+        if value.rank > MAX_RANK:
+            yield Finding("A1", f"{op.type} {verb} {value}, but the highest rank is {MAX_RANK}", op.source)
+        # The shape of a scalar is an empty list of dims.
+        if 0 in value.shape and is_data and op.type != "shape":
+            yield Finding("A6", f"{op.type} {verb} {value}, which has no elements", op.source)
+    if op.type in _RULES and (multifunction or op.type != "select"):
+        rule, faults = _RULES[op.type]
+        for fault in faults(op):
+            yield Finding(rule, fault, op.source)
+
+
+def _conv(op: Op) -> Iterator[str]:
+    if not op.arg("bias").is_constant:
+        yield f"the bias of {op.type} must be a constant; add it afterwards"
+    if not op.arg("weight").is_constant:
+        if op.type == "conv_transpose":
+            yield "the weight of conv_transpose must be a constant"
+        elif any(dilation > 1 for dilation in op.ints("dilations")):
+            yield "the weight of a dilated conv must be a constant"
+
+
+def _pad(op: Op) -> Iterator[str]:
+    x, mode, pads = op.arg("x"), op.text("mode") or "constant", op.ints("pad")
+    if x.dtype not in ("fp16", "fp32", None):
+        yield f"pad takes only floats, not {x}"
+    if mode not in ("constant", "reflect", "replicate"):
+        yield f"pad has no mode {mode!r}"
+    elif mode != "constant":
+        # Pads come in pairs, for the last axes.
+        for back, (after, before, dim) in enumerate(zip(pads[::-2], pads[-2::-2], x.shape[::-1], strict=False)):
+            widest = max(before, after)
+            if widest and back >= 2:
+                yield f"a {mode} pad works on the last two axes only, not on axis {x.rank - 1 - back} of {x}"
+            elif dim is not None and widest > dim - (mode == "reflect"):
+                yield f"a {mode} pad of {widest} is too wide for a dim of {dim}"
+
+
+def _matmul(op: Op) -> Iterator[str]:
+    x, y = op.arg("x"), op.arg("y")
+    if min(x.rank, y.rank) == 1 and max(x.rank, y.rank) > 2:
+        yield f"matmul of {x} and {y} has a vector beside a batch; expand the vector to rank 2"
+
+
+def _cond(op: Op) -> Iterator[str]:
+    yield from _predicate(op, [op.arg("pred")])
+    if len(op.blocks) != 2 or len(op.blocks[0].outputs) != len(op.blocks[1].outputs):
+        yield "cond needs two branches that return equally many values"
+        return
+    for a, b in zip(op.blocks[0].outputs, op.blocks[1].outputs, strict=True):
+        if (a.dtype, a.rank) != (b.dtype, b.rank) or any(
+            None not in dims and dims[0] != dims[1] for dims in zip(a.shape, b.shape, strict=True)
+        ):
+            yield f"one branch of cond returns {a} and the other {b}"
+
+
+def _while_loop(op: Op) -> Iterator[str]:
+    initial = op.inputs.get("loop_vars", [])
+    if len(op.blocks) != 2 or len(op.blocks[1].outputs) != len(initial):
+        yield "while_loop needs a condition, and a body that returns each loop variable"
+        return
+    condition, body = op.blocks
+    yield from _predicate(op, condition.outputs)
+    local = set(body.defined())
+    for first, following in zip(initial, body.outputs, strict=True):
+        if (first.dtype, first.rank) != (following.dtype, following.rank):
+            yield f"a loop variable starts as {first} and becomes {following}"
+        if following not in local:
+            yield f"the loop's body returns '{following.name}' from outside it; return an identity of it"
+
+
+def _predicate(op: Op, values: list[Value]) -> Iterator[str]:
+    for value in values:
+        if value.dtype is not None and (value.dtype, value.rank) != ("bool", 0):
+            yield f"the condition of {op.type} is {value}, but must be a scalar bool"
+
+
+def _batch_norm(op: Op) -> Iterator[str]:
+    if op.arg("x").rank == 5:
+        yield "batch_norm of rank 5 ends the process; use mul and add"
+
+
+def _linear(op: Op) -> Iterator[str]:
+    if op.arg("x").dtype == "int32":
+        yield "linear of int32 does not load; use matmul"
+
+
+def _select(op: Op) -> Iterator[str]:
+    # The report is about tensors that stretch. A scalar operand is how coremltools writes every masked fill.
+    operands = [value for value in map(op.arg, ("cond", "a", "b")) if value.rank]
+    ranks = {value.rank for value in operands}
+    if len(ranks) > 1 or any(
+        1 in dims and set(dims) != {1} for dims in zip(*(value.shape for value in operands), strict=True)
+    ):
+        yield f"select cannot broadcast {', '.join(map(str, operands))} in a multifunction package; tile them"
+
+
+_RULES: dict[str, tuple[str, Callable[[Op], Iterator[str]]]] = {
+    "conv": ("A11", _conv),
+    "conv_transpose": ("A11", _conv),
+    "pad": ("A12", _pad),
+    "matmul": ("A13", _matmul),
+    "cond": ("A17", _cond),
+    "while_loop": ("A17", _while_loop),
+    "batch_norm": ("A20", _batch_norm),
+    "linear": ("A21", _linear),
+    "select": ("A22", _select),
+}
