@@ -1,0 +1,99 @@
+"""Branches, loops, lists, state and the classifier's last op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mil_lower.simulator.registry import simulates
+from mil_lower.simulator.state import Buffer
+from mil_lower.simulator.tensors import Array
+
+_Block = Callable[..., list[Any]]
+
+
+@simulates("cond", exact=True)
+def cond(pred: bool, blocks: Sequence[_Block]) -> list[Any]:
+    if_true, if_false = blocks
+    return if_true() if pred else if_false()
+
+
+@simulates("while_loop", exact=True)
+def while_loop(loop_vars: Sequence[Any], blocks: Sequence[_Block]) -> Sequence[Any]:
+    condition, body = blocks
+    while condition(*loop_vars)[0].item():
+        loop_vars = body(*loop_vars)
+    return loop_vars
+
+
+@dataclass(frozen=True)
+class TensorList:
+    items: tuple[Array | None, ...]
+    grows: bool
+
+
+@simulates("make_list")
+def make_list(
+    elem_shape: Sequence[Array], init_length: int = 1, dynamic_length: bool = True, dtype: str = "fp32"
+) -> TensorList:
+    # The element type is checked where an element is read, against that op's declared result.
+    return TensorList((None,) * init_length, dynamic_length)
+
+
+@simulates("list_length")
+def list_length(ls: TensorList) -> int:
+    return len(ls.items)
+
+
+@simulates("list_write")
+def list_write(ls: TensorList, index: int, value: Array) -> TensorList:
+    return list_scatter(ls, [index], value[None])
+
+
+@simulates("list_scatter")
+def list_scatter(ls: TensorList, indices: list[int], value: Array) -> TensorList:
+    items = list(ls.items)
+    for index, item in zip(indices, value, strict=True):
+        if index < 0 or (index >= len(items) and not ls.grows):
+            raise ValueError(f"index {index} is out of range for a list of length {len(items)}")
+        items += [None] * (index + 1 - len(items))
+        items[index] = np.array(item)  # A copy: `value` may be a view of a state that is later updated in place.
+    return replace(ls, items=tuple(items))
+
+
+@simulates("list_read")
+def list_read(ls: TensorList, index: int) -> Array:
+    if not 0 <= index < len(ls.items):
+        raise ValueError(f"index {index} is out of range for a list of length {len(ls.items)}")
+    item = ls.items[index]
+    if item is None:
+        raise ValueError(f"element {index} of the list was never written")
+    return item
+
+
+@simulates("list_gather")
+def list_gather(ls: TensorList, indices: list[int]) -> Array:
+    return np.stack([list_read(ls, index) for index in indices])
+
+
+@simulates("read_state", since=18, exact=True)
+def read_state(input: Buffer) -> Array:
+    return input.array
+
+
+@simulates("write_state", since=18)
+def write_state(input: Buffer, data: Array) -> tuple[()]:
+    if data.shape != input.array.shape:
+        raise ValueError(f"the state has shape {input.array.shape}, but is given {data.shape}")
+    if data is not input.array:
+        input.array = data.copy()
+    return ()
+
+
+@simulates("classify")
+def classify(probabilities: Array, classes: tuple[Array, ...]) -> tuple[Array, dict[Any, float]]:
+    labels = [label.item() for label in classes]
+    return classes[int(probabilities.argmax())], dict(zip(labels, probabilities.ravel().tolist(), strict=True))

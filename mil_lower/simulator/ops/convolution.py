@@ -1,0 +1,129 @@
+"""Convolutions, as matrix products over unfolded windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mil_lower.simulator.ops.activation import per_channel
+from mil_lower.simulator.registry import choose, simulates
+from mil_lower.simulator.tensors import Array
+
+_UNFOLDED_ELEMENTS = 1 << 20
+_MIN_COLUMNS = 1024
+
+
+def padding(
+    pad_type: str, pad: list[int] | None, dims: Sequence[int], spans: Sequence[int], strides: Sequence[int]
+) -> list[tuple[int, int]]:
+    """The padding before and after each spatial axis, for windows that cover `spans` elements."""
+    totals = [max(0, -dim % stride + span - stride) for dim, span, stride in zip(dims, spans, strides, strict=True)]
+    none = [(0, 0)] * len(dims)
+    options = {
+        "valid": none,
+        "custom": list(zip(pad[::2], pad[1::2], strict=True)) if pad else none,
+        "same": [(total // 2, total - total // 2) for total in totals],
+        "same_lower": [(total - total // 2, total // 2) for total in totals],
+    }
+    return choose("pad_type", pad_type, options)
+
+
+def pad_spatial(x: Array, widths: Sequence[tuple[int, int]], value: float = 0) -> Array:
+    return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=value) if any(map(any, widths)) else x
+
+
+def _spans(weight: Array, dilations: Sequence[int]) -> list[int]:
+    return [(taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], dilations, strict=True)]
+
+
+def _bands(dims: Sequence[int], column_size: int) -> Iterator[slice]:
+    """Cuts the first spatial axis so that a band's columns fit in the CPU's cache, yet are enough to keep BLAS busy."""
+    rows = max(1, max(_MIN_COLUMNS, _UNFOLDED_ELEMENTS // column_size) // math.prod(dims[1:]))
+    return (slice(start, min(start + rows, dims[0])) for start in range(0, dims[0], rows))
+
+
+@simulates("conv")
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    strides: list[int] | None = None,
+    pad_type: str = "valid",
+    pad: list[int] | None = None,
+    dilations: list[int] | None = None,
+    groups: int = 1,
+) -> Array:
+    rank = x.ndim - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    if x.shape[1] != weight.shape[1] * groups:
+        raise ValueError(f"the input has {x.shape[1]} channels, but the weight takes {weight.shape[1] * groups}")
+    spans = _spans(weight, dilations)
+    x = pad_spatial(x, padding(pad_type, pad, x.shape[2:], spans, strides))
+
+    spatial = tuple(range(2, x.ndim))
+    windows = sliding_window_view(x, spans, spatial)  # type: ignore[call-overload]
+    windows = windows[(..., *(slice(None, None, step) for step in strides + dilations))]
+    dims = windows.shape[2 : x.ndim]
+    filters = weight.reshape(groups, weight.shape[0] // groups, -1)
+    result = np.empty((len(x), len(weight), *dims), np.result_type(x, weight))
+    for band in _bands(dims, len(x) * groups * filters.shape[-1]):
+        unfolded = np.ascontiguousarray(np.moveaxis(windows[:, :, band], spatial, range(-rank, 0)))
+        product = filters @ unfolded.reshape(len(x), groups, filters.shape[-1], -1)
+        result[:, :, band] = product.reshape(len(x), len(weight), -1, *dims[1:])
+    if bias is not None:
+        result += per_channel(bias, result)
+    return result
+
+
+@simulates("conv_transpose")
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    pad: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    pad_type: str = "valid",
+    strides: list[int] | None = None,
+    dilations: list[int] | None = None,
+    groups: int = 1,
+) -> Array:
+    rank = x.ndim - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    whole = _spread(x, weight, strides, dilations, groups)
+
+    same = choose("pad_type", pad_type, {"same": True, "valid": False, "custom": False})
+    crops = padding("valid" if same else pad_type, pad, x.shape[2:], strides, strides)
+    index, growth = [], []
+    for axis, (before, after) in enumerate(crops):
+        full = whole.shape[2 + axis]
+        size = x.shape[2 + axis] * strides[axis] if same else max(full - before - after, 0)
+        size = output_shape[2 + axis] if output_shape else size
+        start = max(full - size, 0) // 2 if same else before
+        index.append(slice(start, start + size))
+        growth.append((0, max(start + size - full, 0)))
+    result = pad_spatial(whole, growth)[(..., *index)]
+    return result if bias is None else result + per_channel(bias, result)
+
+
+def _spread(x: Array, weight: Array, strides: list[int], dilations: list[int], groups: int) -> Array:
+    """The transposed convolution before any cropping."""
+    (batch, channels, *dims), taps = x.shape, weight.shape[2:]
+    if channels != len(weight):
+        raise ValueError(f"the input has {channels} channels, but the weight takes {len(weight)}")
+    full = [(d - 1) * s + span for d, s, span in zip(dims, strides, _spans(weight, dilations), strict=True)]
+    result = np.zeros((batch, weight.shape[1] * groups, *full), np.result_type(x, weight))
+    filters = weight.reshape(groups, channels // groups, -1).mT
+    for band in _bands(dims, batch * groups * filters.shape[1]):
+        part = x[:, :, band]
+        columns = np.ascontiguousarray(part).reshape(batch, groups, channels // groups, -1)
+        product = filters * columns if channels == groups else filters @ columns
+        product = product.reshape(batch, -1, *taps, *part.shape[2:])
+        target = result[:, :, band.start * strides[0] :]
+        for tap in np.ndindex(taps):
+            steps = zip(tap, dilations, part.shape[2:], strides, strict=True)
+            index = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in steps)
+            target[(..., *index)] += product[(slice(None), slice(None), *tap)]
+    return result

@@ -1,0 +1,52 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mil_lower.simulator.ops.activation import softmax
+from mil_lower.simulator.registry import simulates
+from mil_lower.simulator.tensors import Array
+
+
+@simulates("matmul")
+def matmul(x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = False) -> Any:
+    x = x.mT if transpose_x and x.ndim > 1 else x
+    y = y.mT if transpose_y and y.ndim > 1 else y
+    if x.ndim > 2 and y.ndim == 2:
+        # One large product is faster than NumPy's loop over the batch.
+        return (x.reshape(-1, x.shape[-1]) @ y).reshape(*x.shape[:-1], -1)
+    return _for_blas(x) @ _for_blas(y)
+
+
+def _for_blas(x: Array) -> Array:
+    """NumPy falls back on a slow loop unless a matrix has dense rows or columns that do not overlap."""
+    if x.ndim < 2:
+        return x
+    (rows, columns), (down, across) = x.shape[-2:], x.strides[-2:]
+    dense = (across == x.itemsize and down >= columns * across) or (down == x.itemsize and across >= rows * down)
+    return x if dense else np.ascontiguousarray(x)
+
+
+@simulates("linear")
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Any:
+    product = matmul(x, weight.T)
+    return product if bias is None else product + bias
+
+
+@simulates("einsum")
+def einsum(values: Sequence[Array], equation: str) -> Any:
+    return np.einsum(equation, *values, optimize=True)
+
+
+@simulates("scaled_dot_product_attention", since=18)
+def scaled_dot_product_attention(query: Array, key: Array, value: Array, attn_mask: Array | None = None) -> Any:
+    # A fully masked row is NaN (rule B17).
+    scores = matmul(query, key, transpose_y=True) / math.sqrt(query.shape[-1])
+    if attn_mask is not None:
+        scores = np.where(attn_mask, scores, -np.inf) if attn_mask.dtype == bool else scores + attn_mask
+    return matmul(softmax(scores), value)

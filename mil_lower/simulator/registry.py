@@ -1,0 +1,100 @@
+"""The table of kernels, one for each MIL op and each opset in which its meaning changes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+
+OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9": 26}
+"""The iOS version of each opset."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Option = TypeVar("_Option")
+
+
+class UndefinedError(InvalidError):
+    """An op met values on which Core ML fails or gives an undefined result. `variable` is the op's result."""
+
+    def __init__(self, message: str, op: str = "", variable: str = "") -> None:
+        super().__init__(message)
+        self.op = op
+        self.variable = variable
+
+
+@dataclass(frozen=True)
+class Parameter:
+    required: bool
+    variadic: bool
+    convert: Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[..., Any]
+    parameters: Mapping[str, Parameter]
+    exact: bool
+    may_be_empty: bool
+
+
+KERNELS: dict[str, dict[int, Kernel]] = {}
+
+
+def simulates(
+    op: str, *, since: int = 15, exact: bool = False, may_be_empty: bool = False
+) -> Callable[[_Function], _Function]:
+    """Registers a kernel for `op`, from iOS version `since` on.
+
+    Its parameters have MIL's names and defaults. One annotated `int`, `float`, `bool`, `str` or a list of those gets
+    Python values, and a `Sequence` gets all of a variadic argument. A kernel never writes to its arguments, and raises
+    ValueError on values that have no defined result.
+
+    `exact` says that every float in the result is one of the operands' or a small integer, so it needs no rounding.
+    `may_be_empty` lifts rule A6.
+    """
+
+    def register(function: _Function) -> _Function:
+        versions = KERNELS.setdefault(op, {})
+        assert since not in versions, f"{op} is simulated twice"
+        parameters = {name: _parameter(found) for name, found in inspect.signature(function).parameters.items()}
+        versions[since] = Kernel(function, parameters, exact, may_be_empty)
+        return function
+
+    return register
+
+
+def find_kernel(op: str, ios: int) -> Kernel | None:
+    versions = KERNELS.get(op, {})
+    return versions.get(max((since for since in versions if since <= ios), default=0))
+
+
+def choose(parameter: str, value: str, options: Mapping[str, _Option]) -> _Option:
+    """The option that a string parameter names. Like coremltools, it pays no heed to case."""
+    for name, option in options.items():
+        if name.lower() == value.lower():
+            return option
+    raise UnsupportedError(f"{parameter} is {value!r}, and the simulator knows only {', '.join(options)}")
+
+
+def _parameter(found: inspect.Parameter) -> Parameter:
+    annotation = str(found.annotation).removesuffix(" | None")
+    variadic = annotation.startswith("Sequence[")
+    if variadic:
+        annotation = annotation.removeprefix("Sequence[")[:-1]
+    convert: Callable[[Any], Any] | None = None
+    if annotation in ("int", "float", "bool", "str"):
+        convert = _to_scalar
+    elif annotation.startswith("list["):
+        convert = _to_list
+    return Parameter(found.default is found.empty, variadic, convert)
+
+
+def _to_scalar(array: Any) -> Any:
+    return array.item()
+
+
+def _to_list(array: Any) -> Any:
+    return array.ravel().tolist()

@@ -1,0 +1,103 @@
+"""MIL's tensor types, and how the simulator holds them.
+
+An fp16 tensor is held as float32 whose values are all fp16 numbers: NumPy has no fast fp16 arithmetic and casts
+slowly. A sub-byte integer takes a byte.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mil_lower.apple import MIL_pb2
+from mil_lower.graph.errors import UnsupportedError
+
+Array = NDArray[Any]
+
+SUB_BYTE_BITS = {"int4": 4, "uint1": 1, "uint2": 2, "uint3": 3, "uint4": 4, "uint6": 6}
+_WHOLE = ["bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
+_NUMPY_NAMES = {name: name for name in _WHOLE} | dict.fromkeys(SUB_BYTE_BITS, "uint8") | {"int4": "int8", "string": "U"}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    dtype: np.dtype[Any]
+    held_as: np.dtype[Any]
+    shape: tuple[int | None, ...] | None
+    """None for a dim known only at run time, or for the whole shape if the rank is."""
+
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(d in (None, n) for d, n in zip(self.shape, shape, strict=True))
+
+    def hold(self, array: Array) -> Array:
+        """`array` rounded to this type."""
+        held = array.astype(self.held_as, copy=False)
+        return round_to_fp16(held) if self.name == "float16" and array.dtype != np.float16 else held
+
+
+def tensor_type(declared: MIL_pb2.ValueType) -> TensorType | None:
+    """The tensor that a value or a state holds; None for a list or a dictionary."""
+    if declared.HasField("stateType"):
+        declared = declared.stateType.wrappedType
+    if not declared.HasField("tensorType"):
+        return None
+    tensor = declared.tensorType
+    known = MIL_pb2.DataType.DESCRIPTOR.values_by_number.get(tensor.dataType)
+    name = known.name.lower() if known else f"number {tensor.dataType}"
+    if name not in _NUMPY_NAMES:
+        raise UnsupportedError(f"The simulator has no data type {name}. Run the package with Core ML on a Mac.")
+    dtype = np.dtype(_NUMPY_NAMES[name])
+    shape = tuple(dim.constant.size if dim.HasField("constant") else None for dim in tensor.dimensions)
+    variadic = tensor.rank < 0 or any(dim.unknown.variadic for dim in tensor.dimensions)
+    return TensorType(name, dtype, np.dtype(np.float32) if name == "float16" else dtype, None if variadic else shape)
+
+
+_FEW = 2048
+_CHUNK = 1 << 16  # Small enough that the passes below stay in the CPU's cache.
+
+
+def round_to_fp16(x: Array) -> Array:
+    """The fp16 numbers nearest to float32 `x`, ties to even, as float32."""
+    if x.size <= _FEW:
+        return x.astype(np.float16).astype(np.float32)
+    flat = np.ascontiguousarray(x).reshape(-1)
+    rounded = np.empty_like(flat)
+    for start in range(0, flat.size, _CHUNK):
+        part, out = flat[start : start + _CHUNK], rounded[start : start + _CHUNK]
+        # Adding 1.5·2^(e+13) to a number of exponent e pushes out all but 10 bits of its fraction.
+        bits = part.view(np.uint32) & np.uint32(0x7F800000)
+        shift = bits.view(np.float32)
+        shift.clip(2.0**-14, 2.0**15, out=shift)
+        shift *= 1.5 * 2**13
+        np.add(part, shift, out=out)
+        out -= shift
+        # What has reached 2^16 overflows on the way up, and zeros get their sign back.
+        out *= 2.0**112
+        out *= 2.0**-112
+        np.bitwise_and(part.view(np.uint32), np.uint32(0x80000000), out=bits)
+        np.bitwise_or(out.view(np.uint32), bits, out=out.view(np.uint32))
+    return rounded.reshape(x.shape)
+
+
+def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:
+    """The first `count` fields of `bits` bits each, lowest bit first."""
+    if packed.size != -(-count * bits // 8):
+        raise ValueError(f"{packed.size} bytes cannot hold {count} values of {bits} bits")
+    if bits == 8:
+        return packed
+    # `bits` bytes hold eight fields.
+    rows = np.pad(packed, (0, -packed.size % bits)).reshape(-1, bits)
+    fields = np.empty((len(rows), 8), np.uint8)
+    for index in range(8):
+        byte, shift = divmod(index * bits, 8)
+        fields[:, index] = rows[:, byte] >> shift
+        if shift + bits > 8:
+            fields[:, index] |= rows[:, byte + 1] << (8 - shift)
+    fields <<= 8 - bits
+    return (fields.view(np.int8) if signed else fields).reshape(-1)[:count] >> (8 - bits)

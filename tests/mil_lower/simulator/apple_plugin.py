@@ -1,0 +1,141 @@
+"""A pytest plugin that points Apple's op tests, which ship in the coremltools wheel, at the simulator.
+
+    python -m tests.mil_lower.simulator.apple_plugin --per-function 4
+
+Core ML's place is taken at `MLModel.predict` and `MLModel.make_state`. Apple's own `compare_backend` then judges the
+results with Apple's tolerances, and the tests that call `predict` themselves count too.
+"""
+
+import importlib.util
+import os
+import random
+import re
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+
+from tests.mil_lower.simulator.apple_misses import KNOWN_MISSES
+
+_predictions = Counter()
+_outcomes = Counter()
+_ops = set()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--per-function", type=int, default=4, help="cases to draw from each test function")
+    parser.addoption("--sample-seed", type=int, default=0)
+    parser.addoption("--torch", choices=["with", "without", "only"], default="with", help="tests that need PyTorch")
+
+
+def pytest_configure(config):
+    os.environ.update(PYMIL_TEST_TARGETS="mlprogram", INCLUDE_MIL_FP32_UNIT_TESTS="1")
+    for framework in ["tensorflow", "transformers", *(["torch"] if config.getoption("--torch") == "without" else [])]:
+        sys.modules[framework] = None
+
+    from mil_lower.apple import ct
+    from mil_lower.package.reading import read_package
+    from mil_lower.simulator import Simulator
+
+    def simulator(model):
+        return Simulator(read_package(model.package_path), model.function_name)
+
+    def predict(model, data, state=None):
+        if not model.is_package:
+            pytest.skip("not an ML program")
+        _predictions[os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")] += 1
+        prepared = simulator(model)
+        _ops.update(step.op for step in prepared._block.steps)
+        return prepared.predict(data, state)
+
+    ct.models.MLModel.predict = predict
+    ct.models.MLModel.make_state = lambda model: simulator(model).make_state()
+
+    from coremltools.converters.mil import testing_utils
+
+    # On other systems compare_backend returns without comparing.
+    testing_utils._IS_MACOS = True
+    ct.models.utils._macos_version = lambda: (26, 0)
+
+
+def _imports_torch(path):
+    """Whether the module cannot even be collected without PyTorch."""
+    source = path.read_text(encoding="utf-8")
+    return path.name == "test_quantization.py" or re.search(r"^import torch", source, re.MULTILINE) is not None
+
+
+def pytest_make_parametrize_id(val, argname):
+    if argname == "backend" and hasattr(val, "precision"):
+        return f"{val.opset_version.name}-{val.precision}"
+    return str(val) if isinstance(val, tuple | list) and " at 0x" not in str(val) and len(str(val)) < 40 else None
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--torch") == "without" and collection_path.suffix == ".py":
+        return _imports_torch(collection_path) or None
+    return None
+
+
+def _needs_torch(item):
+    reasons = (str(mark.kwargs.get("reason", "")) for mark in item.iter_markers("skipif"))
+    return _imports_torch(item.path) or any("torch" in reason.lower() for reason in reasons)
+
+
+def _is_fp16(item):
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    return getattr(backend, "precision", None) == "fp16"
+
+
+def pytest_collection_modifyitems(config, items):
+    functions = defaultdict(list)
+    for item in items:
+        functions[item.nodeid.partition("[")[0]].append(item)
+    items.clear()
+    for name, cases in functions.items():
+        if config.getoption("--torch") == ("without" if _needs_torch(cases[0]) else "only"):
+            continue
+        # Apple's tolerance in fp16 is 0.5, which proves little, so fp32 cases are drawn first.
+        random.Random(f"{config.getoption('--sample-seed')} {name}").shuffle(cases)
+        items += sorted(cases, key=_is_fp16)[: config.getoption("--per-function")]
+
+
+def pytest_runtest_setup(item):
+    import numpy as np
+
+    np.random.seed(random.Random(item.nodeid).getrandbits(32))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when != "call":
+        return report
+    reason = next((miss.reason for miss in KNOWN_MISSES if miss.covers(item)), None)
+    simulated = _predictions[item.nodeid] > 0
+    if hasattr(report, "wasxfail") or report.skipped:
+        outcome = "skipped or expected to fail by Apple"
+    elif report.failed:
+        outcome = "missed" if simulated else "failed before any prediction"
+        if reason:
+            report.outcome, report.wasxfail = "skipped", reason
+    else:
+        outcome = "passed" if simulated else "made no prediction"
+        if reason and simulated:
+            report.outcome, report.longrepr = "failed", f"Listed as a known miss, but passes: {reason}"
+    _outcomes[outcome] += 1
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    total = _outcomes["passed"] + _outcomes["missed"]
+    terminalreporter.write_line(f"simulator: {_outcomes['passed']} of {total} cases that ran a prediction passed")
+    for outcome, count in sorted(_outcomes.items()):
+        terminalreporter.write_line(f"  {outcome}: {count}")
+    terminalreporter.write_line(f"  ops run: {' '.join(sorted(_ops))}")
+
+
+if __name__ == "__main__":
+    folder = Path(importlib.util.find_spec("coremltools").origin).parent / "converters/mil/mil/ops/tests"
+    options = ["-c", os.devnull, "--rootdir", str(folder), "-p", "no:cacheprovider", "--noconftest", "-q", "--disable-warnings"]
+    sys.exit(pytest.main([str(folder), *options, *sys.argv[1:]], plugins=[sys.modules[__name__]]))
