@@ -1,0 +1,1 @@
+"""Validation of a package on Apple hardware."""

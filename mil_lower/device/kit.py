@@ -1,0 +1,138 @@
+"""Writes a kit: a folder with which anyone who has a Mac can check a package on real Core ML."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mil_lower.device import validate_on_device as script
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.reading import SavedPackage, read_package
+
+_README = """\
+This folder checks a Core ML model on your Mac. In Terminal, from this folder:
+
+    python3 -m venv .venv
+    .venv/bin/pip install coremltools numpy pillow
+    .venv/bin/python validate_on_device.py
+
+That needs Python 3.10 to 3.13. It prints a table and writes results.json: please send that file back.
+Add --help for the options, such as running on a connected iPhone.
+"""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One prediction, under the package's own feature names and dtypes.
+
+    An image is a PIL image or a uint8 array, `[height, width, 3]` in RGB order or `[height, width]`. A classifier's
+    outputs are its label and its dict of probabilities. Outputs left out of `expected` are not compared. `function`
+    defaults to the package's default. With `continues`, the case starts from the state that the previous one left,
+    even if that ran another function.
+    """
+
+    inputs: Mapping[str, Any]
+    expected: Mapping[str, Any]
+    function: str | None = None
+    continues: bool = False
+    name: str = ""
+
+
+def check_kit_folder(folder: str | os.PathLike[str]) -> None:
+    """Raises unless `folder` is absent, empty or a kit. Call it to refuse before the cases are computed."""
+    folder = Path(folder)
+    try:
+        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            script.read_manifest(folder)
+    except (OSError, ValueError) as error:
+        raise InvalidError(f"{folder} exists and is not a kit. Give a new or empty folder.") from error
+
+
+def write_kit(
+    folder: str | os.PathLike[str],
+    package: SavedPackage | str | os.PathLike[str],
+    cases: Iterable[Case],
+    *,
+    min_snr: float,
+) -> Path:
+    """Writes the kit and returns its folder. In an earlier kit, only the kit's own files are replaced."""
+    folder = Path(folder)
+    package = package if isinstance(package, SavedPackage) else read_package(package)
+    check_kit_folder(folder)
+    if folder.resolve().is_relative_to(package.path.resolve()):
+        raise InvalidError(f"{folder} is inside the package. Give a folder outside {package.path}.")
+    if not math.isfinite(min_snr):
+        raise InvalidError(f"A kit needs a finite minimum SNR, not {min_snr}.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Nothing is replaced until all is written, and the package may come from the kit that it replaces.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as temporary:
+            new = Path(temporary) / "new"
+            _fill(new, package, cases, float(min_snr))
+            for entry in sorted(new.iterdir(), key=lambda entry: entry.name != script.MANIFEST):
+                if os.path.lexists(folder / entry.name):
+                    (folder / entry.name).rename(Path(temporary) / entry.name)
+                entry.rename(folder / entry.name)
+    except OSError as error:
+        raise InvalidError(f"The kit cannot be written to {folder}: {error}") from error
+    return folder
+
+
+def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: float) -> None:
+    (folder / "cases").mkdir(parents=True)
+    entries = [_write_case(folder, package, number, case) for number, case in enumerate(cases, 1)]
+    if not entries:
+        raise InvalidError("A kit needs at least one case.")
+    shutil.copytree(package.path, folder / script.PACKAGE)
+    shutil.copy(script.__file__, folder)
+    (folder / "README.txt").write_text(_README, encoding="utf-8")
+    manifest = {"format": script.FORMAT, "version": script.VERSION, "min_snr": min_snr, "cases": entries}
+    (folder / script.MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def _write_case(folder: Path, package: SavedPackage, number: int, case: Case) -> dict[str, Any]:
+    name = case.name or f"case {number}"
+    model = package.spec.description
+    functions = {function.name: function for function in model.functions} or {"main": model}
+    function = case.function or model.defaultFunctionName or "main"
+    if function not in functions:
+        raise InvalidError(f"'{name}' runs the function {function!r}, but the package has: {', '.join(functions)}.")
+    if case.continues and number == 1:
+        raise InvalidError(f"'{name}' is the first case, so it has no state to continue.")
+
+    described = functions[function]
+    inputs = {feature.name: feature.type for feature in described.input}
+    outputs = {feature.name: feature.type for feature in described.output}
+    required = {key for key, declared in inputs.items() if not declared.isOptional}
+    if not required <= case.inputs.keys() <= inputs.keys():
+        raise InvalidError(f"'{name}' has the inputs {list(case.inputs)}, but the package takes {list(inputs)}.")
+    if not case.expected.keys() <= outputs.keys():
+        raise InvalidError(f"'{name}' expects {list(case.expected)}, but the package returns {list(outputs)}.")
+
+    files = {side: f"cases/{number:03}-{side}.npz" for side in ("inputs", "expected")}
+    for side, values in (("inputs", case.inputs), ("expected", case.expected)):
+        # By position, because `savez` reserves some names for its own parameters.
+        np.savez_compressed(folder / files[side], *map(script.as_array, values.values()))
+    return {
+        "name": name,
+        "function": function if model.functions else None,
+        "stateful": bool(described.state),
+        "continues": case.continues,
+        **files,
+        "input_names": list(case.inputs),
+        "output_names": list(case.expected),
+        "images": [key for key, declared in inputs.items() if declared.HasField("imageType")],
+        "arrays_only": all(
+            declared.HasField("multiArrayType") and declared.multiArrayType.dataType != declared.multiArrayType.INT8
+            for declared in (*inputs.values(), *outputs.values())
+        ),
+    }

@@ -1,0 +1,1 @@
+"""Running a saved package, in the simulator or on Core ML."""

@@ -1,0 +1,117 @@
+"""Runs a saved package on Core ML, with the calls, input checks and output types of the simulator."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from mil_lower.apple import Model_pb2, ct
+from mil_lower.device.validate_on_device import from_feature, to_feature
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.package.reading import SavedPackage, damaged
+from mil_lower.simulator.features import accept_inputs, fit_dtype
+from mil_lower.simulator.tensors import tensor_type
+
+_ARRAY = Model_pb2.ArrayFeatureType
+_DTYPES = {
+    _ARRAY.FLOAT16: np.float16,
+    _ARRAY.FLOAT32: np.float32,
+    _ARRAY.DOUBLE: np.float64,
+    _ARRAY.INT8: np.int8,
+    _ARRAY.INT32: np.int32,
+}
+
+
+class CoreMLState:
+    """Core ML's state, read and written as the fp16 that it holds (rule A10). coremltools carries it as fp32."""
+
+    def __init__(self, native: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self.native, self.shapes = native, shapes
+
+    def read_state(self, name: str) -> NDArray[np.float16]:
+        self._shape(name)
+        return np.array(self.native.read_state(name), np.float16)
+
+    def write_state(self, name: str, value: ArrayLike) -> None:
+        shape, array = self._shape(name), fit_dtype(f"State {name!r}", value, np.dtype(np.float16))
+        if array.shape != shape:
+            raise InvalidError(f"State {name!r} has shape {shape}, but was given {array.shape}.")
+        self.native.write_state(name, array.astype(np.float32, order="C"))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.shapes:
+            raise InvalidError(f"There is no state {name!r}. This one holds: {', '.join(self.shapes) or 'nothing'}.")
+        return self.shapes[name]
+
+
+class CoreMLRuntime:
+    """One function of a saved package, loaded for all compute units. `function=None` takes the package's default."""
+
+    def __init__(self, package: SavedPackage, function: str | None = None) -> None:
+        if platform.system() != "Darwin":
+            raise UnsupportedError('Core ML runs only on macOS. On this system, choose the runtime "simulator".')
+        model, functions = package.spec.description, package.spec.mlProgram.functions
+        described = {each.name: each for each in model.functions} or {"main": model}
+        name = (model.defaultFunctionName or "main") if function is None else function
+        if name not in described:
+            raise InvalidError(f"{package.path} has no function {name!r}. It has: {', '.join(described)}.")
+        if name not in functions:
+            raise damaged(package.path, f"its program lacks the function {name!r}")
+        self._description = described[name]
+        self._types = {given.name: found for given in functions[name].inputs if (found := tensor_type(given.type))}
+        self._states = {state.name: tuple(state.type.stateType.arrayType.shape) for state in self._description.state}
+
+        # MLModel would only warn that the load failed (rule D1). These two calls raise, some of it plain Exception.
+        try:
+            compiled = ct.utils.compile_model(str(package.path.absolute()))
+            weakref.finalize(self, shutil.rmtree, compiled, ignore_errors=True)
+            self._model = ct.models.CompiledMLModel(compiled, function_name=name if model.functions else None)
+        except Exception as error:
+            raise UnsupportedError(
+                f"Core ML on this Mac cannot load {package.path}: {error}\n"
+                "Check that its target is not newer than this macOS, and run `mil-lower inspect` on it."
+            ) from error
+
+    def make_state(self) -> CoreMLState:
+        """Zeroed state, which also serves the package's other functions that declare the same states."""
+        return CoreMLState(self._model.make_state() if self._states else None, self._states)
+
+    def predict(self, inputs: Mapping[str, Any], state: CoreMLState | None = None) -> dict[str, Any]:
+        """Runs the function. Outputs have their declared dtype, and a scalar has shape (1,)."""
+        # Core ML may end the process over a bad input (rule D11), so none reaches it.
+        accepted = accept_inputs(self._description.input, self._types, inputs)
+        features = {
+            feature.name: to_feature(from_feature(inputs[feature.name]), is_image=True)
+            if feature.type.HasField("imageType")
+            else to_feature(accepted[feature.name].astype(self._types[feature.name].dtype, copy=False), is_image=False)
+            for feature in self._description.input
+            if feature.name in inputs
+        }
+        native = self._native(state)
+        try:
+            outputs = self._model.predict(features, state=native)
+        except RuntimeError as error:
+            raise UnsupportedError(f"Core ML on this Mac failed to run the package: {error}") from error
+        return {feature.name: _present(feature.type, outputs[feature.name]) for feature in self._description.output}
+
+    def _native(self, state: CoreMLState | None) -> Any:
+        if not self._states:
+            return None
+        if not isinstance(state, CoreMLState) or not self._states.items() <= state.shapes.items():
+            raise InvalidError(f"The package keeps state ({', '.join(self._states)}). Pass one from make_state().")
+        return state.native
+
+
+def _present(declared: Model_pb2.FeatureType, value: Any) -> Any:
+    if declared.HasField("multiArrayType"):
+        # coremltools returns fp16 as fp32.
+        return np.array(value, _DTYPES[declared.multiArrayType.dataType], order="C", ndmin=1)
+    if declared.HasField("imageType") and value.mode == "RGBA":
+        return value.convert("RGB")
+    return value

@@ -1,0 +1,1 @@
+../mil_lower/device/validate_on_device.py

@@ -1,0 +1,102 @@
+import gc
+import platform
+import tempfile
+
+import numpy as np
+import pytest
+
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.package.reading import read_package
+from mil_lower.runtime.coreml import CoreMLRuntime
+from tests.mil_lower.device import packages, stand_in
+from tests.mil_lower.device.packages import f16, filled
+
+
+@pytest.fixture(scope="module")
+def doubler(tmp_path_factory):
+    return read_package(packages.doubler(tmp_path_factory.mktemp("doubler")))
+
+
+@pytest.fixture(scope="module")
+def tally(tmp_path_factory):
+    return read_package(packages.tally(tmp_path_factory.mktemp("tally")))
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    stand_in.install(monkeypatch)
+
+
+def test_refuses_off_macos(doubler, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Linux")
+    with pytest.raises(UnsupportedError, match="only on macOS"):
+        CoreMLRuntime(doubler)
+
+
+@pytest.mark.parametrize("x", [f16(1, 2, 3), np.array([1, 2, 3]), np.float32([3, 2, 1])[::-1], [1.0, 2.0, 3.0]])
+def test_returns_the_declared_dtype_and_leaves_the_inputs_alone(x, doubler, mac):
+    runtime, inputs = CoreMLRuntime(doubler), {"x": x}
+    np.testing.assert_array_equal(runtime.predict(inputs, runtime.make_state())["y"], f16(2, 4, 6), strict=True)
+    assert inputs["x"] is x
+
+
+@pytest.mark.parametrize(("inputs", "message"), [({"z": f16(1, 2, 3)}, "no input 'z'"), ({"x": f16(1)}, r"\(3,\)")])
+def test_bad_inputs_do_not_reach_core_ml(inputs, message, doubler, monkeypatch):
+    stand_in.install(monkeypatch, "predict:raise")
+    with pytest.raises(InvalidError, match=message):
+        CoreMLRuntime(doubler).predict(inputs)
+
+
+def test_functions_share_a_state(tally, mac):
+    add, scale = CoreMLRuntime(tally), CoreMLRuntime(tally, "scale")
+    state = add.make_state()
+    state.write_state("total", f16(1))
+    assert add.predict({"x": f16(2)}, state)["y"] == 3
+    assert scale.predict({"x": f16(5)}, state)["y"] == 15
+    np.testing.assert_array_equal(state.read_state("total"), f16(15), strict=True)
+    assert add.predict({"x": f16(2)}, add.make_state())["y"] == 2
+
+
+def test_misuse_of_functions_and_state(tally, mac):
+    with pytest.raises(InvalidError, match="It has: add, scale"):
+        CoreMLRuntime(tally, "main")
+    runtime = CoreMLRuntime(tally)
+    with pytest.raises(InvalidError, match="make_state"):
+        runtime.predict({"x": f16(2)})
+    with pytest.raises(InvalidError, match="holds: total"):
+        runtime.make_state().read_state("sum")
+    with pytest.raises(InvalidError, match=r"has shape \(1,\)"):
+        runtime.make_state().write_state("total", f16(1, 2))
+
+
+def test_image_in_and_label_out(tmp_path, mac):
+    got = CoreMLRuntime(read_package(packages.colour_classifier(tmp_path))).predict({"x": filled(0, 255, 51)})
+    assert got["classLabel"] == "green"
+    assert got["classLabel_probs"] == pytest.approx({"red": 0, "green": 1, "blue": 0.2}, abs=1e-3)
+
+
+def test_image_out(tmp_path, mac):
+    got = CoreMLRuntime(read_package(packages.negative(tmp_path))).predict({"x": filled(0, 255, 51)})
+    np.testing.assert_array_equal(got["y"], filled(255, 0, 204))
+
+
+@pytest.mark.parametrize("place", ["compile", "load"])
+def test_a_failed_load_raises_at_once(place, doubler, monkeypatch):
+    stand_in.install(monkeypatch, f"{place}:raise")
+    with pytest.raises(UnsupportedError, match=f"cannot load .*planted fault in {place}"):
+        CoreMLRuntime(doubler)
+
+
+def test_a_failed_prediction_gives_core_mls_reason(doubler, monkeypatch):
+    stand_in.install(monkeypatch, "predict:raise")
+    with pytest.raises(UnsupportedError, match="planted fault in predict"):
+        CoreMLRuntime(doubler).predict({"x": f16(1, 2, 3)})
+
+
+def test_the_compiled_model_goes_with_the_runtime(doubler, mac, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    runtime = CoreMLRuntime(doubler)
+    assert len(list(tmp_path.iterdir())) == 1
+    del runtime
+    gc.collect()
+    assert not list(tmp_path.iterdir())
