@@ -1,0 +1,37 @@
+# Runs the table of op cases on real Core ML and compares it with the simulator. See docs/on-device.md.
+name: device
+
+on:
+  workflow_dispatch:
+  schedule:
+    - cron: "17 4 * * 1"
+
+permissions:
+  contents: read
+
+jobs:
+  ops:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-15, macos-26]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ".[test]"
+      # These runners are virtual machines, on which only the CPU can be trusted (rule D10).
+      - name: List the compute devices
+        run: python -c "import coremltools as ct; print(ct.models.MLModel.get_available_compute_devices())"
+      - name: Compare Core ML with the simulator
+        run: python scripts/validate_ops_on_device.py --output ops.json
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: ops-${{ matrix.os }}
+          path: ops.json
