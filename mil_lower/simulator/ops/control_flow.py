@@ -33,14 +33,18 @@ def while_loop(loop_vars: Sequence[Any], blocks: Sequence[_Block]) -> Sequence[A
 class TensorList:
     items: tuple[Array | None, ...]
     grows: bool
+    blank: Array | None
+    """What an element holds until it is written: zeros, as in Apple's tests. None while its shape is unknown."""
 
 
 @simulates("make_list")
 def make_list(
     elem_shape: Sequence[Array], init_length: int = 1, dynamic_length: bool = True, dtype: str = "fp32"
 ) -> TensorList:
-    # The element type is checked where an element is read, against that op's declared result.
-    return TensorList((None,) * init_length, dynamic_length)
+    # An element gets its type where it is read, from that op's declared result. A dim that is a string is symbolic.
+    known = all(dim.dtype.kind == "i" for dim in elem_shape)
+    blank = np.zeros([dim.item() for dim in elem_shape], bool) if known else None
+    return TensorList((None,) * init_length, dynamic_length, blank)
 
 
 @simulates("list_length")
@@ -61,16 +65,16 @@ def list_scatter(ls: TensorList, indices: list[int], value: Array) -> TensorList
             raise ValueError(f"index {index} is out of range for a list of length {len(items)}")
         items += [None] * (index + 1 - len(items))
         items[index] = np.array(item)  # A copy: `value` may be a view of a state that is later updated in place.
-    return replace(ls, items=tuple(items))
+    return replace(ls, items=tuple(items), blank=np.broadcast_to(False, value.shape[1:]))
 
 
 @simulates("list_read")
 def list_read(ls: TensorList, index: int) -> Array:
     if not 0 <= index < len(ls.items):
         raise ValueError(f"index {index} is out of range for a list of length {len(ls.items)}")
-    item = ls.items[index]
+    item = ls.blank if ls.items[index] is None else ls.items[index]
     if item is None:
-        raise ValueError(f"element {index} of the list was never written")
+        raise ValueError(f"element {index} of the list has no shape yet")
     return item
 
 

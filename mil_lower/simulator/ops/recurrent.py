@@ -26,13 +26,16 @@ _ACTIVATIONS: dict[str, Callable[[Array], Any]] = {
 def _scan(
     step: Callable[..., list[Array]], inputs: Array, state: list[Array], direction: str, output_sequence: bool
 ) -> list[Array]:
-    """The hidden states in the order of the inputs (or only the last), then each part of the final state."""
+    """The hidden states (or only the last), then each part of the final state.
+
+    They come in the order of computing, so "reverse" gives the last input's first. Apple's tests show it.
+    """
     order = choose("direction", direction, {"forward": 1, "reverse": -1})
     hidden = []
     for row in inputs[::order]:
         state = step(row, *state)
         hidden.append(state[0])
-    return [np.stack(hidden[::order] if output_sequence else hidden[-1:]), *state]
+    return [np.stack(hidden if output_sequence else hidden[-1:]), *state]
 
 
 @simulates("rnn")
@@ -67,16 +70,19 @@ def gru(
 ) -> list[Array]:
     gate = choose("recurrent_activation", recurrent_activation, _ACTIVATIONS)
     squash = choose("activation", activation, _ACTIVATIONS)
-    # The reset gate scales the hidden product. With reset_after it scales `bias` too, as in PyTorch.
+    # By default the reset gate scales h before the product, as Apple's tests show and its formula does not. With
+    # reset_after it scales the product and `bias`, as in PyTorch.
     inputs = linear(x, weight_ih, input_bias)
     if bias is not None and not reset_after:
         inputs = inputs + bias
+    weight_out = np.split(weight_hh, 3)[1]
 
     def step(row: Array, h: Array) -> list[Array]:
         x_reset, x_out, x_update = np.split(row, 3, -1)
         h_reset, h_out, h_update = np.split(linear(h, weight_hh, bias if reset_after else None), 3, -1)
-        update = gate(x_update + h_update)
-        return [(1 - update) * squash(x_out + gate(x_reset + h_reset) * h_out) + update * h]
+        reset, update = gate(x_reset + h_reset), gate(x_update + h_update)
+        recalled = reset * h_out if reset_after else (reset * h) @ weight_out.T
+        return [(1 - update) * squash(x_out + recalled) + update * h]
 
     return _scan(step, inputs, [initial_h], direction, output_sequence)
 
@@ -126,4 +132,5 @@ def lstm(
         raise ValueError("it is bidirectional, but has no weights for the way back")
     forth = run(linear(x, weight_ih, bias), weight_hh, peephole, slice(size), "forward")
     back = run(linear(x, weight_ih_back, bias_back), weight_hh_back, peephole_back, slice(size, None), "reverse")
+    back[0] = back[0][::-1]  # Here each step's two halves belong to one input.
     return [np.concatenate(pair, -1) for pair in zip(forth, back, strict=True)]

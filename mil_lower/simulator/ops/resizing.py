@@ -40,9 +40,13 @@ def _linear(x: Array, sizes: list[int], sampling_mode: str) -> Array:
     return x
 
 
-def _nearest(x: Array, sizes: list[int]) -> Array:
+def _nearest(x: Array, sizes: list[int], *, from_centres: bool = True) -> Array:
+    """Each pixel takes the one that its centre, or else its corner, falls in.
+
+    Apple documents neither. This follows its tests and its mapping of TensorFlow's `half_pixel_centers`.
+    """
     for axis, size in enumerate(sizes, -len(sizes)):
-        x = x.take(np.arange(size) * x.shape[axis] // size, axis)
+        x = x.take((2 * np.arange(size) + from_centres) * x.shape[axis] // (2 * size), axis)
     return x
 
 
@@ -81,7 +85,7 @@ def resize_nearest_neighbor(x: Array, target_size_height: int, target_size_width
 
 @simulates("upsample_nearest_neighbor", exact=True)
 def upsample_nearest_neighbor(x: Array, scale_factor_height: float = 1, scale_factor_width: float = 1) -> Array:
-    return _nearest(x, _scaled(x, scale_factor_height, scale_factor_width))
+    return _nearest(x, _scaled(x, scale_factor_height, scale_factor_width), from_centres=False)
 
 
 @simulates("resize", since=17)

@@ -1,1 +1,1 @@
-KNOWN_MISSES = []
+KNOWN_MISSES = {}

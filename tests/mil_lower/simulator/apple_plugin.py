@@ -6,7 +6,9 @@ Core ML's place is taken at `MLModel.predict` and `MLModel.make_state`. Apple's 
 results with Apple's tolerances, and the tests that call `predict` themselves count too.
 """
 
+import gc
 import importlib.util
+import inspect
 import os
 import random
 import re
@@ -14,6 +16,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.mil_lower.simulator.apple_misses import KNOWN_MISSES
@@ -31,10 +34,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ.update(PYMIL_TEST_TARGETS="mlprogram", INCLUDE_MIL_FP32_UNIT_TESTS="1")
-    for framework in ["tensorflow", "transformers", *(["torch"] if config.getoption("--torch") == "without" else [])]:
-        sys.modules[framework] = None
-
+    hidden = ["tensorflow", "transformers", *(["torch"] if config.getoption("--torch") == "without" else [])]
+    sys.modules.update(dict.fromkeys(hidden))
     from mil_lower.apple import ct
+
+    for framework in hidden:
+        del sys.modules[framework]
+
     from mil_lower.package.reading import read_package
     from mil_lower.simulator import Simulator
 
@@ -79,30 +85,41 @@ def pytest_ignore_collect(collection_path, config):
 
 def _needs_torch(item):
     reasons = (str(mark.kwargs.get("reason", "")) for mark in item.iter_markers("skipif"))
-    return _imports_torch(item.path) or any("torch" in reason.lower() for reason in reasons)
+    return _imports_torch(item.path) or "::TestGRU::" in item.nodeid or any("torch" in reason.lower() for reason in reasons)
 
 
-def _is_fp16(item):
-    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-    return getattr(backend, "precision", None) == "fp16"
+def _may_predict(item):
+    return {"backend", "compute_unit"} & set(item.fixturenames) or re.search("predict|run_compare", inspect.getsource(item.function))
+
+
+def _fp16_rank(item):
+    """0 for a case all in fp32, 1 for one that Apple judges as fp16, 2 for fp16 tensors judged as if they were fp32."""
+    params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if "fp16" in str(params.pop("backend", "")):
+        return 1
+    return 2 if re.search("float16|fp16", str([getattr(value, "__name__", value) for value in params.values()])) else 0
 
 
 def pytest_collection_modifyitems(config, items):
     functions = defaultdict(list)
     for item in items:
-        functions[item.nodeid.partition("[")[0]].append(item)
+        if _may_predict(item):
+            functions[item.nodeid.partition("[")[0]].append(item)
     items.clear()
     for name, cases in functions.items():
         if config.getoption("--torch") == ("without" if _needs_torch(cases[0]) else "only"):
             continue
-        # Apple's tolerance in fp16 is 0.5, which proves little, so fp32 cases are drawn first.
+        # Apple's tolerance in fp16 is 0.5, which proves little, so fp32 cases are drawn first. Last come those that
+        # hold fp16 tensors to fp32's tolerance: Apple does not run them by default, and one rounding fails them.
         random.Random(f"{config.getoption('--sample-seed')} {name}").shuffle(cases)
-        items += sorted(cases, key=_is_fp16)[: config.getoption("--per-function")]
+        items += sorted(cases, key=_fp16_rank)[: config.getoption("--per-function")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each conversion ends with a full collection, which would walk all that has been imported.
 
 
 def pytest_runtest_setup(item):
-    import numpy as np
-
     np.random.seed(random.Random(item.nodeid).getrandbits(32))
 
 
@@ -111,7 +128,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if call.when != "call":
         return report
-    reason = next((miss.reason for miss in KNOWN_MISSES if miss.covers(item)), None)
+    reason = next((why for why, cases in KNOWN_MISSES.items() if any(re.search(c, item.nodeid) for c in cases)), None)
     simulated = _predictions[item.nodeid] > 0
     if hasattr(report, "wasxfail") or report.skipped:
         outcome = "skipped or expected to fail by Apple"
