@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from mil_lower.checks.interface import MAX_RANK
-from mil_lower.checks.program import Finding, Op, Value
+from mil_lower.checks.program import Finding, Op
 
 # An empty constant is sound as a list of dims or axes, but not as one of these operands.
 _DATA_PARAMETERS = frozenset(
@@ -66,7 +66,9 @@ def _matmul(op: Op) -> Iterator[str]:
 
 
 def _cond(op: Op) -> Iterator[str]:
-    yield from _predicate(op, [op.arg("pred")])
+    pred = op.arg("pred")
+    if pred.dtype is not None and (pred.dtype, pred.rank) != ("bool", 0):
+        yield f"the predicate of cond is {pred}, but must be a scalar bool"
     if len(op.blocks) != 2 or len(op.blocks[0].outputs) != len(op.blocks[1].outputs):
         yield "cond needs two branches that return equally many values"
         return
@@ -83,19 +85,16 @@ def _while_loop(op: Op) -> Iterator[str]:
         yield "while_loop needs a condition, and a body that returns each loop variable"
         return
     condition, body = op.blocks
-    yield from _predicate(op, condition.outputs)
+    for value in condition.outputs:
+        # Apple's own tests run loops whose condition has the shape [1].
+        if value.dtype is not None and (value.dtype, value.size) != ("bool", 1):
+            yield f"the condition of while_loop is {value}, but must be one bool"
     local = set(body.defined())
     for first, following in zip(initial, body.outputs, strict=True):
         if (first.dtype, first.rank) != (following.dtype, following.rank):
             yield f"a loop variable starts as {first} and becomes {following}"
         if following not in local:
             yield f"the loop's body returns '{following.name}' from outside it; return an identity of it"
-
-
-def _predicate(op: Op, values: list[Value]) -> Iterator[str]:
-    for value in values:
-        if value.dtype is not None and (value.dtype, value.rank) != ("bool", 0):
-            yield f"the condition of {op.type} is {value}, but must be a scalar bool"
 
 
 def _batch_norm(op: Op) -> Iterator[str]:

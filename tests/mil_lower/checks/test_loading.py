@@ -32,11 +32,11 @@ def branch(inner=lambda x: mb.relu(x=x)):
     return export(body, (2, 3, 4))
 
 
-def loop(step=lambda value, outer: mb.add(x=value, y=outer)):
+def loop(step=lambda value, outer: mb.add(x=value, y=outer), limit=3):
     def body(x):
         outer = mb.relu(x=x)
         return mb.while_loop(
-            _cond=lambda i, value: mb.less(x=i, y=3),
+            _cond=lambda i, value: mb.less(x=i, y=limit),
             _body=lambda i, value: (mb.add(x=i, y=1), step(value, outer)),
             loop_vars=(0, x),
         )[1]
@@ -94,6 +94,7 @@ SOUND = {
     "vector-times-matrix": lambda: export(lambda x, y: mb.matmul(x=x, y=y), (4,), (4, 3)),
     "branch": branch,
     "loop": loop,
+    "loop-condition-of-rank-1": lambda: loop(limit=[3]),
     "loop-invariant": lambda: loop(lambda value, outer: value),
     "broadcast-select": lambda: chosen((2, 1), (2, 3), (3,)),
     "tiled-select": lambda: as_multifunction(chosen((2, 3), (2, 3), (2, 3))),
@@ -133,6 +134,7 @@ EXPORTED_THOUGH_BROKEN = {
     ),
     "A13": lambda: export(lambda x, y: mb.matmul(x=x, y=y), (4,), (10, 4, 3)),
     "A17 outer value": lambda: loop(lambda value, outer: outer),
+    "A17 two conditions": lambda: loop(limit=[3, 4]),
     "A20": lambda: export(normalised, (1, 2, 3, 3, 3)),
     "A21": lambda: export(lambda x: mb.linear(x=x, weight=ones(2, 3, dtype=np.int32)), (1, 3), dtype=types.int32),
     "A22 dim": lambda: as_multifunction(chosen((2, 1), (2, 3), (2, 3))),
