@@ -6,6 +6,8 @@ from __future__ import annotations
 class Error(Exception):
     """Something about the model, the options or the files stops the work. The message says what to do."""
 
+    located = False  # Whether the message already names the node.
+
 
 class InvalidError(Error, ValueError):
     """The model, package, option or array is wrong."""

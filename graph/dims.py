@@ -1,0 +1,259 @@
+"""Dims: sizes that are ints, or SymPy expressions over bounded symbols."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, reduce
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+import sympy
+
+from mil_lower.graph.errors import InvalidError
+
+if TYPE_CHECKING:
+    from mil_lower.graph.core import Value
+
+Dim: TypeAlias = Any  # An int or a sympy.Expr. SymPy has no type annotations.
+Shape: TypeAlias = tuple[Dim, ...]
+T = TypeVar("T")
+
+UNBOUNDED = 2**31 - 1
+_MOST_POINTS = 2**20  # Up to this many combinations of symbol values, questions are settled by trying them all.
+
+
+class Symbol(sympy.Symbol):  # type: ignore[misc]
+    """An integer in `low..high`. An input's shape gives its value, or else the scalar `source` does at run time."""
+
+    __slots__ = ("choices", "high", "low", "source")
+    low: int
+    high: int
+    choices: tuple[int, ...]
+    source: Value | None
+
+    def __new__(
+        cls, name: str, low: int, high: int, choices: tuple[int, ...] = (), source: Value | None = None
+    ) -> Symbol:
+        symbol: Symbol = sympy.Symbol.__xnew__(cls, name, integer=True)
+        symbol.low, symbol.high, symbol.choices, symbol.source = low, high, choices, source
+        return symbol
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (self.name, -1 if self.source is None else self.source.serial, self.low, self.high, self.choices)
+
+    def _sympystr(self, printer: object) -> str:
+        return str(self.name) if self.source is None else f"[{self.source.name or f'#{self.source.serial}'}]"
+
+
+def dim(name: str, low: int = 1, high: int | None = None, *, choices: Sequence[int] = ()) -> Dim:
+    """A flexible dim for the shape of an input: any size from `low` to `high`, or one of `choices`."""
+    sizes = tuple(dict.fromkeys(map(operator.index, choices)))
+    if sizes:
+        low, high = min(sizes), max(sizes)
+    high = UNBOUNDED if high is None else high
+    if not 1 <= low <= high <= UNBOUNDED:
+        raise InvalidError(f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3)")
+    return low if low == high else Symbol(name, low, high, sizes)
+
+
+def is_static(*sizes: Dim) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def symbols(item: object) -> list[Symbol]:
+    """The symbols in a dim or in nested tuples of dims, in a repeatable order."""
+    if isinstance(item, tuple):
+        return list(dict.fromkeys(s for part in item if not isinstance(part, int) for s in symbols(part)))
+    return sorted(item.free_symbols, key=Symbol._hashable_content) if isinstance(item, sympy.Expr) else []
+
+
+def substitute(item: Any, values: Mapping[Symbol, Dim]) -> Any:
+    """Replace symbols in a dim or in nested tuples of dims. Anything else is returned as it is."""
+    if isinstance(item, tuple):
+        return tuple(substitute(part, values) for part in item)
+    if not isinstance(item, sympy.Expr):
+        return item
+    return interpret(item, lambda leaf: values.get(leaf, leaf), lambda step, a, b: _ON_DIMS[step](a, b))
+
+
+def interpret(size: Dim, leaf: Callable[[Any], T], combine: Callable[[str, T, T], T]) -> T:
+    """Compute a dim in another algebra. `leaf` takes an int or a Symbol; `combine` takes one of
+    "add", "mul", "floor_div", "maximum" and "minimum", and two results."""
+
+    def visit(part: Any) -> T:
+        if isinstance(part, int | sympy.Integer):
+            return leaf(int(part))
+        if isinstance(part, Symbol):
+            return leaf(part)
+        if isinstance(part, sympy.ceiling):
+            return visit(-sympy.floor(-part.args[0], evaluate=False))
+        whole = part.args[0] if isinstance(part, sympy.floor) else part
+        top, bottom = whole.as_numer_denom()
+        if bottom != 1:
+            return combine("floor_div", visit(top), visit(bottom))
+        if whole is not part:
+            return visit(whole)
+        if isinstance(part, sympy.Mod):
+            return visit(part.args[0] - part.args[1] * (part.args[0] // part.args[1]))
+        if isinstance(part, sympy.Pow) and part.exp.is_Integer:
+            step, parts = "mul", [part.base] * int(part.exp)
+        elif part.func in _STEPS:
+            step, parts = _STEPS[part.func], part.args
+        else:
+            raise InvalidError(f"{part} is not a size: use ints, dims, +, -, *, // and %")
+        return reduce(lambda a, b: combine(step, a, b), map(visit, parts))
+
+    return visit(size)
+
+
+def normalize(size: Dim) -> Dim:
+    if type(size) is int or type(size) is Symbol:
+        return size
+    if isinstance(size, np.integer | sympy.Integer):
+        return int(size)
+    if not isinstance(size, sympy.Expr):
+        raise InvalidError(f"{size!r} is not a size: expected an int or a dim")
+    return _simplify(size)
+
+
+@lru_cache(maxsize=4096)
+def _simplify(size: Dim) -> Dim:
+    """Floors and clamps that are constant or affine over the whole range of their symbols become just that."""
+    if not size.has(sympy.floor, sympy.Max, sympy.Min, sympy.Mod) or (table := _table(size)) is None:
+        return size
+    if table.min() == table.max():
+        return int(table.min())
+    if len(names := symbols(size)) == 1:
+        points = _points(names[0])
+        slope = int((table[1] - table[0]) // (points[1] - points[0]))
+        offset = int(table[0] - slope * points[0])
+        if np.array_equal(table, slope * points + offset):
+            return slope * names[0] + offset
+    return size
+
+
+def _points(symbol: Symbol) -> np.ndarray:
+    return np.array(symbol.choices) if symbol.choices else np.arange(symbol.low, symbol.high + 1)
+
+
+def _table(size: Dim) -> np.ndarray | None:
+    names = symbols(size)
+    if math.prod(len(s.choices) or s.high - s.low + 1 for s in names) > _MOST_POINTS:
+        return None
+    grid = dict(zip(names, np.ix_(*map(_points, names)), strict=True))
+    with np.errstate(divide="ignore"):
+        return np.asarray(interpret(size, lambda leaf: grid.get(leaf, leaf), lambda op, a, b: _ON_ARRAYS[op](a, b)))
+
+
+def bounds(size: Dim) -> tuple[int, int]:
+    """A lowest and a highest value. They always hold, but are not always reached."""
+    return (size, size) if isinstance(size, int) else _bounds(size)
+
+
+@lru_cache(maxsize=4096)
+def _bounds(size: Dim) -> tuple[int, int]:
+    if not size.is_Symbol and (table := _table(size)) is not None:
+        return int(table.min()), int(table.max())
+
+    def combine(step: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
+        others = b
+        if step == "floor_div":  # A quotient is at its most extreme beside a divisor of zero.
+            others = tuple(y for y in (*b, -1, 1) if y and b[0] <= y <= b[1]) or (1,)  # type: ignore[assignment]
+        corners = [_ON_DIMS[step](x, y) for x in a for y in others]
+        return min(corners), max(corners)
+
+    return interpret(size, lambda s: (s, s) if isinstance(s, int) else (s.low, s.high), combine)
+
+
+def affine(size: Dim) -> tuple[Symbol, int, int] | None:
+    """(s, k, c) if the dim is k·s + c for a symbol s. An input's axis of that size tells what s is."""
+    if len(names := symbols(size)) != 1:
+        return None
+    offset, rest = size.as_coeff_Add()
+    slope, symbol = rest.as_coeff_Mul()
+    return (names[0], int(slope), int(offset)) if symbol == names[0] and slope.is_Integer else None
+
+
+def solve(shape: Shape, found: Sequence[int]) -> dict[Symbol, int]:
+    """What an array's shape says of the symbols in its declared one."""
+    lines = [(affine(size), n) for size, n in zip(shape, found, strict=False) if not isinstance(size, int)]
+    return {line[0]: (n - line[2]) // line[1] for line, n in lines if line}
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether the two are certainly equal."""
+    return bool(a == b) or (not is_static(a, b) and bounds(sympy.expand(a - b)) == (0, 0))
+
+
+def may_equal(a: Dim, b: Dim) -> bool:
+    low, high = bounds(a - b)
+    return low <= 0 <= high
+
+
+def at_most(a: Dim, b: Dim) -> bool:
+    """Whether a <= b for certain."""
+    return bounds(b - a)[0] >= 0
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    return a == b or (len(a) == len(b) and all(map(same, a, b)))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return normalize(b if at_most(a, b) else a if at_most(b, a) else sympy.Max(a, b, evaluate=False))
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return normalize(a if at_most(a, b) else b if at_most(b, a) else sympy.Min(a, b, evaluate=False))
+
+
+def floor_div(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        raise InvalidError("a size is divided by zero")
+    if is_static(a, b):
+        return a // b
+    return normalize(sympy.floor(sympy.cancel(a / b) if symbols(b) else sympy.expand(a / sympy.Integer(b))))
+
+
+def ceil_div(a: Dim, b: int) -> Dim:
+    return floor_div(a + b - 1, b)
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    return normalize(math.prod(sizes))
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    def join(a: Dim, b: Dim) -> Dim:
+        if a == 1 or b == 1 or same(a, b):
+            return b if a == 1 else a
+        if not (may_equal(a, b) or may_equal(a, 1) or may_equal(b, 1)):
+            raise InvalidError(f"shapes {' and '.join(map(show, shapes))} do not broadcast")
+        certain = [size for size in sorted((a, b), key=is_static, reverse=True) if not may_equal(size, 1)]
+        return certain[0] if certain else maximum(a, b)
+
+    rank = max(map(len, shapes))
+    return tuple(reduce(join, sizes) for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True))
+
+
+def show(shape: Shape) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+_STEPS = {sympy.Add: "add", sympy.Mul: "mul", sympy.Max: "maximum", sympy.Min: "minimum"}
+_ON_DIMS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "add": lambda a, b: normalize(a + b),
+    "mul": lambda a, b: normalize(a * b),
+    "floor_div": floor_div,
+    "maximum": maximum,
+    "minimum": minimum,
+}
+_ON_ARRAYS: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "floor_div": np.floor_divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}

@@ -1,0 +1,58 @@
+"""Activation functions, in forms that do not overflow."""
+
+from __future__ import annotations
+
+import math
+
+from mil_lower.graph.composite import composite
+from mil_lower.graph.core import Value
+from mil_lower.graph.ops.elementwise import clip, erf, exp, log, maximum, real_abs, tanh, where
+from mil_lower.graph.ops.reductions import reduce_max, reduce_sum
+from mil_lower.graph.types import FLOATS, REALS
+
+
+@composite(REALS, elementwise=True)
+def relu(x: Value) -> Value:
+    return maximum(x, 0)
+
+
+@composite(FLOATS, elementwise=True)
+def leaky_relu(x: Value, slope: float = 0.01) -> Value:
+    return where(x < 0, x * slope, x)
+
+
+@composite(FLOATS, elementwise=True)
+def sigmoid(x: Value) -> Value:
+    small = exp(-real_abs(x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+@composite(FLOATS, elementwise=True)
+def hard_sigmoid(x: Value, slope: float = 0.2, offset: float = 0.5) -> Value:
+    return clip(x * slope + offset, 0, 1)
+
+
+@composite(FLOATS, elementwise=True)
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+@composite(FLOATS, elementwise=True)
+def gelu(x: Value, approximate: bool = False) -> Value:
+    """x·Φ(x), or with `approximate` its tanh form."""
+    if approximate:
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+@composite(FLOATS)
+def softmax(x: Value, axis: int = -1) -> Value:
+    weights = exp(x - reduce_max(x, axis, keepdims=True))
+    return weights / reduce_sum(weights, axis, keepdims=True)
+
+
+@composite(FLOATS)
+def log_softmax(x: Value, axis: int = -1) -> Value:
+    # log(softmax(x)) is -inf wherever a probability underflows (rule B20).
+    shifted = x - reduce_max(x, axis, keepdims=True)
+    return shifted - log(reduce_sum(exp(shifted), axis, keepdims=True))

@@ -1,0 +1,154 @@
+"""Convolutions over [batch, channels, *space]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph import dims
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Dim, Shape
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.op import primitive
+from mil_lower.graph.ops.elementwise import same_dtype, unify
+from mil_lower.graph.ops.padding import Widths, pad
+from mil_lower.graph.ops.shapes import as_shape
+from mil_lower.graph.types import FLOATS, Array, Type, require_kind
+
+Steps = tuple[int, ...]
+
+
+def window_attrs(
+    x: Value, strides: Sequence[int] | None, pads: Sequence[Sequence[Dim]] | None, dilations: Sequence[int] | None
+) -> dict[str, Any]:
+    """The attributes that convolutions and pools share, with defaults filled in."""
+    rank = x.ndim - 2
+    attrs = {
+        "strides": as_shape(strides or [1] * rank),
+        "pads": tuple(map(as_shape, pads or [(0, 0)] * rank)),
+        "dilations": as_shape(dilations or [1] * rank),
+    }
+    if rank < 1 or any(len(attr) != rank for attr in attrs.values()):
+        raise InvalidError(f"{x.type} must be [batch, channels, *space], with one of each of {attrs} per axis of space")
+    if min(attrs["strides"] + attrs["dilations"]) < 1 or any(dims.at_most(n, -1) for p in attrs["pads"] for n in p):
+        raise InvalidError(f"strides and dilations must be positive, and pads not negative: {attrs}")
+    return attrs
+
+
+def window_counts(space: Shape, kernel: Shape, strides: Steps, pads: Widths, dilations: Steps) -> Shape:
+    """How many windows fit along each axis."""
+    counts = tuple(
+        dims.normalize(dims.floor_div(size + sum(pair) - dilation * (taps - 1) - 1, stride) + 1)
+        for size, taps, stride, pair, dilation in zip(space, kernel, strides, pads, dilations, strict=True)
+    )
+    if any(dims.at_most(count, 0) for count in counts):
+        raise InvalidError(f"a kernel of {dims.show(kernel)} does not fit in {dims.show(space)}")
+    return counts
+
+
+def taps(kernel: Shape, counts: Shape, strides: Steps, dilations: Steps) -> Iterator[tuple[Steps, tuple[Any, ...]]]:
+    """Each position in a kernel, with the index of the elements that it meets."""
+    for tap in np.ndindex(*kernel):
+        spans = zip(tap, counts, strides, dilations, strict=True)
+        yield tap, (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in spans))
+
+
+def _check(x: Type, weight: Type, bias: Type | None, inputs: Dim, outputs: Dim, groups: int) -> None:
+    require_kind(same_dtype(x, weight, bias or x), FLOATS)
+    if not dims.may_equal(x.shape[1], inputs) or weight.shape[0] % groups:
+        raise InvalidError(f"the channels do not match the weight in {groups} groups")
+    if bias is not None and bias.shape != (outputs,):
+        raise InvalidError(f"the bias must have shape [{outputs}]")
+
+
+def _conv_type(x: Type, weight: Type, bias: Type | None = None, *, groups: int, **window: Any) -> Type:
+    _check(x, weight, bias, weight.shape[1] * groups, weight.shape[0], groups)
+    return Type(x.dtype, (x.shape[0], weight.shape[0], *window_counts(x.shape[2:], weight.shape[2:], **window)))
+
+
+def _add_bias(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _conv(
+    x: Array, weight: Array, bias: Array | None = None, *, groups: int, strides: Steps, pads: Widths, dilations: Steps
+) -> Array:
+    counts = window_counts(x.shape[2:], weight.shape[2:], strides, pads, dilations)
+    x = np.pad(x, ((0, 0), (0, 0), *pads))
+    grouped = weight.reshape(groups, -1, *weight.shape[1:])
+    total: Any = 0
+    for tap, index in taps(weight.shape[2:], counts, strides, dilations):
+        total += np.ascontiguousarray(grouped[(..., *tap)]) @ x[index].reshape(len(x), groups, weight.shape[1], -1)
+    return _add_bias(total.reshape(len(x), -1, *counts), bias)
+
+
+def _operands(x: Value, weight: Value, bias: Value | None, groups: int) -> list[Value]:
+    operands = unify(x, weight, *([] if bias is None else [bias]))
+    if operands[1].ndim != x.ndim or groups < 1:
+        raise InvalidError(f"a weight of {operands[1].type} in {groups} groups does not suit {x.type}")
+    return operands
+
+
+@primitive(_conv_type, _conv)
+def conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[Sequence[Dim]] | None = None,
+    dilations: Sequence[int] | None = None,
+    groups: int = 1,
+) -> Value:
+    """Cross-correlation with a weight of [out, in / groups, *kernel]. `pads` has a (before, after) pair per axis."""
+    window = window_attrs(x, strides, pads, dilations)
+    if dims.symbols(window["pads"]):
+        x, window = pad(x, [(0, 0), (0, 0), *window["pads"]]), window_attrs(x, strides, None, dilations)
+    return conv.bind(*_operands(x, weight, bias, groups), groups=groups, **window)
+
+
+def _spread(space: Shape, kernel: Shape, strides: Steps, pads: Widths, dilations: Steps) -> Shape:
+    axes = zip(space, kernel, strides, pads, dilations, strict=True)
+    return as_shape(
+        (size - 1) * stride + dilation * (n - 1) + 1 - sum(pair) for size, n, stride, pair, dilation in axes
+    )
+
+
+def _conv_transpose_type(x: Type, weight: Type, bias: Type | None = None, *, groups: int, **window: Any) -> Type:
+    _check(x, weight, bias, weight.shape[0], weight.shape[1] * groups, groups)
+    space = _spread(x.shape[2:], weight.shape[2:], **window)
+    if any(dims.at_most(size, 0) for size in space):
+        raise InvalidError(f"the pads {window['pads']} leave nothing")
+    return Type(x.dtype, (x.shape[0], weight.shape[1] * groups, *space))
+
+
+def _conv_transpose(
+    x: Array, weight: Array, bias: Array | None = None, *, groups: int, strides: Steps, pads: Widths, dilations: Steps
+) -> Array:
+    whole = _spread(x.shape[2:], weight.shape[2:], strides, ((0, 0),) * len(pads), dilations)
+    total = np.zeros((len(x), weight.shape[1] * groups, *whole), x.dtype)
+    grouped, columns = (
+        weight.reshape(groups, -1, *weight.shape[1:]),
+        x.reshape(len(x), groups, len(weight) // groups, -1),
+    )
+    for tap, index in taps(weight.shape[2:], x.shape[2:], strides, dilations):
+        total[index] += (np.ascontiguousarray(grouped[(..., *tap)].mT) @ columns).reshape(len(x), -1, *x.shape[2:])
+    return _add_bias(total[(..., *(slice(a, n - b) for n, (a, b) in zip(whole, pads, strict=True)))], bias)
+
+
+@primitive(_conv_transpose_type, _conv_transpose)
+def conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    strides: Sequence[int] | None = None,
+    pads: Sequence[Sequence[int]] | None = None,
+    dilations: Sequence[int] | None = None,
+    groups: int = 1,
+) -> Value:
+    """The transpose of `conv`, with a weight of [in, out / groups, *kernel]. `pads` are cut off the result."""
+    window = window_attrs(x, strides, pads, dilations)
+    return conv_transpose.bind(*_operands(x, weight, bias, groups), groups=groups, **window)

@@ -1,0 +1,212 @@
+"""Arithmetic, comparisons and logic, element by element, with NumPy's broadcasting."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import sympy
+
+from mil_lower.graph import dims
+from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import Operand, as_value, common_dtype, constant
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Dim
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.op import Op, contents, primitive
+from mil_lower.graph.types import (
+    ANY,
+    BOOL,
+    BOOLS,
+    FLOAT32,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    REALS,
+    Array,
+    DType,
+    Type,
+    as_dtype,
+    require_kind,
+)
+
+
+def _cast_type(x: Type, *, dtype: DType) -> Type:
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        raise InvalidError(f"a cast to {dtype} would drop the imaginary part: use real() or abs()")
+    return Type(dtype, x.shape)
+
+
+def _cast_dims(x: Array, *, dtype: DType) -> Array | None:
+    return x if dtype.kind == "i" and dtype.itemsize >= 4 else None
+
+
+@primitive(_cast_type, lambda x, *, dtype: x.astype(dtype), on_dims=_cast_dims, elementwise=True)
+def cast(x: Operand, dtype: Any) -> Value:
+    """Floats become integers by truncation, and integers wrap."""
+    value: Value = as_value(x)
+    return value if value.dtype == as_dtype(dtype) else cast.bind(value, dtype=as_dtype(dtype))
+
+
+def unify(*operands: Operand, kinds: str = ANY) -> list[Value]:
+    """The operands as values of one dtype. Integers become floats if `kinds` admits no integers."""
+    dtype = common_dtype(*operands)
+    if dtype.kind not in kinds and dtype.kind in INTEGERS and "f" in kinds:
+        dtype = FLOAT32
+    return [cast(x, dtype) if isinstance(x, Value | sympy.Expr) else constant(x, dtype) for x in operands]
+
+
+def same_dtype(*types: Type) -> DType:
+    if any(type.dtype != types[0].dtype for type in types):
+        raise InvalidError("the operands must have one dtype")
+    return types[0].dtype
+
+
+def _elementwise(
+    name: str,
+    kinds: str,
+    meaning: Callable[..., Any],
+    on_dims: Callable[..., Dim] | None = None,
+    result: DType | None = None,
+) -> Op[..., Value]:
+    """Define an op whose operands share a dtype. `on_dims` works on single dims and returns None if it cannot tell."""
+
+    def infer(*types: Type) -> Type:
+        require_kind(same_dtype(*types), kinds)
+        shapes = [type.shape for type in types]
+        return Type(types[0].dtype if result is None else result, dims.broadcast(*shapes))
+
+    def on_arrays(*arrays: Array) -> Array | None:
+        found = np.array(np.frompyfunc(on_dims, len(arrays), 1)(*arrays), object) if on_dims else None
+        return None if found is None or any(size is None for size in found.flat) else found
+
+    def build(*operands: Operand) -> Value:
+        return op.bind(*unify(*operands, kinds=kinds))
+
+    op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=on_arrays, elementwise=True)
+    return op
+
+
+def _decide(yes: bool, no: bool) -> bool | None:
+    return True if yes else False if no else None
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), float, x.size).reshape(x.shape)
+
+
+def _power(x: Array, y: Array) -> Any:
+    return np.trunc(np.power(x.astype(float), y)) if x.dtype.kind == "i" and (y < 0).any() else np.power(x, y)
+
+
+add = _elementwise("add", NUMBERS, np.add, operator.add)
+subtract = _elementwise("subtract", NUMBERS, np.subtract, operator.sub)
+multiply = _elementwise("multiply", NUMBERS, np.multiply, operator.mul)
+divide = _elementwise("divide", INEXACT, np.divide)
+floor_divide = _elementwise("floor_divide", REALS, np.floor_divide, dims.floor_div)
+power = _elementwise("power", REALS, _power)
+maximum = _elementwise("maximum", REALS, np.maximum, dims.maximum)
+minimum = _elementwise("minimum", REALS, np.minimum, dims.minimum)
+
+negative = _elementwise("negative", NUMBERS, np.negative, operator.neg)
+real_abs = _elementwise("real_abs", REALS, np.abs, lambda a: dims.maximum(a, -a))
+sign = _elementwise("sign", REALS, np.sign)
+floor = _elementwise("floor", FLOATS, np.floor)
+ceil = _elementwise("ceil", FLOATS, np.ceil)
+rint = _elementwise("rint", FLOATS, np.rint)
+sqrt = _elementwise("sqrt", FLOATS, np.sqrt)
+exp = _elementwise("exp", INEXACT, np.exp)
+log = _elementwise("log", FLOATS, np.log)
+sin = _elementwise("sin", FLOATS, np.sin)
+cos = _elementwise("cos", FLOATS, np.cos)
+tan = _elementwise("tan", FLOATS, np.tan)
+arcsin = _elementwise("arcsin", FLOATS, np.arcsin)
+arccos = _elementwise("arccos", FLOATS, np.arccos)
+arctan = _elementwise("arctan", FLOATS, np.arctan)
+sinh = _elementwise("sinh", FLOATS, np.sinh)
+cosh = _elementwise("cosh", FLOATS, np.cosh)
+tanh = _elementwise("tanh", FLOATS, np.tanh)
+arctanh = _elementwise("arctanh", FLOATS, np.arctanh)
+erf = _elementwise("erf", FLOATS, _erf)
+
+equal = _elementwise("equal", ANY, np.equal, lambda a, b: _decide(dims.same(a, b), not dims.may_equal(a, b)), BOOL)
+not_equal = _elementwise(
+    "not_equal", ANY, np.not_equal, lambda a, b: _decide(not dims.may_equal(a, b), dims.same(a, b)), BOOL
+)
+less = _elementwise("less", REALS, np.less, lambda a, b: _decide(dims.at_most(a + 1, b), dims.at_most(b, a)), BOOL)
+less_equal = _elementwise(
+    "less_equal", REALS, np.less_equal, lambda a, b: _decide(dims.at_most(a, b), dims.at_most(b + 1, a)), BOOL
+)
+logical_not = _elementwise("logical_not", BOOLS, np.logical_not)
+logical_and = _elementwise("logical_and", BOOLS, np.logical_and)
+logical_or = _elementwise("logical_or", BOOLS, np.logical_or)
+logical_xor = _elementwise("logical_xor", BOOLS, np.logical_xor)
+
+
+def _where_type(condition: Type, x: Type, y: Type) -> Type:
+    require_kind(condition.dtype, BOOLS, "the condition")
+    return Type(same_dtype(x, y), dims.broadcast(condition.shape, x.shape, y.shape))
+
+
+@primitive(_where_type, np.where, elementwise=True, moves=True, indices=0)
+def where(condition: Operand, x: Operand, y: Operand) -> Value:
+    """`x` where the condition holds, else `y`. What is not chosen has no effect, even a NaN."""
+    return where.bind(as_value(condition), *unify(x, y))
+
+
+def square(x: Value) -> Value:
+    return x * x
+
+
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@composite(FLOATS, elementwise=True)
+def rsqrt(x: Value) -> Value:
+    return 1 / sqrt(x)
+
+
+def truncate(x: Value) -> Value:
+    return where(x < 0, ceil(x), floor(x))
+
+
+def truncate_divide(x: Operand, y: Operand) -> Value:
+    """The quotient rounded toward zero, as in C."""
+    x, y = unify(x, y, kinds=REALS)
+    if x.dtype.kind == "f":
+        return truncate(x / y)
+    if x.dtype.kind == "u" or (is_non_negative(x) and is_non_negative(y)):
+        return floor_divide(x, y)
+    return multiply(sign(x) * sign(y), real_abs(x) // real_abs(y))
+
+
+def is_non_negative(x: Value) -> bool:
+    """Whether an integer value is a small constant or a size with no element below zero."""
+    held = contents(x)
+    return held is not None and all(dims.bounds(size)[0] >= 0 for size in held.astype(object).flat)
+
+
+@composite(REALS, meaning=np.fmod, elementwise=True, needs_fp32=True)
+def fmod(x: Value, y: Value) -> Value:
+    """The remainder with the sign of `x`."""
+    rest = x - y * truncate_divide(x, y)
+    return where(real_abs(x) < real_abs(y), x, rest) if x.dtype.kind == "f" else rest
+
+
+def remainder(x: Operand, y: Operand) -> Value:
+    """The remainder with the sign of `y`."""
+    x, y = unify(x, y, kinds=REALS)
+    if x.dtype.kind != "f":
+        return subtract(x, y * (x // y))
+    rest = fmod(x, y)
+    return where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+@composite(REALS, elementwise=True)
+def clip(x: Value, low: Value, high: Value) -> Value:
+    return minimum(maximum(x, low), high)

@@ -1,0 +1,185 @@
+"""Reading and writing elements by position.
+
+Indices may be negative, as in NumPy. `wraps=False` promises that they are not, which saves the package a correction.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph import dims
+from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import Operand, as_value
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Dim
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.op import primitive
+from mil_lower.graph.ops.elementwise import same_dtype, unify
+from mil_lower.graph.ops.shapes import arange, concatenate, expand_dims, narrow, squeeze
+from mil_lower.graph.types import ANY, INTEGERS, Array, Type, as_axis, require_kind, with_dim
+
+COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _take_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
+    require_kind(indices.dtype, INTEGERS, "indices")
+    return Type(x.dtype, with_dim(x.shape, axis, *indices.shape))
+
+
+@primitive(_take_type, lambda x, i, *, axis, wraps: np.take(x, i, axis), moves=True, indices=1)
+def take(x: Operand, indices: Operand, axis: int = 0, *, wraps: bool = True) -> Value:
+    table = as_value(x)
+    return take.bind(table, as_value(indices), axis=as_axis(axis, table.ndim), wraps=wraps)
+
+
+def _take_along_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
+    require_kind(indices.dtype, INTEGERS, "indices")
+    ours, theirs = with_dim(x.shape, axis), with_dim(indices.shape, axis)
+    if len(x.shape) != len(indices.shape) or not all(map(dims.may_equal, ours, theirs)):
+        raise InvalidError(f"the shapes differ beyond axis {axis}")
+    return Type(x.dtype, indices.shape)
+
+
+@primitive(_take_along_type, lambda x, i, *, axis, wraps: np.take_along_axis(x, i, axis), moves=True, indices=1)
+def take_along_axis(x: Value, indices: Operand, axis: int, *, wraps: bool = True) -> Value:
+    return take_along_axis.bind(x, as_value(indices), axis=as_axis(axis, x.ndim), wraps=wraps)
+
+
+def _gather_nd_type(x: Type, indices: Type, *, wraps: bool = True) -> Type:
+    require_kind(indices.dtype, INTEGERS, "indices")
+    if not indices.shape or indices.shape[-1] not in range(1, len(x.shape) + 1):
+        raise InvalidError("the last axis of the indices must hold one position in the leading axes of the data")
+    return Type(x.dtype, (*indices.shape[:-1], *x.shape[indices.shape[-1] :]))
+
+
+@primitive(_gather_nd_type, lambda x, i, *, wraps: x[tuple(np.moveaxis(i, -1, 0))], moves=True, indices=1)
+def gather_nd(x: Value, indices: Operand, *, wraps: bool = True) -> Value:
+    """Each row of `indices` picks `x[tuple(row)]`."""
+    return gather_nd.bind(x, as_value(indices), wraps=wraps)
+
+
+def _scatter_type(x: Type, picked: Type, updates: Type, combine: str) -> Type:
+    if combine != "set" and combine not in COMBINERS:
+        raise InvalidError(f"combine '{combine}' is not one of set, {', '.join(COMBINERS)}")
+    if len(picked.shape) != len(updates.shape) or not all(map(dims.may_equal, picked.shape, updates.shape)):
+        raise InvalidError(f"the updates must have shape {dims.show(picked.shape)}")
+    return Type(same_dtype(x, updates), x.shape)
+
+
+def _scatter(x: Array, where: Sequence[Array], updates: Array, combine: str) -> Array:
+    result = x.copy()
+    if combine == "set":
+        result[tuple(where)] = updates
+    else:
+        COMBINERS[combine].at(result, tuple(where), updates)
+    return result
+
+
+@primitive(
+    lambda x, i, updates, *, combine, wraps: _scatter_type(x, _gather_nd_type(x, i), updates, combine),
+    lambda x, i, updates, *, combine, wraps: _scatter(x, list(np.moveaxis(i, -1, 0)), updates, combine),
+    indices=1,
+)
+def scatter_nd(x: Value, indices: Operand, updates: Operand, combine: str = "set", *, wraps: bool = True) -> Value:
+    """A copy of `x` in which what `gather_nd` would pick is set to, or combined with, `updates`."""
+    x, updates = unify(x, updates)
+    return scatter_nd.bind(x, as_value(indices), updates, combine=combine, wraps=wraps)
+
+
+def _scatter_along(x: Array, indices: Array, updates: Array, *, axis: int, combine: str, wraps: bool) -> Array:
+    return _scatter(x, with_dim(np.indices(indices.shape, sparse=True), axis, indices), updates, combine)
+
+
+@primitive(
+    lambda x, i, updates, *, combine, **attrs: _scatter_type(x, _take_along_type(x, i, **attrs), updates, combine),
+    _scatter_along,
+    indices=1,
+)
+def scatter_along_axis(
+    x: Value, indices: Operand, updates: Operand, axis: int, combine: str = "set", *, wraps: bool = True
+) -> Value:
+    """A copy of `x` in which what `take_along_axis` would pick is set to, or combined with, `updates`."""
+    x, updates = unify(x, updates)
+    axis = as_axis(axis, x.ndim)
+    return scatter_along_axis.bind(x, as_value(indices), updates, axis=axis, combine=combine, wraps=wraps)
+
+
+def _update_type(x: Type, update: Type, *, starts: Sequence[Dim]) -> Type:
+    if not len(x.shape) == len(update.shape) == len(starts):
+        raise InvalidError("the ranks and the number of starts differ")
+    for start, size, length in zip(starts, update.shape, x.shape, strict=True):
+        if dims.at_most(start, -1) or dims.at_most(length + 1, start + size):
+            raise InvalidError(f"{size} elements from {start} are not within an axis of {length}")
+    return x
+
+
+@composite(ANY, infer=_update_type)
+def update_slice(x: Value, update: Value, starts: Sequence[Dim]) -> Value:
+    """A copy of `x` with `update` written at `starts`. It must fit: nothing is clamped."""
+    axis = next((i for i in range(x.ndim) if not dims.same(x.shape[i], update.shape[i])), None)
+    if axis is None:
+        return update
+    start, size = starts[axis], update.shape[axis]
+    patch = update_slice(narrow(x, axis, start, size), update, with_dim(tuple(starts), axis, 0))
+    if dims.is_static(start, size, x.shape[axis]):
+        rest = narrow(x, axis, start + size, x.shape[axis] - start - size)
+        return concatenate([narrow(x, axis, 0, start), patch, rest], axis)
+    # The parts around the patch could be empty at run time (rule A6), so pick from x and the patch side by side.
+    places = arange(x.shape[axis])
+    inside = ((places >= start) & (places < start + size)).astype(places.dtype)
+    return take(concatenate([x, patch], axis), places + inside * (x.shape[axis] - start), axis, wraps=False)
+
+
+def from_end(position: Dim, length: Dim) -> Dim:
+    """Add `length` to a position that is negative."""
+    return dims.normalize(position + length * dims.minimum(dims.maximum(-position, 0), 1))
+
+
+def slice_axis(x: Value, axis: int, start: Dim | None, stop: Dim | None, step: int | None = None) -> Value:
+    """`x[start:stop:step]` on one axis, clamped as in Python."""
+    length, step = x.shape[as_axis(axis, x.ndim)], 1 if step is None else dims.normalize(step)
+    if not isinstance(step, int) or step == 0:
+        raise InvalidError(f"the step of a slice must be a constant other than 0, not {step}")
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def clamp(position: Dim | None, default: Dim) -> Dim:
+        if position is None:
+            return default
+        position = dims.normalize(position)
+        if isinstance(position, int) and abs(position) >= dims.UNBOUNDED:
+            return high if position > 0 else low
+        return dims.minimum(dims.maximum(from_end(position, length), low), high)
+
+    first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
+    count = dims.maximum(dims.ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
+    return narrow(x, axis, first, count, step)
+
+
+def getitem(x: Value, index: Any) -> Value:
+    """NumPy's indexing with ints, dims, slices, None, `...` and at most one integer tensor."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    taken = sum(item is not None and item is not ... for item in items)
+    if taken > x.ndim or sum(item is ... for item in items) > 1:
+        raise InvalidError(f"too many indices for {x.type}")
+    picks = [i for i, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    tensors = [i for i in picks if isinstance(items[i], Value | np.ndarray | list)]
+    if len(tensors) > 1 or (tensors and picks[-1] - picks[0] >= len(picks)):
+        raise UnsupportedError("an index may hold one tensor, with any ints right beside it: use take() in steps")
+    axis, spare = 0, x.ndim - taken
+    for i, item in enumerate(items):
+        rank = x.ndim
+        if item is ...:
+            axis += spare - 1
+        elif item is None:
+            x, rank = expand_dims(x, axis), rank + 1
+        elif isinstance(item, slice):
+            x = slice_axis(x, axis, item.start, item.stop, item.step)
+        elif i in tensors:
+            x = take(x, item, axis)
+        else:
+            x = squeeze(narrow(x, axis, from_end(dims.normalize(item), x.shape[axis]), 1), axis)
+        axis += 1 + x.ndim - rank
+    return x

@@ -1,0 +1,131 @@
+"""Sums, extremes and orderings along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mil_lower.graph import dims
+from mil_lower.graph.composite import composite
+from mil_lower.graph.core import Value
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.op import Op, primitive
+from mil_lower.graph.ops.elementwise import cast, exp, log, real_abs, truncate_divide, where
+from mil_lower.graph.ops.shapes import squeeze
+from mil_lower.graph.types import (
+    FLOATS,
+    INT32,
+    NUMBERS,
+    REALS,
+    Array,
+    Type,
+    as_axes,
+    as_axis,
+    require_kind,
+    with_dim,
+)
+
+Axes: TypeAlias = int | Iterable[int] | None
+
+
+def reduced_type(x: Type, *, axes: tuple[int, ...], keepdims: bool) -> Type:
+    return Type(x.dtype, tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes))
+
+
+def _reduction(name: str, kinds: str, function: np.ufunc, on_dims: Callable[..., Any]) -> Op[..., Value]:
+    def infer(x: Type, **attrs: Any) -> Type:
+        require_kind(x.dtype, kinds)
+        return reduced_type(x, **attrs)
+
+    def meaning(x: Array, *, axes: tuple[int, ...], keepdims: bool) -> Any:
+        if function.identity is not None:
+            return function.reduce(x, axes, keepdims=keepdims)
+        low, high = (-np.inf, np.inf) if x.dtype.kind == "f" else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return function.reduce(x, axes, keepdims=keepdims, initial=low if function is np.maximum else high)
+
+    def of_dims(x: Array, *, axes: tuple[int, ...], keepdims: bool) -> Array | None:
+        return np.full((1,) * x.ndim * keepdims, reduce(on_dims, x.flat), object) if len(axes) == x.ndim else None
+
+    def build(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+        axes = tuple(sorted(as_axes(axis, x.ndim)))
+        return op.bind(x, axes=axes, keepdims=bool(keepdims)) if axes else x
+
+    op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=of_dims)
+    return op
+
+
+reduce_sum = _reduction("reduce_sum", NUMBERS, np.add, lambda a, b: a + b)
+reduce_prod = _reduction("reduce_prod", REALS, np.multiply, lambda a, b: a * b)
+reduce_max = _reduction("reduce_max", REALS, np.maximum, dims.maximum)
+reduce_min = _reduction("reduce_min", REALS, np.minimum, dims.minimum)
+
+
+@composite(NUMBERS, infer=reduced_type)
+def reduce_mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    total, count = reduce_sum(x, axes, keepdims), dims.product(x.shape[axis] for axis in axes)
+    return truncate_divide(total, count) if x.dtype.kind in "iu" else total / count
+
+
+def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    """The mean of integers is a float, as in NumPy."""
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    x = x if x.dtype.kind in "fc" else cast(x, "float32")
+    return reduce_mean(x, axes, bool(keepdims)) if axes else x
+
+
+@composite(FLOATS, infer=reduced_type)
+def logsumexp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+    # Without the shift the sum overflows fp16 early (rule B19).
+    top = reduce_max(x, axes, keepdims=True)
+    shift = where(real_abs(top) < np.inf, top, 0)
+    result = log(reduce_sum(exp(x - shift), axes, keepdims=True)) + shift
+    return result if keepdims else squeeze(result, axes)
+
+
+def _arg_type(x: Type, *, axis: int, keepdims: bool) -> Type:
+    require_kind(x.dtype, REALS)
+    return Type(INT32, reduced_type(x, axes=(axis,), keepdims=keepdims).shape)
+
+
+@primitive(_arg_type, np.argmax)
+def argmax(x: Value, axis: int = -1, keepdims: bool = False) -> Value:
+    """The first position of the largest element, as int32."""
+    return argmax.bind(x, axis=as_axis(axis, x.ndim), keepdims=bool(keepdims))
+
+
+@primitive(_arg_type, np.argmin)
+def argmin(x: Value, axis: int = -1, keepdims: bool = False) -> Value:
+    """The first position of the smallest element, as int32."""
+    return argmin.bind(x, axis=as_axis(axis, x.ndim), keepdims=bool(keepdims))
+
+
+def _cumsum_type(x: Type, *, axis: int) -> Type:
+    require_kind(x.dtype, NUMBERS)
+    return x
+
+
+@primitive(_cumsum_type, np.cumsum)
+def cumsum(x: Value, axis: int = -1) -> Value:
+    return cumsum.bind(x, axis=as_axis(axis, x.ndim))
+
+
+def _top_k_type(x: Type, *, k: dims.Dim, axis: int, largest: bool) -> list[Type]:
+    require_kind(x.dtype, REALS)
+    if dims.at_most(k, -1) or dims.at_most(x.shape[axis] + 1, k):
+        raise InvalidError(f"cannot pick {k} of {x.shape[axis]} elements")
+    return [Type(dtype, with_dim(x.shape, axis, k)) for dtype in (x.dtype, INT32)]
+
+
+def _top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]:
+    keys = x if not largest else -x if x.dtype.kind == "f" else ~x
+    order = np.argsort(keys, axis, kind="stable").take(np.arange(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+@primitive(_top_k_type, _top_k)
+def top_k(x: Value, k: dims.Dim, axis: int = -1, largest: bool = True) -> tuple[Value, ...]:
+    """The `k` largest or smallest elements in order, and their int32 positions."""
+    return top_k.apply(x, k=dims.normalize(k), axis=as_axis(axis, x.ndim), largest=bool(largest))

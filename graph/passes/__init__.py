@@ -1,0 +1,18 @@
+"""Passes that make a graph smaller or plainer and keep its meaning. Each is a function from a graph to a graph."""
+
+from __future__ import annotations
+
+from mil_lower.graph.function import Graph
+from mil_lower.graph.passes.algebra import simplify_algebra
+from mil_lower.graph.passes.folding import fold_constants
+from mil_lower.graph.passes.patterns import recognize_patterns
+from mil_lower.graph.rewrite import Pass
+
+# Every pass also drops dead code and merges common subexpressions.
+SIMPLIFY: list[Pass] = [simplify_algebra, fold_constants, recognize_patterns, fold_constants]
+
+
+def simplify(graph: Graph) -> Graph:
+    for step in SIMPLIFY:
+        graph = step(graph)
+    return graph
