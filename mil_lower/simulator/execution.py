@@ -57,7 +57,9 @@ class Step:
             raise UnsupportedError(f"{self}: {error}.") from error
         except Error:
             raise
-        except (ValueError, IndexError, ZeroDivisionError, MemoryError) as error:
+        except MemoryError as error:
+            raise UnsupportedError(f"{self} needs more memory than this machine has. Try smaller inputs.") from error
+        except (ValueError, IndexError, ZeroDivisionError) as error:
             message = f"{self} has no defined result in Core ML: {str(error).strip()}. Check the inputs."
             raise UndefinedError(message, self.op, self._variable) from error
 

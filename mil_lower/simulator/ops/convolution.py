@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from types import EllipsisType
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -35,6 +36,11 @@ def pad_spatial(x: Array, widths: Sequence[tuple[int, int]], value: float = 0) -
     return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=value) if any(map(any, widths)) else x
 
 
+def _slice_last(x: Array, slices: Iterable[slice]) -> Array:
+    index: tuple[slice | EllipsisType, ...] = (..., *slices)
+    return x[index]
+
+
 def _spans(weight: Array, dilations: Sequence[int]) -> list[int]:
     return [(taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], dilations, strict=True)]
 
@@ -64,8 +70,8 @@ def conv(
     x = pad_spatial(x, padding(pad_type, pad, x.shape[2:], spans, strides))
 
     spatial = tuple(range(2, x.ndim))
-    windows = sliding_window_view(x, spans, spatial)  # type: ignore[call-overload]
-    windows = windows[(..., *(slice(None, None, step) for step in strides + dilations))]
+    windows = sliding_window_view(x, spans, spatial)
+    windows = _slice_last(windows, (slice(None, None, step) for step in strides + dilations))
     dims = windows.shape[2 : x.ndim]
     filters = weight.reshape(groups, weight.shape[0] // groups, -1)
     result = np.empty((len(x), len(weight), *dims), np.result_type(x, weight))
@@ -104,7 +110,7 @@ def conv_transpose(
         start = max(full - size, 0) // 2 if same else before
         index.append(slice(start, start + size))
         growth.append((0, max(start + size - full, 0)))
-    result = pad_spatial(whole, growth)[(..., *index)]
+    result = _slice_last(pad_spatial(whole, growth), index)
     return result if bias is None else result + per_channel(bias, result)
 
 
@@ -125,5 +131,5 @@ def _spread(x: Array, weight: Array, strides: list[int], dilations: list[int], g
         for tap in np.ndindex(taps):
             steps = zip(tap, dilations, part.shape[2:], strides, strict=True)
             index = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in steps)
-            target[(..., *index)] += product[(slice(None), slice(None), *tap)]
+            _slice_last(target, index)[...] += product[(slice(None), slice(None), *tap)]
     return result

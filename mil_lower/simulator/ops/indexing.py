@@ -55,7 +55,7 @@ def _check_batch(x: Array, indices: Array, batch_dims: int) -> None:
 def _along_axis(check: _Check, x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     if np.delete(x.shape, axis).tolist() != np.delete(indices.shape, axis).tolist():
         raise ValueError(f"the shapes {x.shape} and {indices.shape} may differ only on axis {axis}")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = check(indices, x.shape[axis])
     return tuple(index)
 

@@ -57,7 +57,7 @@ def cumsum(x: Array, axis: int = 0, exclusive: bool = False, reverse: bool = Fal
 
 
 @simulates("argsort")
-def argsort(x: Array, axis: int = -1, ascending: bool = False) -> Array:
+def argsort(x: Array, axis: int = -1, ascending: bool = False) -> Any:
     # Equal values keep their order, in either direction.
     if ascending:
         return np.argsort(x, axis, kind="stable")

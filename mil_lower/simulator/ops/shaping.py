@@ -67,7 +67,7 @@ def transpose(x: Array, perm: list[int]) -> Array:
 
 @simulates("reverse", exact=True)
 def reverse(x: Array, axes: list[int] | None = None) -> Array:
-    return np.flip(x, axes)
+    return np.flip(x, None if axes is None else tuple(axes))
 
 
 @simulates("reverse_sequence", exact=True)

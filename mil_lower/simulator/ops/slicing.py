@@ -36,7 +36,7 @@ def slice_by_index(
     begin_mask: list[bool] | None = None,
     end_mask: list[bool] | None = None,
     squeeze_mask: list[bool] | None = None,
-) -> Array:
+) -> Any:
     return x[_index(begin, end, stride, begin_mask, end_mask, squeeze_mask)]
 
 

@@ -1,1 +1,24 @@
-KNOWN_MISSES = {}
+"""Apple's op tests that the simulator fails: each reason, with patterns for its cases. One that passes is an error."""
+
+KNOWN_MISSES = {
+    "The test wants Core ML's own exception, or a wrong result, for an index out of range; we raise UndefinedError.": [
+        r"iOS17/test_scatter_gather.py::TestScatter::test_ios17_invalid_indices.*-(False-False|False-True|True-True)\]",
+        r"iOS17/test_scatter_gather.py::TestScatter(AlongAxis|Nd)::test_ios17_invalid_indices.*-True\]",
+    ],
+    "The box lies outside the range that Apple documents, and the test expects the whole image; we give padding.": [
+        r"iOS15/test_image_resizing.py::TestCropResize::test_builder_to_backend_smoke\[",
+    ],
+    "The test expects 7.899 where the value is 7.9, which only fp16's tolerance allows.": [
+        r"iOS16/test_image_resizing.py::TestCropResize::test_builder_to_backend_ios16\[.*-fp32-",
+        r"iOS17/test_image_resizing.py::TestCropResize::test_builder_to_backend_ios17\[.*-fp32-3\]",
+    ],
+    "The numbers agree, but the test then counts two casts that only an fp16 conversion has.": [
+        r"iOS15/test_image_resizing.py::TestResample::test_builder_to_backend_smoke\[.*-fp32-",
+    ],
+    "The tensors are fp16 and the tolerance is fp32's, so one rounding fails.": [
+        r"iOS14/.*::TestNormalizationInstanceNorm::test_builder_to_backend_smoke\w*\[.*-fp32-x_param_dtype2\]",
+    ],
+    "The expected values leave out the neighbouring channels, against Apple's formula and its PyTorch test.": [
+        r"iOS14/test_normalization.py::TestNormalizationLocalResponseNorm::test_builder_to_backend_smoke\[.*-fp32\]",
+    ],
+}

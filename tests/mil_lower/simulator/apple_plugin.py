@@ -23,7 +23,6 @@ from tests.mil_lower.simulator.apple_misses import KNOWN_MISSES
 
 _predictions = Counter()
 _outcomes = Counter()
-_ops = set()
 
 
 def pytest_addoption(parser):
@@ -51,9 +50,7 @@ def pytest_configure(config):
         if not model.is_package:
             pytest.skip("not an ML program")
         _predictions[os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)")] += 1
-        prepared = simulator(model)
-        _ops.update(step.op for step in prepared._block.steps)
-        return prepared.predict(data, state)
+        return simulator(model).predict(data, state)
 
     ct.models.MLModel.predict = predict
     ct.models.MLModel.make_state = lambda model: simulator(model).make_state()
@@ -85,11 +82,17 @@ def pytest_ignore_collect(collection_path, config):
 
 def _needs_torch(item):
     reasons = (str(mark.kwargs.get("reason", "")) for mark in item.iter_markers("skipif"))
-    return _imports_torch(item.path) or "::TestGRU::" in item.nodeid or any("torch" in reason.lower() for reason in reasons)
+    return (
+        _imports_torch(item.path)
+        or "::TestGRU::" in item.nodeid
+        or any("torch" in reason.lower() for reason in reasons)
+    )
 
 
 def _may_predict(item):
-    return {"backend", "compute_unit"} & set(item.fixturenames) or re.search("predict|run_compare", inspect.getsource(item.function))
+    return {"backend", "compute_unit"} & set(item.fixturenames) or re.search(
+        "predict|run_compare", inspect.getsource(item.function)
+    )
 
 
 def _fp16_rank(item):
@@ -149,10 +152,19 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"simulator: {_outcomes['passed']} of {total} cases that ran a prediction passed")
     for outcome, count in sorted(_outcomes.items()):
         terminalreporter.write_line(f"  {outcome}: {count}")
-    terminalreporter.write_line(f"  ops run: {' '.join(sorted(_ops))}")
 
 
 if __name__ == "__main__":
     folder = Path(importlib.util.find_spec("coremltools").origin).parent / "converters/mil/mil/ops/tests"
-    options = ["-c", os.devnull, "--rootdir", str(folder), "-p", "no:cacheprovider", "--noconftest", "-q", "--disable-warnings"]
+    options = [
+        "-c",
+        os.devnull,
+        "--rootdir",
+        str(folder),
+        "-p",
+        "no:cacheprovider",
+        "--noconftest",
+        "-q",
+        "--disable-warnings",
+    ]
     sys.exit(pytest.main([str(folder), *options, *sys.argv[1:]], plugins=[sys.modules[__name__]]))
