@@ -69,6 +69,8 @@ def present_output(feature: Model_pb2.FeatureDescription, declared: TensorType |
         return value
     kind = feature.type.WhichOneof("Type")
     if kind in ("stringType", "int64Type", "doubleType"):
+        if value.size != 1:
+            raise InvalidError(f"Output {feature.name!r} is described as one value, but has shape {value.shape}.")
         return value.item()
     if kind == "imageType":
         return _present_image(feature.type.imageType, value[0])

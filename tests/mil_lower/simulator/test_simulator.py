@@ -124,6 +124,13 @@ def test_images_arrive_in_the_declared_channel_order(tmp_path, layout, pixels, p
             simulator.predict({"x": wrong})
 
 
+def test_an_image_output_is_a_pil_image(tmp_path):
+    x = f32([[[1]], [[2]], [[300]]])
+    outputs = [ct.ImageType(color_layout="BGR")]
+    package = save(tmp_path / "m.mlpackage", lambda x: mb.abs(x=x, name="y"), [spec(x)], outputs=outputs)
+    assert Simulator(package).predict({"x": x})["y"].getpixel((0, 0)) == (255, 2, 1)
+
+
 @pytest.mark.parametrize("labels", [["cat", "dog", "émeu"], [7, 8, 9]])
 def test_a_classifier_gives_a_label_and_probabilities(tmp_path, labels):
     x = f32([0.25, 0.625, 0.125])
