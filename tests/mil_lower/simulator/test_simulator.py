@@ -126,8 +126,10 @@ def test_images_arrive_in_the_declared_channel_order(tmp_path, layout, pixels, p
 
 def test_an_image_output_is_a_pil_image(tmp_path):
     x = f32([[[1]], [[2]], [[300]]])
-    outputs = [ct.ImageType(color_layout="BGR")]
-    package = save(tmp_path / "m.mlpackage", lambda x: mb.abs(x=x, name="y"), [spec(x)], outputs=outputs)
+    package = save(tmp_path / "m.mlpackage", lambda x: mb.abs(x=x, name="y"), [spec(x)])
+    # coremltools pays no heed to `outputs=` for a program made with its builder.
+    image = package.spec.description.output[0].type.imageType
+    image.width, image.height, image.colorSpace = 1, 1, image.BGR
     assert Simulator(package).predict({"x": x})["y"].getpixel((0, 0)) == (255, 2, 1)
 
 
