@@ -63,7 +63,7 @@ class CoreMLRuntime:
             raise InvalidError(f"{package.path} has no function {name!r}. It has: {', '.join(described)}.")
         if name not in functions:
             raise damaged(package.path, f"its program lacks the function {name!r}")
-        self._description = described[name]
+        self._package, self._description = package, described[name]
         self._types = {given.name: found for given in functions[name].inputs if (found := tensor_type(given.type))}
         self._states = {state.name: tuple(state.type.stateType.arrayType.shape) for state in self._description.state}
 
@@ -80,6 +80,10 @@ class CoreMLRuntime:
 
     def make_state(self) -> CoreMLState:
         """Zeroed state, which also serves the package's other functions that declare the same states."""
+        stateful = [each.name for each in self._package.spec.description.functions if each.state]
+        if stateful and not self._states:
+            # Core ML makes only the state of the function that it loaded.
+            return CoreMLRuntime(self._package, stateful[0]).make_state()
         return CoreMLState(self._model.make_state() if self._states else None, self._states)
 
     def predict(self, inputs: Mapping[str, Any], state: CoreMLState | None = None) -> dict[str, Any]:

@@ -85,6 +85,11 @@ def test_state_carries_across_cases_and_functions_until_a_case_starts_afresh(che
     assert result["latency_ms"].keys() == {"add", "scale"}
 
 
+def test_state_starts_late_and_outlives_a_function_without_any(check, tally):
+    first, again = (Case(DOUBLED.inputs, DOUBLED.expected, "double", continues) for continues in (False, True))
+    assert check(tally, [first, step("add", 2, 2), again, step("add", 1, 3)])["status"] == "passed"
+
+
 def test_a_failed_prediction_spoils_only_the_cases_that_continue_it(check, tally):
     cases = [step("add", 13, 13, False), step("add", 1, 14), step("add", 1, 15), step("add", 4, 4, False)]
     result = check(tally, cases, fault="unlucky:raise")

@@ -27,7 +27,10 @@ def doubler(folder):
 
 
 def tally(folder):
-    """The functions `add` and `scale` combine x with the state `total`, and return the new total as y."""
+    """The functions `add` and `scale` combine x with the state `total`, and return the new total as y.
+
+    The function `double` has no state.
+    """
 
     def combining(op):
         specs = [mb.TensorSpec((1,), types.fp16), mb.StateTensorSpec((1,), types.fp16)]
@@ -42,6 +45,7 @@ def tally(folder):
     functions = ct.utils.MultiFunctionDescriptor()
     for name, op in (("add", mb.add), ("scale", mb.mul)):
         functions.add_function(str(save(combining(op), folder / f"{name}.mlpackage")), "main", name)
+    functions.add_function(str(doubler(folder)), "main", "double")
     functions.default_function_name = "add"
     ct.utils.save_multifunction(functions, str(folder / "tally.mlpackage"))
     return folder / "tally.mlpackage"

@@ -57,8 +57,15 @@ def test_functions_share_a_state(tally, mac):
     assert add.predict({"x": f16(2)}, add.make_state())["y"] == 2
 
 
+def test_a_function_without_state_makes_that_of_the_others(tally, mac):
+    double = CoreMLRuntime(tally, "double")
+    state = double.make_state()
+    assert CoreMLRuntime(tally, "add").predict({"x": f16(2)}, state)["y"] == 2
+    np.testing.assert_array_equal(double.predict({"x": f16(1, 2, 3)}, state)["y"], f16(2, 4, 6))
+
+
 def test_misuse_of_functions_and_state(tally, mac):
-    with pytest.raises(InvalidError, match="It has: add, scale"):
+    with pytest.raises(InvalidError, match="no function 'main'"):
         CoreMLRuntime(tally, "main")
     runtime = CoreMLRuntime(tally)
     with pytest.raises(InvalidError, match="make_state"):
