@@ -1,0 +1,1 @@
+"""Models in and out of the graph: ONNX files and language-model checkpoints."""

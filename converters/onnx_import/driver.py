@@ -1,0 +1,184 @@
+"""Walks ONNX graphs and function bodies, and calls the rule of each node."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+import mil_lower.converters.onnx_import.rules  # noqa: F401
+from mil_lower.converters.onnx_import.functions import standard_body
+from mil_lower.converters.onnx_import.registry import rule_for
+from mil_lower.converters.onnx_import.tensors import constant_of
+from mil_lower.graph.core import Origin, Value, located
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+
+MISSING: Any = object()  # What an unsupported node gives, so that the walk can go on and find the others.
+MOST_NESTING = 40
+
+
+class Refused(Exception):
+    """A subgraph held an unsupported node, which is already recorded."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """An ONNX value maps to a Value, to a list of them for a sequence, or to None for an empty optional."""
+
+    values: MutableMapping[ir.Value, Any]
+    opsets: Mapping[str, int]
+    attrs: Mapping[str, ir.Attr]  # Those of the call, inside a function body.
+    caller: Origin | None = None  # Nodes in the body of a standard op count as that op.
+    prefix: str = ""
+    depth: int = 0
+
+    def inner(self, values: Mapping[ir.Value, Any], **changes: Any) -> Scope:
+        if self.depth >= MOST_NESTING:
+            raise UnsupportedError(f"functions and subgraphs nest beyond the limit of {MOST_NESTING}")
+        return replace(self, values=ChainMap(dict(values), self.values), depth=self.depth + 1, **changes)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. Calling it on values imports it, as often as needed or never."""
+
+    graph: ir.Graph
+    importer: Importer
+    scope: Scope
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        if len(arguments) != len(self.graph.inputs):
+            raise InvalidError(f"its subgraph takes {len(self.graph.inputs)} inputs, not {len(arguments)}")
+        scope = self.scope.inner(dict(zip(self.graph.inputs, arguments, strict=True)))
+        results = self.importer.run(self.graph, scope)
+        if any(result is MISSING for result in results):
+            raise Refused
+        return results
+
+
+class Importer:
+    def __init__(self, model: ir.Model, path: Path | None) -> None:
+        self.model, self.path = model, path
+        self.constants: dict[int, Value] = {}
+        self.refusals: dict[str, list[Origin]] = {}  # The nodes that could not be imported, by reason.
+
+    def run(self, graph: ir.Graph | ir.Function, scope: Scope) -> list[Any]:
+        for node in _needed(graph, scope):
+            name = node.name or next((value.name for value in node.outputs if value.name), "")
+            origin = scope.caller or Origin(node.op_type, scope.prefix + name)
+            with located(origin):
+                results = self._try(node, scope, origin)
+                if any(
+                    value.name and (value.uses() or value.is_graph_output()) for value in node.outputs[len(results) :]
+                ):
+                    raise UnsupportedError(f"only its first {len(results)} outputs are supported")
+            for value, result in zip(node.outputs, results, strict=False):
+                scope.values[value] = result
+                if scope.depth == 0 and isinstance(result, Value) and result.node and not result.name:
+                    result.name = value.name
+        return [self._lookup(value, scope) for value in graph.outputs]
+
+    def _try(self, node: ir.Node, scope: Scope, origin: Origin) -> list[Any]:
+        try:
+            return self._node(node, scope, origin)
+        except UnsupportedError as error:
+            reason = str(error).removeprefix(f"{origin}: ")
+            self.refusals.setdefault(reason, []).append(origin)
+        except Refused:
+            pass
+        return [MISSING] * len(node.outputs)
+
+    def _node(self, node: ir.Node, scope: Scope, origin: Origin) -> list[Any]:
+        inputs = [None if value is None else self._lookup(value, scope) for value in node.inputs]
+        while inputs and inputs[-1] is None and node.inputs[len(inputs) - 1] is None:
+            inputs.pop()
+        attrs = {
+            name: found
+            for name, attr in node.attributes.items()
+            if (found := scope.attrs.get(attr.ref_attr_name or "") if attr.is_ref() else attr) is not None
+        }
+        if (function := self.model.functions.get(node.op_identifier())) is not None:
+            return self._call(function, inputs, attrs, scope, prefix=f"{origin.name}/")
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        opset = scope.opsets.get(domain, 1)
+        rule = rule_for(domain, node.op_type, opset)
+        if rule is None:
+            body = standard_body(node, attrs, inputs, opset)
+            if isinstance(body, ir.Function):
+                return self._call(body, inputs, attrs, scope, caller=origin)
+            if body is None:
+                raise UnsupportedError(
+                    f"op {f'{domain}.' * bool(domain)}{node.op_type} (opset {opset}) is not supported"
+                )
+        if rule is None or any(value is MISSING for value in inputs):
+            raise Refused
+        values = {name: self._attribute(attr, scope) for name, attr in attrs.items()}
+        results = rule(inputs, values, {"n_outputs": len(node.outputs), "opset": opset, "node": node})
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _call(
+        self, function: ir.Function, inputs: Sequence[Any], attrs: Mapping[str, ir.Attr], scope: Scope, **where: Any
+    ) -> list[Any]:
+        arguments = dict.fromkeys(function.inputs) | dict(zip(function.inputs, inputs, strict=False))
+        defaults = {name: attr for name, attr in function.attributes.items() if attr.value is not None}
+        opsets = {**scope.opsets, **function.opset_imports}
+        return self.run(function, scope.inner(arguments, opsets=opsets, attrs={**defaults, **attrs}, **where))
+
+    def _lookup(self, value: ir.Value, scope: Scope) -> Any:
+        if value in scope.values:
+            return scope.values[value]
+        if value.const_value is None:
+            raise InvalidError(f"tensor '{value.name}' is read, but nothing defines it")
+        found = self._constant(value.const_value)
+        found.name = value.name
+        return found
+
+    def _constant(self, tensor: ir.TensorProtocol) -> Value:
+        if id(tensor) not in self.constants:
+            self.constants[id(tensor)] = constant_of(tensor, self.path)
+            self.model.meta.setdefault("kept", []).append(tensor)  # So that its id is not reused.
+        return self.constants[id(tensor)]
+
+    def _attribute(self, attr: ir.Attr, scope: Scope) -> Any:
+        if attr.type == ir.AttributeType.TENSOR:
+            return self._constant(attr.value)
+        return Subgraph(attr.value, self, scope) if attr.type == ir.AttributeType.GRAPH else attr.value
+
+
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and whatever its subgraphs read."""
+    values = [value for value in node.inputs if value is not None]
+    for attr in node.attributes.values():
+        if attr.type == ir.AttributeType.GRAPH and not attr.is_ref():
+            values += [*attr.value.outputs, *(value for inner in attr.value for value in _reads(inner))]
+    return values
+
+
+def _needed(graph: ir.Graph | ir.Function, scope: Scope) -> list[ir.Node]:
+    """The nodes that the outputs depend on: in the file's order, but each after those that it reads from."""
+    own = set(graph)
+    sources = {node: [p for value in _reads(node) if (p := value.producer()) in own] for node in own}
+    needed, stack = set(), [value.producer() for value in graph.outputs]
+    while stack:
+        if (node := stack.pop()) in own and node not in needed:
+            needed.add(node)
+            stack += sources[node]
+    order: dict[ir.Node, None] = {}
+    for root in filter(needed.__contains__, graph):
+        path = {root: iter(sources[root])}
+        while path and root not in order:
+            top = next(reversed(path))
+            if (source := next((p for p in path[top] if p not in order), None)) is None:
+                order[top] = None
+                del path[top]
+            elif source in path:
+                raise InvalidError(
+                    f"the graph has a cycle through {source.op_type} '{source.name or source.outputs[0].name}'"
+                )
+            else:
+                path[source] = iter(sources[source])
+    return list(order)

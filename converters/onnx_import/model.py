@@ -1,0 +1,92 @@
+"""An ONNX model as a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from mil_lower.converters.graph_file import GraphNotes
+from mil_lower.converters.onnx_import.driver import MISSING, Importer, Scope
+from mil_lower.converters.onnx_import.files import open_model
+from mil_lower.converters.onnx_import.tensors import dtype_of
+from mil_lower.graph import dims
+from mil_lower.graph.binding import Bindings, open_dims
+from mil_lower.graph.core import Origin, Value, located
+from mil_lower.graph.dims import Shape
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.graph.types import DType
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+
+
+@dataclass
+class Imported:
+    graph: Graph  # Whole only if nothing is unsupported.
+    unsupported: list[str]  # A line for each reason, with the nodes that it applies to.
+
+
+def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported:
+    """Dims that `bindings` leaves open stay unbounded symbols."""
+    model = open_model(source)
+    opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
+    if opsets.get("", NEWEST_OPSET) > NEWEST_OPSET:
+        raise UnsupportedError(f"it uses opset {opsets['']}: export it for opset {NEWEST_OPSET} or older")
+    notes = GraphNotes.read(model.metadata_props)
+
+    # Old exporters list their weights as inputs too.
+    inputs = {value.name or "": value for value in model.graph.inputs if value.const_value is None}
+    declared = {name: _declared(value, notes) for name, value in inputs.items()}
+    graph = Graph(model.graph.name or "main")
+    values, _ = bindings.declare(graph, {name: type for name, type in declared.items() if name not in notes.states})
+    for name in notes.states:
+        if name not in declared:
+            raise InvalidError(f"its metadata names a state '{name}' that is not an input")
+        values[name] = graph.state(name, declared[name][0], declared[name][1] or ())
+
+    importer = Importer(model, source if isinstance(source, Path) else None)
+    results = []
+    try:
+        results = importer.run(model.graph, Scope({inputs[name]: v for name, v in values.items()}, opsets, {}))
+    except InvalidError:
+        if not importer.refusals and not open_dims(graph):  # Else these may be the cause, and come first anyway.
+            raise
+    updated = {output: state for state, output in notes.states.items()}
+    for value, result in zip(model.graph.outputs, results, strict=False):
+        name = value.name or ""
+        if result is MISSING:
+            continue
+        if not isinstance(result, Value):
+            raise UnsupportedError(f"output '{name}' is a sequence or an optional, which Core ML cannot carry")
+        if name in updated:
+            graph.update(updated[name], result)
+        elif name not in graph.outputs:
+            graph.output(name, result)
+    return Imported(graph, [_refusal(reason, origins) for reason, origins in importer.refusals.items()])
+
+
+def _refusal(reason: str, origins: list[Origin]) -> str:
+    nodes = list(dict.fromkeys(origins))
+    return f"{nodes[0]}{f' and {len(nodes) - 1} more' if len(nodes) > 1 else ''}: {reason}"
+
+
+def _declared(value: ir.Value, notes: GraphNotes) -> tuple[DType, Shape | None]:
+    with located(Origin("input", value.name or "")):
+        if not isinstance(value.type, ir.TensorType):
+            raise UnsupportedError("it is not a tensor, and Core ML carries nothing else")
+        dtype = dtype_of(value.type.dtype)
+    if value.shape is None:
+        return dtype, None
+    shape = []
+    for axis, size in enumerate(value.shape):
+        name = None if isinstance(size, int) else size.value
+        if isinstance(size, int) and size >= 0:
+            shape.append(size)
+        elif name in (None, "", "?", "-1", "None"):  # Placeholders that say nothing of which dims are equal.
+            shape.append(dims.dim(f"{value.name}_dim{axis}"))
+        else:
+            shape.append(notes.dim(str(name)))
+    return dtype, tuple(shape)
