@@ -1,0 +1,96 @@
+"""Giving a graph inputs and outputs that Core ML can carry: float or int32 arrays of rank 1 to 5 (rules A2, A5)."""
+
+from __future__ import annotations
+
+from mil_lower.graph import dims, ops
+from mil_lower.graph.core import Origin, Value, located
+from mil_lower.graph.dims import Shape
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.feeds import describe_range
+from mil_lower.graph.function import Graph
+from mil_lower.graph.rewrite import Rewriter, copy_results
+from mil_lower.graph.types import BOOL, COMPLEX64, FLOAT16, Type
+from mil_lower.legalize.narrowing import narrowed, relabel
+from mil_lower.package.manifest import Port, Signature
+from mil_lower.package.names import Namer
+from mil_lower.package.packing import carried_dtype
+
+MAX_RANK = 5
+
+
+def wrap_boundary(graph: Graph) -> tuple[Graph, Signature]:
+    """The graph under the package's names and types, and the mapping back to the source's."""
+    outer, namer = Graph(graph.name), Namer()
+    symbols = dims.symbols(tuple(value.shape for value in graph.inputs.values()))
+    signature = Signature(dims={symbol.name: describe_range(symbol) for symbol in symbols})
+    given: dict[Value, Value] = {}
+    for name, value in graph.states.items():
+        with located(Origin("state", name)):
+            if value.dtype.kind not in "fc":
+                raise UnsupportedError(f"Core ML holds state only as fp16, not {value.dtype} (rule A10)")
+            port = _port(name, namer.claim(name), value.type)
+            given[value] = _unpack(outer.state(port.feature, FLOAT16, _carried_shape(value.type)), value.type)
+            signature.states.append(port)
+    for name, value in graph.inputs.items():
+        with located(Origin("input", name)):
+            port = _port(name, namer.claim(name), value.type)
+            carried = outer.input(port.feature, carried_dtype(value.dtype), _carried_shape(value.type))
+            given[value] = _unpack(carried, value.type)
+            signature.inputs.append(port)
+    if not outer.inputs:  # Core ML cannot load a model without one (rule A15).
+        signature.filler = namer.claim("unused")
+        outer.input(signature.filler, "float32", (1,))
+
+    inner = copy_results(graph, Graph(), Rewriter(given=given))
+    for name, value in inner.outputs.items():
+        with located(Origin("output", name)):
+            port = _port(name, namer.claim(name), value.type)
+            outer.output(port.feature, _pack(value))
+            signature.outputs.append(port)
+    for port in signature.states:
+        if port.name in inner.updates:
+            with located(Origin("state", port.name)):
+                outer.update(port.feature, ops.cast(_pack(inner.updates[port.name]), FLOAT16))
+    return outer, signature
+
+
+def _port(name: str, feature: str, type: Type) -> Port:
+    def spelled(shape: Shape) -> list[int | str]:
+        return [size if isinstance(size, int) else "?" if _depends_on_data(size) else str(size) for size in shape]
+
+    if 0 in type.shape:
+        raise UnsupportedError(f"it is {type}, and Core ML cannot carry an empty tensor (rule A6)")
+    return Port(name, feature, type.dtype.name, spelled(type.shape), spelled(_carried_shape(type)))
+
+
+def _depends_on_data(size: dims.Dim) -> bool:
+    return any(symbol.source is not None for symbol in dims.symbols(size))
+
+
+def _carried_shape(type: Type) -> Shape:
+    shape = list(type.shape or (1,))
+    if type.dtype == COMPLEX64:
+        shape[-1] *= 2
+    while len(shape) > MAX_RANK:
+        pairs = [i for i in range(len(shape) - 1) if dims.is_static(*shape[i : i + 2]) or 1 in shape[i : i + 2]]
+        if not pairs:
+            raise UnsupportedError(f"it is {type}, and Core ML carries at most rank 5 (rule A1): pin some of its dims")
+        shape[pairs[0] : pairs[0] + 2] = [shape[pairs[0]] * shape[pairs[0] + 1]]
+    return tuple(shape)
+
+
+def _unpack(carried: Value, type: Type) -> Value:
+    if type.dtype == COMPLEX64:
+        *leading, last = type.shape or (1,)
+        return ops.reshape(ops.view_as_complex(ops.reshape(carried, (*leading, 2 * last))), type.shape)
+    value = ops.reshape(carried, type.shape)
+    return relabel(value, type.dtype) if type.dtype.kind in "iu" else ops.cast(value, type.dtype)
+
+
+def _pack(value: Value) -> Value:
+    shape = _carried_shape(value.type)
+    if value.dtype == COMPLEX64:
+        value = ops.view_as_real(ops.with_rank(value, max(value.ndim, 1)))
+    elif value.is_constant and value.dtype != BOOL:
+        value = narrowed(value)
+    return ops.reshape(ops.cast(value, carried_dtype(value.dtype)), shape)

@@ -1,0 +1,86 @@
+"""Bringing every integer to int32 and float64 to float32, the only such types that MIL computes in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph import ops
+from mil_lower.graph.constants import constant, known
+from mil_lower.graph.core import Node, Value
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.graph.op import primitive
+from mil_lower.graph.rewrite import Replacement, rewrite
+from mil_lower.graph.types import FLOAT32, FLOAT64, INT32, DType, Type
+from mil_lower.legalize.carrying import carry_as
+from mil_lower.lowering.registry import is_stored
+
+# The ops whose result can leave the range of an 8-bit or 16-bit integer, and must then wrap.
+_OVERFLOWING = {"add", "subtract", "multiply", "negative", "real_abs", "floor_divide", "matmul", "cumsum"}
+_OVERFLOWING |= {"reduce_sum", "reduce_prod", "scatter_nd", "scatter_along_axis"}
+
+
+@primitive(lambda x, *, dtype: Type(dtype, x.shape), lambda x, *, dtype: x.astype(dtype), elementwise=True)
+def relabel(x: Value, dtype: DType) -> Value:
+    """A cast of values that are known to fit. Narrowing leaves none of them in the graph."""
+    return x if x.dtype == dtype else relabel.bind(x, dtype=dtype)
+
+
+def narrow_dtype(dtype: DType) -> DType:
+    return INT32 if dtype.kind in "iu" else FLOAT32 if dtype == FLOAT64 else dtype
+
+
+def narrow_dtypes(graph: Graph) -> Graph:
+    return rewrite(graph, _narrow)
+
+
+def _narrow(node: Node) -> Replacement:
+    if node.op is relabel and narrow_dtype(node.output.dtype) == node.operands[0].dtype:
+        return None
+    if node.op is relabel and node.operands[0].node is None and not node.operands[0].is_constant:
+        return None  # A loop's parameter. This goes when the loop itself is narrowed.
+    if not node.op.foldable and all(map(is_stored, node.operands)):  # A compressed constant keeps its narrow data.
+        return None
+    if all(narrow_dtype(v.dtype) == v.dtype for v in (*node.operands, *node.outputs)):
+        return None
+    if node.regions:
+        return carry_as(node, lambda value: [narrowed(value)], lambda parts, old: relabel(parts[0], old.dtype))
+    saturate = node.op in (ops.minimum, ops.maximum, ops.less, ops.less_equal)
+    operands = [narrowed(value, saturate) for value in node.operands]
+    results: Sequence[Value]
+    if node.op in (ops.cast, relabel):
+        results = [ops.cast(operands[0], narrow_dtype(node.output.dtype))]
+        overflows = node.op is ops.cast and not np.can_cast(node.operands[0].dtype, node.output.dtype)
+    else:
+        attrs: dict[str, Any] = {"dtype": narrow_dtype(node.attrs["dtype"])} if "dtype" in node.attrs else {}
+        results, overflows = node.with_operands(*operands, **attrs), node.op.name in _OVERFLOWING
+    results = [_wrap(new, old.dtype) if overflows else new for new, old in zip(results, node.outputs, strict=True)]
+    for new, old in zip(results, node.outputs, strict=True):
+        new.name = new.name or old.name
+    return [relabel(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
+
+
+def _wrap(x: Value, dtype: DType) -> Value:
+    if dtype.kind not in "iu" or dtype.itemsize >= 4:
+        return x
+    lowest, span = int(np.iinfo(dtype).min), 1 << 8 * dtype.itemsize
+    return x - (x - lowest) // span * span
+
+
+def narrowed(value: Value, saturate: bool = False) -> Value:
+    """A value in its narrow dtype. With `saturate`, a constant beyond int32 is a bound that is never reached."""
+    dtype = narrow_dtype(value.dtype)
+    if dtype == value.dtype:
+        return value
+    if (node := value.made_by(relabel)) and node.operands[0].dtype == dtype:
+        return node.operands[0]
+    if not value.is_constant or (array := known(value)) is None:
+        return relabel(value, dtype)
+    limits: Any = np.iinfo(dtype) if dtype == INT32 else np.finfo(dtype)
+    outside = np.isfinite(array) & ((array < limits.min) | (array > limits.max))
+    if outside.any() and not saturate:
+        raise UnsupportedError(f"the {value.dtype} constant {array[outside][0]} does not fit in Core ML's {dtype}")
+    return constant(np.where(outside, np.where(array > 0, limits.max, limits.min), array), dtype)

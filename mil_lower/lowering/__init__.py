@@ -1,0 +1,1 @@
+"""Lowering a legal graph to MIL, op by op."""

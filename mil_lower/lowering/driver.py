@@ -1,0 +1,122 @@
+"""Walks legal graphs and calls the rule of each node, to make a MIL program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mil_lower.lowering.rules  # noqa: F401
+from mil_lower.apple import Var, ct, mb, types
+from mil_lower.graph import dims
+from mil_lower.graph.core import Node, Origin, Region, Value, located
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.graph.weights import Weight
+from mil_lower.lowering.context import MIL_DTYPES, Context, active
+from mil_lower.lowering.naming import name_everything
+from mil_lower.lowering.registry import rule_for, target
+from mil_lower.lowering.state import StateWriter
+from mil_lower.progress import progress
+
+# The only passes of coremltools that run. Several of its others change results (rules B1 to B4, B9, B14, B24, B27).
+ALLOWED_PASSES = ("common::dead_code_elimination", "nn_backend::handle_unused_inputs")
+
+
+@dataclass
+class Lowered:
+    program: Any  # A coremltools Program.
+    weights: dict[Var, Weight]  # Large constants are stand-ins in the program; these are their numbers.
+
+
+def lower(functions: Mapping[str, Graph]) -> Lowered:
+    """The graphs' inputs, outputs and states must already have their names in the package."""
+    mil = ct.converters.mil.mil
+    lowered = Lowered(mil.Program(), {})
+    builders = [_FunctionBuilder(graph, lowered.weights, len(functions) > 1) for graph in functions.values()]
+    for name, builder in zip(functions, builders, strict=True):
+        lowered.program.add_function(name, builder.build())
+    for name in ALLOWED_PASSES:
+        mil.passes.pass_registry.PASS_REGISTRY[name](lowered.program)
+    for function, builder in zip(lowered.program.functions.values(), builders, strict=True):
+        name_everything(function, list(builder.graph.outputs), builder.origins, builder.names)
+    return lowered
+
+
+class _FunctionBuilder:
+    def __init__(self, graph: Graph, weights: dict[Var, Weight], multifunction: bool) -> None:
+        self.graph = graph
+        self.context = Context(weights, self._region, multifunction)
+        self.origins: dict[Any, Origin | None] = {}  # By MIL op.
+        self.names: dict[Var, str] = {}
+
+    def build(self) -> Any:
+        graph, context, mil = self.graph, self.context, ct.converters.mil.mil
+        symbols = {n: mil.get_new_symbol() for v in graph.inputs.values() for n in v.shape if not isinstance(n, int)}
+        placeholders = {
+            name: mb.placeholder([symbols.get(n, n) for n in value.shape], dtype=_mil_dtype(value))
+            for name, value in graph.inputs.items()
+        } | {name: mb.state_tensor_placeholder(value.shape, dtype=types.fp16) for name, value in graph.states.items()}
+        token = active.set(context)
+        try:
+            with mil.Function(placeholders, opset_version=ct.target(ct.target[f"iOS{target.get()}"])) as function:
+                context.inputs = list(graph.inputs.values())
+                context.vars.update({value: function.inputs[name] for name, value in graph.inputs.items()})
+                state = StateWriter(graph, function.inputs, context)
+                for node in progress(graph.nodes, "Lowering", "op"):
+                    self._node(node)
+                    state.after(node)
+                outputs = self._own_outputs([context.var(value) for value in graph.outputs.values()], function)
+                state.finish()
+                function.set_outputs(outputs)
+        finally:
+            active.reset(token)
+        return function
+
+    def _region(self, region: Region, arguments: Sequence[Var]) -> list[Var]:
+        with self.context.block():
+            self.context.vars.update(zip(region.parameters, arguments, strict=True))
+            for node in region.nodes:
+                self._node(node)
+            block = ct.converters.mil.mil.block.curr_block()
+            return self._own_outputs([self.context.var(value) for value in region.results], block)
+
+    @staticmethod
+    def _own_outputs(results: Sequence[Var], block: Any) -> list[Var]:
+        """Each output of a block must be a result of its own, computed in that block (rules A8, A9, A17)."""
+        outputs: list[Var] = []
+        for var in results:
+            own = var.op is not None and var.op.enclosing_block is block and not var.op.op_type.startswith("const")
+            outputs.append(var if own and not any(var is other for other in outputs) else mb.identity(x=var))
+        return outputs
+
+    def _node(self, node: Node) -> None:
+        with located(node.origin):
+            if (rule := rule_for(node)) is None:
+                operands = ", ".join(str(value.type) for value in node.operands)
+                raise UnsupportedError(f"Core ML has no sound form of {node.op.name}({operands})")
+            self.context.node = node
+            found = rule(*map(self.context.var, node.operands), **node.attrs)
+        results = [found] if isinstance(found, Var) else list(found)
+        for value, var in zip(node.outputs, results, strict=True):
+            _check(node, value, var)
+            self.context.vars[value] = var
+            if value.name:
+                self.names.setdefault(var, value.name)
+        new = [var.op for var in results]
+        while new:
+            if (op := new.pop()) is not None and op not in self.origins:
+                self.origins[op] = node.origin
+                new += [var.op for var in op.get_flattened_inputs()]
+
+
+def _mil_dtype(value: Value) -> Any:
+    return types.string_to_builtin(MIL_DTYPES.get(value.dtype.name, value.dtype.name))
+
+
+def _check(node: Node, value: Value, var: Var) -> None:
+    """The builder works out each type by itself, which makes it a second opinion on the rule."""
+    agrees = var.dtype == _mil_dtype(value) and var.rank == value.ndim
+    for ours, theirs in zip(value.shape, var.shape, strict=False):
+        agrees &= ours == theirs or bool(getattr(theirs, "free_symbols", None)) or dims.may_equal(ours, int(theirs))
+    assert agrees, f"{node.op.name} from {node.origin} is {value.type}, but was lowered to {var.shape_str()}"

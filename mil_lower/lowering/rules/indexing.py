@@ -1,0 +1,117 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mil_lower.apple import Var, mb
+from mil_lower.graph import dims, ops
+from mil_lower.graph.constants import constant, known
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Shape
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.op import AnyOp
+from mil_lower.graph.op import sizes as sizes_op
+from mil_lower.graph.rewrite import Replacement
+from mil_lower.graph.types import BOOL, INT32
+from mil_lower.lowering.context import const, current_node, sizes
+from mil_lower.lowering.registry import decomposes, lowers
+
+# `mode` is always passed: MIL's default is to add (rule B26).
+_MODES = {"set": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+
+
+def _make_legal(op: AnyOp) -> None:
+    @decomposes(op)
+    def bools_as_integers(x: Value, indices: Value, *updates: Value, **attrs: Any) -> Replacement:
+        if x.dtype != BOOL:
+            return None
+        return op.bind(ops.cast(x, INT32), indices, *[ops.cast(value, INT32) for value in updates], **attrs) != 0
+
+    @decomposes(op)
+    def without_negative_indices(x: Value, indices: Value, *updates: Value, wraps: bool, **attrs: Any) -> Replacement:
+        # From iOS17 a negative index is out of bounds, and reads garbage without an error (rule B16).
+        if not wraps:
+            return None
+        lengths = x.shape[attrs["axis"]] if "axis" in attrs else x.shape[: indices.shape[-1]]
+        return op.bind(
+            x,
+            _wrapped(ops.cast(indices, INT32) if indices.dtype.itemsize < 4 else indices, lengths),
+            *updates,
+            wraps=False,
+            **attrs,
+        )
+
+
+def _wrapped(indices: Value, lengths: Any) -> Value:
+    if (places := known(indices)) is not None and places.size:
+        longest = np.vectorize(lambda length: dims.bounds(length)[1])(np.array(lengths, object))
+        if (outside := (places >= longest) | (places < -longest)).any():
+            raise InvalidError(f"index {places[outside][0]} is out of range for a size of {lengths}")
+        if places.min() >= 0:
+            return indices
+        if not dims.symbols(lengths):
+            return constant(np.where(places < 0, places + longest, places), indices.dtype)
+    return (
+        indices
+        if indices.dtype.kind == "u"
+        else ops.where(indices < 0, indices + sizes_op(lengths, indices.dtype), indices)
+    )
+
+
+for _op in (ops.take, ops.take_along_axis, ops.gather_nd, ops.scatter_nd, ops.scatter_along_axis):
+    _make_legal(_op)
+
+
+@decomposes(ops.gather_nd)
+def gather_one(x: Value, indices: Value, *, wraps: bool) -> Replacement:
+    return ops.squeeze(ops.gather_nd(x, indices[None], wraps=wraps), 0) if indices.ndim == 1 else None
+
+
+@decomposes(ops.scatter_nd)
+def scatter_one(x: Value, indices: Value, updates: Value, **attrs: Any) -> Replacement:
+    return ops.scatter_nd(x, indices[None], updates[None], **attrs) if indices.ndim == 1 else None
+
+
+@lowers(ops.take)
+def take(x: Var, indices: Var, *, axis: int, wraps: bool) -> Var:
+    return mb.gather(x=x, indices=indices, axis=const(axis))
+
+
+@lowers(ops.take_along_axis)
+def take_along_axis(x: Var, indices: Var, *, axis: int, wraps: bool) -> Var:
+    return mb.gather_along_axis(x=x, indices=indices, axis=const(axis))
+
+
+@lowers(ops.gather_nd)
+def gather_nd(x: Var, indices: Var, *, wraps: bool) -> Var:
+    return mb.gather_nd(x=x, indices=indices)
+
+
+@lowers(ops.scatter_nd)
+def scatter_nd(x: Var, indices: Var, updates: Var, *, combine: str, wraps: bool) -> Var:
+    return mb.scatter_nd(data=x, indices=indices, updates=updates, mode=const(_MODES[combine]))
+
+
+@lowers(ops.scatter_along_axis)
+def scatter_along_axis(x: Var, indices: Var, updates: Var, *, axis: int, combine: str, wraps: bool) -> Var:
+    mode = const(_MODES[combine])
+    return mb.scatter_along_axis(data=x, indices=indices, updates=updates, axis=const(axis), mode=mode)
+
+
+@lowers(ops.update_slice, since=18, when=lambda x, update, *, starts: 0 < x.ndim <= 5)
+def update_slice(x: Var, update: Var, *, starts: Shape) -> Var:
+    ends = ops.as_shape(start + size for start, size in zip(starts, current_node().operands[1].shape, strict=True))
+    unmasked = const([False] * x.rank)
+    return mb.slice_update(
+        x=x,
+        update=update,
+        begin=sizes(starts),
+        end=sizes(ends),
+        stride=const([1] * x.rank),
+        begin_mask=unmasked,
+        end_mask=unmasked,
+        squeeze_mask=unmasked,
+    )

@@ -1,0 +1,28 @@
+"""Normalization."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mil_lower.apple import Var, mb
+from mil_lower.graph import ops
+from mil_lower.graph.core import Value
+from mil_lower.graph.rewrite import Replacement
+from mil_lower.lowering.context import const, current_node, scalar
+from mil_lower.lowering.registry import decomposes, is_stored, lowers
+
+
+@decomposes(ops.layer_norm)
+def run_time_scale(x: Value, *affine: Value, axis: int, epsilon: float) -> Replacement:
+    """MIL's scale and bias are constants of just the normalized shape."""
+    if all(is_stored(value) and value.shape == x.shape[axis:] for value in affine):
+        return None
+    y = ops.layer_norm(x, axis=axis, epsilon=epsilon) * affine[0]
+    return y + affine[1] if len(affine) > 1 else y
+
+
+@lowers(ops.layer_norm)
+def layer_norm(x: Var, scale: Var | None = None, bias: Var | None = None, *, axis: int, epsilon: float) -> Var:
+    # An epsilon that rounds to zero would make NaN of a constant row (rule B15).
+    epsilon = epsilon and max(epsilon, float(np.finfo(current_node().output.dtype).smallest_subnormal))
+    return mb.layer_norm(x=x, axes=const(range(axis, x.rank)), gamma=scale, beta=bias, epsilon=scalar(epsilon, x))

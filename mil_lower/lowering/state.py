@@ -1,0 +1,44 @@
+"""Reading and writing Core ML state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from mil_lower.apple import Var, mb
+from mil_lower.graph import ops
+from mil_lower.graph.core import Node, Value
+from mil_lower.graph.function import Graph
+from mil_lower.lowering.context import Context
+
+
+class StateWriter:
+    """Reads each state at the start, and writes it at the end.
+
+    A chain of `update_slice` from a state to its new value is written after every link instead. That is the form that
+    coremltools emits for a KV cache, and it leaves the runtime free to update in place.
+    """
+
+    def __init__(self, graph: Graph, handles: Mapping[str, Var], context: Context) -> None:
+        self.graph, self.handles, self.context = graph, handles, context
+        self.links: dict[Value, str] = {}
+        for name, start in graph.states.items():
+            context.vars[start] = mb.read_state(input=handles[name])
+            chain, value = [], graph.updates.get(name, start)
+            while node := value.made_by(ops.update_slice):
+                chain.append(value)
+                value = node.operands[0]
+            if value is start:
+                self.links |= dict.fromkeys(chain, name)
+
+    def after(self, node: Node) -> None:
+        for value in node.outputs:
+            if value in self.links:
+                self.context.vars[value] = self._write(self.links[value], value)
+
+    def finish(self) -> None:
+        for name, value in self.graph.updates.items():
+            if self.links.get(value) != name and value is not self.graph.states[name]:
+                self._write(name, value)
+
+    def _write(self, name: str, value: Value) -> Var:
+        return mb.coreml_update_state(state=self.handles[name], value=self.context.var(value))

@@ -1,0 +1,85 @@
+"""The model description: the inputs, outputs and state that Core ML shows to an app."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from mil_lower.apple import Model_pb2, ct
+from mil_lower.graph import dims
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Symbol
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.package.manifest import Port, Signature
+
+MOST_SHAPES = 128  # Rule A4.
+_ARRAY = ct.proto.FeatureTypes_pb2.ArrayFeatureType
+_DATA_TYPES = {"float16": _ARRAY.FLOAT16, "float32": _ARRAY.FLOAT32, "int32": _ARRAY.INT32}
+
+
+def describe(graphs: Mapping[str, Graph], signatures: Mapping[str, Signature], program: Any) -> Any:
+    """The first function is the default one."""
+    description = Model_pb2.ModelDescription()
+    for name, graph in graphs.items():
+        entry = description.functions.add(name=name) if len(graphs) > 1 else description
+        signature = signatures[name]
+        notes = {port.feature: _note(port) for port in (*signature.inputs, *signature.outputs, *signature.states)}
+        notes |= {
+            feature: f"How many elements along axis {axis} of {port.feature} are real. The rest are padding."
+            for port in signature.outputs
+            for axis, feature in port.counts.items()
+        }
+        cases = _enumerated_cases(graph)
+        for feature, value in graph.inputs.items():
+            note = notes.get(feature, "Not used. Pass any value.")
+            _describe_input(entry.input.add(name=feature, shortDescription=note).type.multiArrayType, value, cases)
+        for (feature, value), var in zip(graph.outputs.items(), program.functions[name].outputs, strict=True):
+            array = entry.output.add(name=feature, shortDescription=notes[feature]).type.multiArrayType
+            array.dataType = _DATA_TYPES[value.dtype.name]
+            if not any(getattr(size, "free_symbols", None) for size in var.shape):
+                array.shape.extend(map(int, var.shape))
+        for feature, value in graph.states.items():
+            array = entry.state.add(name=feature, shortDescription=notes[feature]).type.stateType.arrayType
+            array.dataType = _ARRAY.FLOAT16
+            array.shape.extend(value.shape)
+    if len(graphs) > 1:
+        description.defaultFunctionName = next(iter(graphs))
+    return description
+
+
+def _note(port: Port) -> str:
+    """What someone who has only the package needs to know."""
+    notes = {"complex64": "Complex, as re, im, re, im, ... along the last axis.", "bool": "0 for false, 1 for true."}
+    shape = f"Holds a tensor of shape {dims.show(tuple(port.shape))}." if len(port.shape) != len(port.carried) else ""
+    return f"{notes.get(port.dtype, '')} {shape}".strip()
+
+
+def _enumerated_cases(graph: Graph) -> list[dict[Symbol, int]]:
+    """Every combination of the enumerated dims. Core ML pairs the shapes of several inputs by position."""
+    symbols = dims.symbols(tuple(value.shape for value in graph.inputs.values()))
+    listed = [symbol for symbol in symbols if symbol.choices]
+    if listed and (ranged := [symbol for symbol in symbols if not symbol.choices]):
+        raise UnsupportedError(
+            f"dim '{listed[0]}' is a list and dim '{ranged[0]}' a range, but Core ML allows a model only one kind "
+            "(rule A4): make both lists, or both ranges"
+        )
+    if (count := dims.product(len(symbol.choices) for symbol in listed)) > MOST_SHAPES:
+        raise UnsupportedError(f"the dims make {count} shapes, over Core ML's limit of {MOST_SHAPES} (rule A4)")
+    cases = itertools.product(*(symbol.choices for symbol in listed))
+    return [dict(zip(listed, sizes, strict=True)) for sizes in cases] if listed else []
+
+
+def _describe_input(array: Any, value: Value, cases: list[dict[Symbol, int]]) -> None:
+    array.dataType = _DATA_TYPES[value.dtype.name]
+    if dims.is_static(*value.shape):
+        array.shape.extend(value.shape)
+    elif cases:
+        array.shape.extend(dims.substitute(value.shape, cases[0]))
+        for case in cases:
+            array.enumeratedShapes.shapes.add(shape=dims.substitute(value.shape, case))
+    else:
+        for low, high in map(dims.bounds, value.shape):
+            array.shape.append(low)
+            array.shapeRange.sizeRanges.add(lowerBound=low, upperBound=high)

@@ -1,0 +1,66 @@
+"""Arrays on their way between the source's types and the package's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph import dims
+from mil_lower.graph.binding import parse_dim
+from mil_lower.graph.feeds import check_feeds, convert_exactly
+from mil_lower.graph.types import COMPLEX64, FLOAT16, FLOAT32, INT32, Array, DType, Type
+from mil_lower.package.manifest import Port, Signature
+
+
+def carried_dtype(dtype: DType) -> DType:
+    return dtype if dtype == FLOAT16 else FLOAT32 if dtype.kind in "fc" else INT32
+
+
+def input_types(signature: Signature) -> dict[str, Type]:
+    """The inputs as the source declares them. A dim that is a formula is left to the runtime to check."""
+    named = {name: parse_dim(name, sizes) for name, sizes in signature.dims.items()}
+    return {
+        port.name: Type(
+            np.dtype(port.dtype), tuple(n if isinstance(n, int) else named.get(n, dims.dim(n)) for n in port.shape)
+        )
+        for port in signature.inputs
+    }
+
+
+def pack_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Check arrays that have the source's names and types, and give them the package's."""
+    arrays = check_feeds(input_types(signature), inputs)
+    packed = {port.feature: pack(port, arrays[port.name]) for port in signature.inputs}
+    return packed | ({signature.filler: np.zeros(1, FLOAT32)} if signature.filler else {})
+
+
+def unpack_outputs(signature: Signature, outputs: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for port in signature.outputs:
+        array = unpack(port, outputs[port.feature])
+        for axis, feature in port.counts.items():
+            array = array.take(np.arange(int(outputs[feature].item())), int(axis))
+        found[port.name] = array
+    return found
+
+
+def pack(port: Port, array: Array) -> Array:
+    if array.dtype == COMPLEX64:
+        array = np.ascontiguousarray(array).view(FLOAT32)
+    array = convert_exactly(array, carried_dtype(array.dtype), f"input '{port.name}'")
+    return _reshaped(array, port.shape, port.carried)
+
+
+def unpack(port: Port, array: Array) -> Array:
+    array = np.asarray(array)
+    if np.dtype(port.dtype) != COMPLEX64:
+        return _reshaped(array, port.carried, port.shape).astype(port.dtype, copy=False)
+    return _reshaped(np.ascontiguousarray(array, FLOAT32).view(COMPLEX64), port.carried, port.shape)
+
+
+def _reshaped(array: Array, before: Sequence[int | str], after: Sequence[int | str]) -> Array:
+    """Only fixed dims are ever merged, so the flexible ones keep their order."""
+    flexible = iter([size for size, declared in zip(array.shape, before, strict=False) if isinstance(declared, str)])
+    return array.reshape([size if isinstance(size, int) else next(flexible) for size in after])

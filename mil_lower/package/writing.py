@@ -1,0 +1,41 @@
+"""Putting a package on disk."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from mil_lower.apple import Model_pb2
+from mil_lower.checks import broken_rules
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.lowering.driver import Lowered
+from mil_lower.package.exporter import WEIGHTS_FILE, export_program
+from mil_lower.package.targets import SPECIFICATION_VERSIONS
+
+_AUTHOR = "com.apple.CoreML"
+_ITEMS = {"model.mlmodel": "CoreML Model Specification", "weights": "CoreML Model Weights"}
+
+
+def write_package(folder: Path, lowered: Lowered, description: Any, target: int) -> Any:
+    """Fill an empty folder, and return the model's protobuf. A program that breaks a section A rule is refused."""
+    data = folder / "Data" / _AUTHOR
+    (data / "weights").mkdir(parents=True)
+    version = SPECIFICATION_VERSIONS[target]
+    spec = Model_pb2.Model(specificationVersion=version, description=description)
+    spec.mlProgram.CopyFrom(export_program(lowered.program, lowered.weights, data / "weights", version))
+    if findings := broken_rules(spec, (data / "weights" / WEIGHTS_FILE).stat().st_size):
+        listed = "".join(f"\n  {f.source}: {f.message} (rule {f.rule})" for f in findings[:10])
+        raise UnsupportedError(f"Core ML would not load the result:{listed}")
+    (data / "model.mlmodel").write_bytes(spec.SerializeToString(deterministic=True))
+
+    # coremltools' ModelPackage would copy the weights, and make up new identifiers on every run.
+    keys = {name: str(uuid.uuid5(uuid.NAMESPACE_URL, f"{_AUTHOR}/{name}")).upper() for name in _ITEMS}
+    entries = {
+        keys[name]: {"author": _AUTHOR, "description": text, "name": name, "path": f"{_AUTHOR}/{name}"}
+        for name, text in _ITEMS.items()
+    }
+    index = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": keys["model.mlmodel"]}
+    (folder / "Manifest.json").write_text(json.dumps(index, indent=4) + "\n", encoding="utf-8")
+    return spec
