@@ -1,8 +1,39 @@
 """Lower a model to Core ML's MIL, write an .mlpackage, and check it without a Mac."""
 
-from pathlib import Path as _Path
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 # Python started inside a checkout finds this folder before any installed copy. There `graph/` and `converters/`
 # lie beside it, not inside it.
-if (_Path(__file__).parent.parent / "graph" / "core.py").is_file():
-    __path__.append(str(_Path(__file__).parent.parent))
+if (Path(__file__).parent.parent / "graph" / "core.py").is_file():
+    __path__.append(str(Path(__file__).parent.parent))
+
+if TYPE_CHECKING:
+    from mil_lower.conversion.convert import convert
+    from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
+    from mil_lower.runtime.model import load
+
+# Loaded on first use, so that `import mil_lower` costs neither coremltools nor onnx.
+_HOMES = {
+    "Error": "graph.errors",
+    "InvalidError": "graph.errors",
+    "UnsupportedError": "graph.errors",
+    "convert": "conversion.convert",
+    "load": "runtime.model",
+}
+__all__ = ["Error", "InvalidError", "UnsupportedError", "convert", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "graph":
+        return importlib.import_module("mil_lower.graph")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mil_lower' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"mil_lower.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "graph"])

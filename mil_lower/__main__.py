@@ -1,0 +1,3 @@
+from mil_lower.cli import main
+
+main()

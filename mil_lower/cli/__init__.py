@@ -1,0 +1,30 @@
+"""The `mil-lower` command. Commands import what they need when they run, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from mil_lower.cli.convert import convert
+from mil_lower.cli.demo import demo
+from mil_lower.cli.inspect import inspect
+from mil_lower.cli.run import run
+
+# coremltools imports each of these if it is installed, which takes seconds. We use none of its front ends.
+_UNWANTED = ("torch", "torchvision", "torchaudio", "torchao", "executorch", "transformers", "tensorflow", "sklearn")
+
+
+@click.group(commands=[convert, demo, inspect, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mil-lower")
+def cli() -> None:
+    """Convert a model to Core ML, and check the package without a Mac.
+
+    Exit status: 0 done, 1 the numbers disagree, 2 bad or unsupported input.
+    """
+
+
+def main() -> None:
+    for name in (*_UNWANTED, "xgboost", "libsvm"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    cli(prog_name="mil-lower")

@@ -1,0 +1,95 @@
+"""What the commands share: how they end, and the flags that describe a model's inputs."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Result(NamedTuple):
+    data: dict[str, Any]  # For --json.
+    text: str
+    status: int = 0
+
+
+def command(function: Callable[..., Result]) -> click.Command:
+    """A command with `--json`. It gets `as_json` only if it has such a parameter."""
+
+    @click.command()
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+    @functools.wraps(function)
+    def run(as_json: bool, **arguments: Any) -> None:
+        from mil_lower.graph.errors import Error
+        from mil_lower.progress import show_progress
+
+        show_progress.set(True)
+        try:
+            result = function(**arguments, **({"as_json": as_json} if "as_json" in function.__annotations__ else {}))
+        except Error as error:
+            _fail(str(error), as_json)
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), as_json)
+        except MemoryError:
+            _fail("there is not enough memory for this model", as_json)
+        click.echo(json.dumps(_finite(result.data)) if as_json else result.text)
+        sys.exit(result.status)
+
+    return run
+
+
+def _fail(message: str, as_json: bool) -> NoReturn:
+    click.echo(f"error: {message}", err=True)
+    if as_json:
+        click.echo(json.dumps({"error": message}))
+    sys.exit(2)
+
+
+def _finite(item: Any) -> Any:
+    """JSON has no infinities or NaN, so they become the strings "inf", "-inf" and "nan"."""
+    if isinstance(item, dict):
+        return {key: _finite(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return [_finite(value) for value in item]
+    return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def pairs(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    """A callback for a repeatable NAME=VALUE flag."""
+    found: dict[str, str] = {}
+    for text in given:
+        name, _, value = (part.strip() for part in text.rpartition("="))
+        if not name:
+            raise click.BadParameter(f"'{text}' is not of the form {parameter.metavar}")
+        if found.setdefault(name, value) != value:
+            raise click.BadParameter(f"'{name}' is given twice, as {found[name]} and {value}")
+    return found
+
+
+def _fixed_values(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, Any]:
+    def parse(text: str) -> Any:
+        try:
+            return json.loads(f"[{text}]" if "," in text and not text.startswith("[") else text.lower())
+        except ValueError:
+            raise click.BadParameter(
+                f"'{text}' is not a number, true, false, or a list such as [0.667, 1, 0.8]"
+            ) from None
+
+    return {name: parse(text) for name, text in pairs(context, parameter, given).items()}
+
+
+def binding_flags(function: F) -> F:
+    for flag, name, metavar, callback, text in (
+        ("--fix", "fix", "INPUT=VALUE", _fixed_values, "Turn an input into a constant: sr=16000."),
+        ("--dim", "dims", "NAME=SIZES", pairs, "Pin, bound or list a named dim: t=64, t=1..256 or t=64,128."),
+        ("--shape", "shapes", "INPUT=SHAPE", pairs, "Pin an input's shape: x=1x3x224x224."),
+    ):
+        function = click.option(flag, name, metavar=metavar, multiple=True, callback=callback, help=text)(function)
+    return function

@@ -1,0 +1,69 @@
+"""`mil-lower inspect`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mil_lower.cli.common import Result, binding_flags, command
+
+
+@command
+@click.argument("path", metavar="MODEL|PACKAGE")
+@binding_flags
+def inspect(path: str, **bindings: Any) -> Result:
+    """Say what MODEL needs in order to convert, or what may go wrong with PACKAGE on a device.
+
+    Exit status 2 means that the model has an unsupported op, or that the package breaks a rule.
+    """
+    if Path(path).suffix.lower() == ".mlpackage" or (Path(path) / "Manifest.json").is_file():
+        return _inspect_package(Path(path))
+    return _inspect_model(path, bindings)
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
+    from mil_lower.conversion.options import Options
+    from mil_lower.conversion.sources import about, survey
+    from mil_lower.graph.feeds import describe
+
+    with about(model):
+        source = survey(model, Options.of(**bindings))
+    graph = next(iter(source.functions.values()))
+    inputs = {name: describe(value.type) for name, value in graph.inputs.items()}
+    outputs = {name: str(value.type) for name, value in graph.outputs.items()}
+    lines = [
+        model,
+        *(f"  input   {name}: {text}" for name, text in inputs.items()),
+        *(f"  output  {name}: {text}" for name, text in outputs.items()),
+        *_section("Unsupported", source.unsupported),
+        *_section("Dims", source.open_dims),
+        *["Every op is supported and every dim has a value."] * (not source.unsupported and not source.open_dims),
+    ]
+    data = {"inputs": inputs, "outputs": outputs, "unsupported": source.unsupported, "open_dims": source.open_dims}
+    return Result(data, "\n".join(lines), 2 if source.unsupported else 0)
+
+
+def _inspect_package(path: Path) -> Result:
+    from dataclasses import asdict
+
+    from mil_lower.checks import broken_rules, placement_estimates
+    from mil_lower.conversion.summary import summarize
+    from mil_lower.package.reading import read_package
+
+    package = read_package(path)
+    summary = summarize(path, package.spec)
+    weights = sum(file.stat().st_size for file in package.weights_dir.glob("*"))
+    broken, estimates = broken_rules(package.spec, weights), placement_estimates(package.spec, weights)
+    lines = [
+        str(summary),
+        *(_section("Broken rules", list(map(str, broken))) or ["It breaks no known rule for loading."]),
+        *_section("Likely to leave the Neural Engine (estimates; only a device can tell)", list(map(str, estimates))),
+    ]
+    findings = {"broken_rules": list(map(asdict, broken)), "placement_estimates": list(map(asdict, estimates))}
+    return Result(summary.to_dict() | findings, "\n".join(lines), 2 if broken else 0)

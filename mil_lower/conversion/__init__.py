@@ -1,0 +1,1 @@
+"""From a model to a package: the steps in order, their options and their summary."""

@@ -1,0 +1,36 @@
+"""`mil_lower.convert`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.pipeline import build, prepare
+from mil_lower.conversion.sources import about, read_source
+from mil_lower.conversion.summary import Summary, summarize
+from mil_lower.package.destination import check_destination, staged
+
+
+def convert(
+    model: Any,
+    package: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int | str] | str] | None = None,
+    dims: Mapping[str, int | str | Sequence[int]] | None = None,
+    fix: Mapping[str, Any] | None = None,
+    precision: str = "auto",
+    target: str | None = None,
+    force: bool = False,
+) -> Summary:
+    """Write `model` as an .mlpackage. docs/reference.md describes each argument."""
+    options = Options.of(shapes=shapes, dims=dims, fix=fix, precision=precision, target=target)
+    path = Path(package)
+    check_destination(path, force)
+    with about(model):
+        prepared = prepare(read_source(model, options), options)
+        with staged(path, force) as folder:
+            spec = build(prepared, folder)
+    return summarize(path, spec)

@@ -1,0 +1,85 @@
+"""The steps from a source's graphs to a package in a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.sources import Source
+from mil_lower.graph import dims
+from mil_lower.graph.core import Node, nested
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.graph.passes import simplify
+from mil_lower.legalize import AFTER_PRECISION, BEFORE_PRECISION, run_passes
+from mil_lower.legalize.boundary import wrap_boundary
+from mil_lower.legalize.precision import to_fp16
+from mil_lower.lowering import registry
+from mil_lower.lowering.driver import lower
+from mil_lower.package.description import describe
+from mil_lower.package.manifest import KEY, Manifest
+from mil_lower.package.targets import parse_target
+from mil_lower.package.writing import write_package
+
+
+@dataclass
+class Prepared:
+    """A model up to the choice of precision: simplified, real-valued, and under the package's names."""
+
+    graphs: dict[str, Graph]
+    manifest: Manifest
+    options: Options
+    target: int
+
+
+def prepare(source: Source, options: Options) -> Prepared:
+    graphs, manifest = {}, Manifest({}, options.recorded(), source.facts)
+    for name, graph in source.functions.items():
+        graph, manifest.functions[name] = wrap_boundary(simplify(graph))
+        graphs[name] = run_passes(graph, BEFORE_PRECISION)
+    return Prepared(graphs, manifest, options, _choose_target(graphs, options.target))
+
+
+def build(prepared: Prepared, folder: Path, keep_fp32: Callable[[Node], bool] = lambda node: False) -> Any:
+    """Write the package into an empty folder, and return its protobuf."""
+    graphs = prepared.graphs
+    if prepared.options.precision != "fp32":
+        graphs = {name: to_fp16(graph, keep_fp32) for name, graph in graphs.items()}
+    with _targeting(prepared.target):
+        graphs = {name: run_passes(graph, AFTER_PRECISION) for name, graph in graphs.items()}
+        lowered = lower(graphs)
+    description = describe(graphs, prepared.manifest.functions, lowered.program)
+    description.metadata.userDefined[KEY] = prepared.manifest.to_json()
+    return write_package(folder, lowered, description, prepared.target)
+
+
+@contextmanager
+def _targeting(target: int) -> Iterator[None]:
+    token = registry.target.set(target)
+    try:
+        yield
+    finally:
+        registry.target.reset(token)
+
+
+def _choose_target(graphs: Mapping[str, Graph], asked: str | None) -> int:
+    """The target asked for, or else the oldest that serves the model."""
+    needs = [(registry.OLDEST_TARGET, ""), *[(18, "a package with several functions")] * (len(graphs) > 1)]
+    for graph in graphs.values():
+        listed = [v for v in graph.inputs.values() if any(symbol.choices for symbol in dims.symbols(v.shape))]
+        needs += [(18, "state")] * bool(graph.states) + [(18, "more than one input with listed sizes")] * (
+            len(listed) > 1
+        )
+        for node in nested(graph.nodes):
+            if node.op in registry.TARGET_NEEDS and (
+                need := registry.TARGET_NEEDS[node.op](*node.operands, **node.attrs)
+            ):
+                needs.append(need)
+    oldest, reason = max(needs)
+    if asked is not None and parse_target(asked) < oldest:
+        raise UnsupportedError(f"{reason} needs iOS{oldest} (rule A18): pass --target iOS{oldest}, or no target")
+    return oldest if asked is None else parse_target(asked)
