@@ -1,0 +1,31 @@
+import numpy as np
+
+from mil_lower import graph as g
+from tests.cases import Case
+from tests.support import f32, noise
+
+STATE = noise(3, 16)
+STATE[0, 0] = np.inf  # Behind a closed gate.
+TABLES = [f32(0, 1, -0.3, 1), f32(0, 0.49, 0.5, 1), noise(4), noise(4, seed=1)]
+
+
+def by_the_definition(stage):
+    z, span = STATE.astype(float).view(complex), 2**stage
+    out = z.copy()
+    for j, (gate, rev, re, im) in enumerate(zip(*TABLES, strict=True)):
+        p = 2 * span * (j // span) + j % span
+        if gate != 0:
+            t = z[:, p + span] * complex(re, im) * (-1 if rev >= 0.5 else 1)
+            out[:, p], out[:, p + span] = z[:, p] + t, z[:, p] - t
+    return out.view(float)
+
+
+def rows(stage):
+    def build(state, *tables):
+        return g.fft_butterfly_stage(state, *(tables or TABLES), stage, 8)
+
+    yield Case(f"butterfly-{stage}", build, [STATE, *TABLES], by_the_definition(stage), most_ops=32)
+    yield Case(f"butterfly-{stage}-constant", build, [STATE], by_the_definition(stage), flexible=True, most_ops=16)
+
+
+CASES = [case for stage in range(3) for case in rows(stage)]

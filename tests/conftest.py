@@ -1,0 +1,19 @@
+import contextlib
+import sys
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    # coremltools would import PyTorch, which takes seconds and which most tests do not need.
+    hidden = [name for name in ("torch", "transformers") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))
+    with contextlib.ExitStack() as stack:
+        for name in hidden:
+            stack.callback(sys.modules.pop, name)
+        import mil_lower.apple  # noqa: F401
