@@ -102,6 +102,8 @@ def run(jobs: list[Job], scratch: Path, timeout: float) -> Iterator[dict[str, st
                     name, precision = jobs[done]
                     yield {"case": name, "precision": precision, "status": status, "step": step, "detail": detail}
                     done += 1
+            if alive:
+                child.join(timeout)
         finally:
             child.kill()
             child.join()

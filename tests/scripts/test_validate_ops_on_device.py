@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.cases import all_cases
 from tests.mil_lower.device import stand_in
 
 SCRIPT = stand_in.ROOT / "scripts" / "validate_ops_on_device.py"
@@ -66,6 +67,13 @@ def test_a_bad_case_is_listed_and_the_run_goes_on(what, status, line, tmp_path):
 def test_selects_by_word_and_precision(tmp_path):
     done, results = run(tmp_path, "fir", "luck", "--precision", "fp32")
     assert (done.returncode, results) == (0, [("first", "fp32", "agrees"), ("unlucky", "fp32", "agrees")])
+    assert "leaked" not in done.stderr
+
+
+def test_reads_the_projects_own_table(tmp_path):
+    first = all_cases()[0]
+    _, results = run(tmp_path, first.name, extra="")
+    assert {(first.name, precision, "agrees") for precision in first.precisions} <= set(results)
 
 
 def test_needs_macos(monkeypatch, capsys):

@@ -152,6 +152,7 @@ def environment(folder, fault="", extra=""):
         f"    sys.path.append({str(ROOT)!r})\n"
         "    import pytest\n"
         "    from tests.mil_lower.device import stand_in\n"
+        "    del sys.modules['torch'], sys.modules['transformers']\n"
         f"    stand_in.install(pytest.MonkeyPatch(), {fault!r})\n"
         f"    {extra}\n"
     )
