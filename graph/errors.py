@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Something about the model, the options or the files stops the work. The message says what to do."""
@@ -15,3 +19,14 @@ class InvalidError(Error, ValueError):
 
 class UnsupportedError(Error):
     """The input is valid, but mil-lower or Core ML cannot express it."""
+
+
+@contextmanager
+def about(model: object) -> Iterator[None]:
+    """Errors raised inside name the model's file, if it has one."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(model, str | os.PathLike) and not str(error).startswith(os.fspath(model)):
+            error.args = (f"{os.fspath(model)}: {error}",)
+        raise

@@ -13,6 +13,8 @@ if (Path(__file__).parent.parent / "graph" / "core.py").is_file():
 
 if TYPE_CHECKING:
     from mil_lower.conversion.convert import convert
+    from mil_lower.converters.custom_ops import register_importer
+    from mil_lower.converters.graph_io import load_graph, save_graph
     from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
     from mil_lower.runtime.model import load
 
@@ -23,8 +25,20 @@ _HOMES = {
     "UnsupportedError": "graph.errors",
     "convert": "conversion.convert",
     "load": "runtime.model",
+    "load_graph": "converters.graph_io",
+    "register_importer": "converters.custom_ops",
+    "save_graph": "converters.graph_io",
 }
-__all__ = ["Error", "InvalidError", "UnsupportedError", "convert", "load"]
+__all__ = [
+    "Error",
+    "InvalidError",
+    "UnsupportedError",
+    "convert",
+    "load",
+    "load_graph",
+    "register_importer",
+    "save_graph",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -46,8 +46,13 @@ def test_package(case, flexible):
 
 def test_every_op_has_a_row():
     used = set()
+
+    def note(node):
+        used.add(node.op)
+        return expand(node) if node.op.body else None
+
     for case in CASES:
-        rewrite(case.graph(case.flexible), lambda node: used.add(node.op) or (expand(node) if node.op.body else None))
+        rewrite(case.graph(case.flexible), note)
         used |= {node.op for node in nested(case.graph().nodes)}
     of_the_graph = {op for op in OPS.values() if op.build.__module__.startswith("mil_lower.graph.")}
     assert not of_the_graph - used

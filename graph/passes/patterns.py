@@ -56,21 +56,26 @@ def _normalized(x: Value, under_root: Value) -> Value | None:
         squares, axis = found
         if not ((product := squares.made_by(ops.multiply)) and all(factor is x for factor in product.operands)):
             continue
-        if (centred := x.made_by(ops.subtract)) and (average := _trailing_mean(centred.operands[1])):
-            if average[0] is centred.operands[0] and average[1] == axis:
+        if centred := x.made_by(ops.subtract):
+            average = _trailing_mean(centred.operands[1])
+            if average and average[0] is centred.operands[0] and average[1] == axis:
                 return ops.layer_norm(average[0], axis=axis, epsilon=epsilon)
         return ops.rms_norm(x, axis, epsilon)
     return None
+
+
+def _can_absorb(result: Value, extra: Value, shape: dims.Shape) -> bool:
+    """Whether `extra` is a constant that varies over just the trailing `shape` of a result that nothing else reads."""
+    fits = extra.ndim <= result.ndim and extra.shape[-len(shape) :] == shape and extra.size == dims.product(shape)
+    return fits and extra.is_constant and result.uses <= 1
 
 
 def _absorb(x: Value, y: Value, count: int) -> Replacement:
     """Make a constant the next operand of a layer norm that has `count` of them."""
     for norm, extra in ((x, y), (y, x)):
         node = norm.made_by(ops.layer_norm)
-        if node and len(node.operands) == count and norm.uses <= 1 and extra.is_constant and extra.ndim <= norm.ndim:
-            shape = norm.shape[node.attrs["axis"] :]
-            if extra.shape[-len(shape) :] == shape and extra.size == dims.product(shape):
-                return node.with_operands(*node.operands, ops.reshape(extra, shape))
+        if node and len(node.operands) == count and _can_absorb(norm, extra, shape := norm.shape[node.attrs["axis"] :]):
+            return node.with_operands(*node.operands, ops.reshape(extra, shape))
     return None
 
 
@@ -143,7 +148,6 @@ def bias(x: Value, y: Value) -> Replacement:
             continue
         trailing = 0 if node.op is ops.linear else product.ndim - 2
         shape = (product.shape[-1 - trailing], *[1] * trailing)
-        if product.uses <= 1 and extra.is_constant and extra.ndim <= product.ndim:
-            if extra.shape[-len(shape) :] == shape and extra.size == shape[0]:
-                return node.with_operands(*node.operands, ops.reshape(extra, shape[:1]))
+        if _can_absorb(product, extra, shape):
+            return node.with_operands(*node.operands, ops.reshape(extra, shape[:1]))
     return None

@@ -9,8 +9,9 @@ from typing import Any
 
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.pipeline import build, prepare
-from mil_lower.conversion.sources import about, read_source
+from mil_lower.conversion.sources import read_source
 from mil_lower.conversion.summary import Summary, summarize
+from mil_lower.graph.errors import about
 from mil_lower.package.destination import check_destination, staged
 
 

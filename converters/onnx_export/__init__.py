@@ -1,0 +1,1 @@
+"""Saving any graph as ONNX, which is the graph's file format."""
