@@ -1,0 +1,48 @@
+#!/usr/bin/env python3
+"""Measure mil-lower beside its peers, in one run on one machine.
+
+Needs: pip install onnx2coreml==1.1.0 torch==2.13.0 transformers onnxscript
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+SUITES = ("conversion", "scaling", "fft", "decoding")
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return "" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, ["---"] * len(columns), *([cell(row.get(key)) for key in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}: choose from {', '.join(SUITES)}")
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+    results = {}
+    for suite in arguments.suites or SUITES:
+        results[suite] = importlib.import_module(f"scripts.benchmarks.{suite}").run()
+        if not arguments.json:
+            print(f"\n## {suite}\n\n{table(results[suite])}", flush=True)
+    if arguments.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
