@@ -7,6 +7,7 @@ import math
 from mil_lower.graph.composite import composite
 from mil_lower.graph.core import Value
 from mil_lower.graph.ops.elementwise import clip, erf, exp, log, maximum, real_abs, tanh, where
+from mil_lower.graph.ops.floats import expm1, log1p_of_fraction
 from mil_lower.graph.ops.reductions import reduce_max, reduce_sum
 from mil_lower.graph.types import FLOATS, REALS
 
@@ -21,6 +22,32 @@ def leaky_relu(x: Value, slope: float = 0.01) -> Value:
     return where(x < 0, x * slope, x)
 
 
+@composite(REALS, elementwise=True)
+def prelu(x: Value, slope: Value) -> Value:
+    return where(x < 0, x * slope, x)
+
+
+@composite(FLOATS, elementwise=True)
+def elu(x: Value, alpha: float = 1.0) -> Value:
+    return where(x < 0, alpha * expm1(x), x)
+
+
+@composite(FLOATS, elementwise=True)
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), to a relative error under 5e-7 in fp32."""
+    # exp(x) overflows fp16 just above 11, so only what is at most 0 is exponentiated (rule B18).
+    return maximum(x, 0) + log1p_of_fraction(exp(-real_abs(x)))
+
+
+def mish(x: Value) -> Value:
+    return x * tanh(softplus(x))
+
+
+@composite(FLOATS, elementwise=True)
+def softsign(x: Value) -> Value:
+    return x / (1 + real_abs(x))
+
+
 @composite(FLOATS, elementwise=True)
 def sigmoid(x: Value) -> Value:
     small = exp(-real_abs(x))
@@ -30,6 +57,10 @@ def sigmoid(x: Value) -> Value:
 @composite(FLOATS, elementwise=True)
 def hard_sigmoid(x: Value, slope: float = 0.2, offset: float = 0.5) -> Value:
     return clip(x * slope + offset, 0, 1)
+
+
+def hard_swish(x: Value) -> Value:
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
 
 
 @composite(FLOATS, elementwise=True)

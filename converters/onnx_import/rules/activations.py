@@ -8,6 +8,7 @@ from mil_lower.converters.onnx_import.registry import imports
 from mil_lower.graph import ops
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.ops.floats import expm1
 from mil_lower.graph.types import as_axis
 
 
@@ -19,6 +20,68 @@ def relu(x: Value) -> Value:
 @imports("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return ops.leaky_relu(x, alpha)
+
+
+@imports("PRelu")
+def prelu(x: Value, slope: Value) -> Value:
+    return ops.prelu(x, slope)
+
+
+@imports("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return ops.where(x > alpha, x, 0)
+
+
+@imports("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    return ops.cast(ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0)), x.dtype)
+
+
+@imports("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return ops.elu(x, alpha)
+
+
+@imports("Selu")
+def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
+    return gamma * ops.elu(x, alpha)
+
+
+@imports("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    if alpha == 0:
+        raise InvalidError("alpha must not be 0")
+    return alpha * ops.elu(x / alpha) if alpha > 0 else ops.where(x < 0, alpha * expm1(x / alpha), x)
+
+
+@imports("Softplus")
+def softplus(x: Value) -> Value:
+    return ops.softplus(x)
+
+
+@imports("Mish")
+def mish(x: Value) -> Value:
+    return ops.mish(x)
+
+
+@imports("Softsign")
+def softsign(x: Value) -> Value:
+    return ops.softsign(x)
+
+
+@imports("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return ops.hard_swish(x)
+
+
+@imports("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return ops.silu(x) if alpha == 1 else x * ops.sigmoid(alpha * x)
+
+
+@imports("SwiGLU")
+def swiglu(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
+    return swish(a, alpha=alpha) * b
 
 
 @imports("Sigmoid")

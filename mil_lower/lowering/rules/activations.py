@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from mil_lower.apple import Var, mb
 from mil_lower.graph import ops
+from mil_lower.graph.constants import scalar as number
+from mil_lower.graph.core import Value
+from mil_lower.graph.rewrite import Replacement
+from mil_lower.graph.types import FLOAT32
 from mil_lower.lowering.context import const, scalar
-from mil_lower.lowering.registry import lowers
+from mil_lower.lowering.registry import decomposes, lowers
 
 
 @lowers(ops.relu, when=lambda x: x.dtype.kind == "f")
@@ -16,6 +22,38 @@ def relu(x: Var) -> Var:
 @lowers(ops.leaky_relu)
 def leaky_relu(x: Var, *, slope: float) -> Var:
     return mb.leaky_relu(x=x, alpha=scalar(slope, x))
+
+
+@decomposes(ops.prelu)
+def one_slope(x: Value, slope: Value) -> Replacement:
+    plain = x.dtype.kind == "f" and number(slope) is not None and slope.ndim <= x.ndim
+    return ops.leaky_relu(x, number(slope)) if plain else None
+
+
+def _has_slope_per_channel(x: Value, slope: Value) -> bool:
+    if x.dtype.kind != "f" or x.ndim != 4 or not isinstance(slope.data, np.ndarray):
+        return False
+    return slope.shape in ((x.shape[1], 1, 1), (1, x.shape[1], 1, 1))
+
+
+@lowers(ops.prelu, when=_has_slope_per_channel)
+def prelu(x: Var, slope: Var) -> Var:
+    return mb.prelu(x=x, alpha=const(np.ravel(slope.val)))
+
+
+@lowers(ops.elu)
+def elu(x: Var, *, alpha: float) -> Var:
+    return mb.elu(x=x, alpha=scalar(alpha, x))
+
+
+@lowers(ops.softplus, when=lambda x: x.dtype == FLOAT32)  # In fp16 it drops to 0 above 10.4 (rule B18).
+def softplus(x: Var) -> Var:
+    return mb.softplus(x=x)
+
+
+@lowers(ops.softsign)
+def softsign(x: Var) -> Var:
+    return mb.softsign(x=x)
 
 
 @lowers(ops.sigmoid)
