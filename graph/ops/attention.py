@@ -60,11 +60,8 @@ def attention(
         mask = as_value(mask)
         require_kind(mask.dtype, "bf", "the mask")
         mask = mask if mask.dtype == BOOL else cast(mask, q.dtype)
-    start = _known_offset(first)
-    strays = start is not None and (
-        (causal and not dims.at_most(0, start))
-        or (window is not None and not dims.at_most(start + q.shape[-2], k.shape[-2] + window - 1))
-    )
+    start, behind, ahead = _known_offset(first), None if window is None else window - 1, 0 if causal else None
+    strays = start is not None and may_see_nothing(start, q.shape[-2], k.shape[-2], behind, ahead)
     return attend(
         q,
         k,
@@ -73,8 +70,8 @@ def attention(
         mask,
         scale=default_scale(q.shape[-1]) if scale is None else float(scale),
         softcap=float(softcap),
-        behind=None if window is None else window - 1,
-        ahead=0 if causal else None,
+        behind=behind,
+        ahead=ahead,
         guard=mask is not None or strays,
     )
 
@@ -83,6 +80,12 @@ def default_scale(head_size: Dim) -> float:
     if not dims.is_static(head_size):
         raise UnsupportedError(f"the head size {head_size} is flexible: pin it, or give the scale")
     return 1 / math.sqrt(max(head_size, 1))
+
+
+def may_see_nothing(offset: Dim, queries: Dim, keys: Dim, behind: int | None, ahead: int | None) -> bool:
+    """Whether the first or the last query may be too far from every key."""
+    early = ahead is not None and not dims.at_most(0, offset + ahead)
+    return early or (behind is not None and not dims.at_most(offset + queries - behind, keys))
 
 
 def _is_grouped(q: Shape, k: Shape) -> bool:
@@ -165,7 +168,7 @@ class Scores:
         added = self.mask is not None and self.mask.dtype != BOOL
         return _HIDDEN_FP16 if self.q.dtype == FLOAT16 and not added else -math.inf
 
-    def bias(self, start: Dim, size: Dim, *conditions: Value) -> Value | None:
+    def bias(self, start: Dim, size: Dim, *conditions: Value, hidden: float | None = None) -> Value | None:
         """What to add to the scores of `size` keys from `start`, by head. Layers that agree on it share it."""
         mask, keep, first, count = self.mask, list(conditions), _known_offset(self.offset), self.q.shape[-2]
         if mask is not None:
@@ -180,7 +183,8 @@ class Scores:
             keep.append(keys >= queries - (self.behind + start) + self.offset)
         if not keep:
             return mask
-        return where(reduce(logical_and, keep), constant(0, self.q.dtype) if mask is None else mask, self.hidden)
+        shown = constant(0, self.q.dtype) if mask is None else mask
+        return where(reduce(logical_and, keep), shown, self.hidden if hidden is None else hidden)
 
     def of(self, start: Dim, size: Dim, bias: Value | None) -> Value:
         """By group."""
@@ -205,6 +209,11 @@ class Scores:
             seen = reduce_max(bias, -1, keepdims=True) > self.hidden
             bias = bias if bias.dtype == FLOAT16 else where(seen, bias, 0)
         return softmax(self.of(0, count, bias)), seen
+
+    def probabilities(self, guard: bool) -> Value:
+        """By head."""
+        weights, seen = self.weights(guard)
+        return self.by_head(weights) if seen is None else self.by_head(weights) * cast(seen, weights.dtype)
 
 
 def _known_offset(offset: Value) -> Dim | None:
