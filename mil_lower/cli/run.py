@@ -2,24 +2,79 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+from typing import Any
+
 import click
 
 import mil_lower
 from mil_lower.cli.common import Result, command
 
+_TOP = 5
+_SHOWN = 8  # An output with up to this many numbers is printed whole.
+
 
 @command
 @click.argument("package")
-@click.option("--inputs", required=True, metavar="IN.npz", help="An array for each input, by name.")
+@click.option(
+    "--inputs",
+    multiple=True,
+    metavar="[NAME=]FILE",
+    help="An .npz with an array for each input, or an .npy, picture or audio file for one. Repeatable.",
+)
 @click.option("-o", "--output", metavar="OUT.npz", help="Where to save the outputs.")
+@click.option("--function", metavar="NAME", help="Which function to run, in a package with several.")
 @click.option("--runtime", type=click.Choice(["auto", "simulator", "coreml"]), default="auto", show_default=True)
-def run(package: str, inputs: str, output: str | None, runtime: str) -> Result:
+def run(package: str, inputs: tuple[str, ...], output: str | None, function: str | None, runtime: str) -> Result:
     """Run PACKAGE: on Core ML on macOS, and in the simulator elsewhere."""
     import numpy as np
 
-    model = mil_lower.load(package, runtime=runtime)
-    results = model.predict(dict(np.load(inputs)))
+    from mil_lower.graph.errors import about
+    from mil_lower.inputs import read_inputs
+    from mil_lower.outputs import check_output_file, save_arrays
+
     if output:
-        np.savez(output, **results)
-    shapes = {name: {"dtype": array.dtype.name, "shape": list(array.shape)} for name, array in results.items()}
-    return Result({"runtime": model.runtime, "outputs": shapes}, str(shapes))
+        check_output_file(Path(output), [argument.partition("=")[2] for argument in inputs] + list(inputs))
+    given = read_inputs(inputs, package, function)
+    with about(package):
+        model = mil_lower.load(package, runtime=runtime)
+        results = model.predict(given, function=function)
+
+    arrays, entries, lines = {}, {}, []
+    for name, result in results.items():
+        if isinstance(result, dict):
+            top = sorted(result.items(), key=lambda item: -item[1])[:_TOP]
+            arrays[name] = np.array(list(result.items()), [("label", np.array(list(result)).dtype), ("value", float)])
+            entries[name] = {"top": [{"label": label, "probability": value} for label, value in top]}
+            lines += [f"  {name}:", *(f"    {value:.4f}  {label}" for label, value in top)]
+        else:
+            arrays[name] = np.asarray(result)
+            entries[name], text = _described(arrays[name])
+            lines.append(f"  {name}: {text}")
+    if output:
+        save_arrays(Path(output), arrays)
+    where = "on Core ML" if model.runtime == "coreml" else "in the simulator"
+    lines = [f"{package}, run {where}", *lines, *[f"Saved to {output}"] * bool(output)]
+    return Result({"runtime": model.runtime, "outputs": entries, "saved": output}, "\n".join(lines))
+
+
+def _described(array: Any) -> tuple[dict[str, Any], str]:
+    """An output in brief, as JSON data and as text."""
+    import numpy as np
+
+    if array.dtype.kind == "U":
+        return {"value": array.tolist()}, str(array)
+    entry: dict[str, Any] = {"dtype": array.dtype.name, "shape": list(array.shape)}
+    text = f"{array.dtype}{list(array.shape)}"
+    numbers = np.abs(array) if array.dtype.kind == "c" else array
+    finite = numbers[np.isfinite(numbers)]
+    if finite.size < array.size:
+        entry["not_finite"] = array.size - finite.size
+    if array.size <= _SHOWN:
+        entry["value"] = (np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array).tolist()
+        return entry, f"{text} = {np.array2string(array.ravel(), separator=', ', precision=5, max_line_width=200)}"
+    if finite.size:
+        entry |= {"min": finite.min().item(), "max": finite.max().item(), "mean": float(finite.mean(dtype=float))}
+        what = "magnitudes " * (array.dtype.kind == "c")
+        text += f", {what}{entry['min']:.5g} to {entry['max']:.5g}, mean {entry['mean']:.5g}"
+    return entry, text + f", {array.size - finite.size:,} NaN or infinite" * (finite.size < array.size)

@@ -1,33 +1,137 @@
-"""Writing beside a destination and renaming, so that a failure leaves it untouched."""
+"""Writing beside a destination and renaming, so that it holds the old package or the new one at every moment."""
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import fcntl
+import json
+import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mil_lower.graph.errors import InvalidError
+
+_PREFIX, _SUFFIX = ".mil-lower-", ".partial"
+_PACKAGE_ENTRIES = {"Manifest.json", "Data", ".DS_Store"}
+_AT_FDCWD, _SWAP = -100, 2  # The second is both Linux's RENAME_EXCHANGE and macOS's RENAME_SWAP.
 
 
 def check_destination(path: Path, force: bool) -> None:
     if path.suffix != ".mlpackage":
         raise InvalidError(f"{path}: Core ML wants a package's name to end in .mlpackage")
-    if path.exists() and not force:
-        raise InvalidError(f"{path} exists: pass --force to replace it")
-    if path.exists() and not (path / "Manifest.json").is_file():
-        raise InvalidError(f"{path} is not a package, so --force will not replace it")
+    with _writing(path):
+        home = next(folder for folder in path.absolute().parents if folder.exists())
+        if not home.is_dir():
+            raise InvalidError(f"{path} cannot be written: {home} is not a folder")
+        if not os.access(home, os.W_OK | os.X_OK):
+            raise InvalidError(f"{path} cannot be written: there is no permission to write in {home}")
+        if not path.exists():
+            return
+        if not _is_package(path):
+            raise InvalidError(f"{path} exists and is not a package, so not even --force will replace it")
+        if not force:
+            raise InvalidError(f"{path} exists: pass --force to replace it")
+        if strays := sorted({entry.name for entry in path.iterdir()} - _PACKAGE_ENTRIES):
+            raise InvalidError(
+                f"{path} holds {strays[0]}, which is not part of a package: move it out, or use another -o"
+            )
+
+
+def _is_package(path: Path) -> bool:
+    try:
+        return path.is_dir() and (
+            not any(path.iterdir()) or "rootModelIdentifier" in json.loads((path / "Manifest.json").read_bytes())
+        )
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
 
 
 @contextmanager
 def staged(path: Path, force: bool) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".mil-lower-", dir=path.parent) as scratch:
-        folder = Path(scratch) / path.name
-        folder.mkdir()
+    """An empty folder that takes the place of `path` if the block ends well. A link at `path` is followed."""
+    with scratch_beside(path) as scratch:
+        (folder := scratch / "new.mlpackage").mkdir()
         yield folder
+        for file in folder.rglob("*"):  # Some file systems report a full disk only now.
+            with _opened(file) as descriptor:
+                if file.is_file():
+                    os.fsync(descriptor)
         check_destination(path, force)
-        if path.exists():
-            path.rename(Path(scratch) / "old")
+        _put_in_place(folder, Path(os.path.realpath(path)))
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A temporary folder on the file system of `path`. Those that killed processes left there are removed."""
+    parent = Path(os.path.realpath(path)).parent
+    with _writing(path):
+        made = [folder for folder in (parent, *parent.parents) if not folder.exists()]
+        parent.mkdir(parents=True, exist_ok=True)
+        _remove_stale(parent)
+        try:
+            with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent) as scratch, _opened(Path(scratch)) as lock:
+                with suppress(OSError):  # Without locks, nothing is ever taken for stale.
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                yield Path(scratch)
+        finally:
+            for folder in made:
+                with suppress(OSError):  # It is not empty, so the work ended well.
+                    folder.rmdir()
+
+
+def _remove_stale(parent: Path) -> None:
+    for scratch in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
+        with suppress(OSError), _opened(scratch) as lock:
+            if not any(scratch.iterdir()):  # Its owner may not have locked it yet.
+                continue
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for old in scratch.glob("old/*"):  # The kill came between two renames.
+                if not os.path.lexists(parent / old.name):
+                    old.rename(parent / old.name)
+            shutil.rmtree(scratch)
+
+
+def _put_in_place(folder: Path, path: Path) -> None:
+    if not path.exists():
         folder.rename(path)
+    elif not _exchange(folder, path):
+        (old := folder.parent / "old" / path.name).parent.mkdir()
+        try:
+            path.rename(old)
+            folder.rename(path)
+        finally:
+            if not path.exists():
+                old.rename(path)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, which Python has no call for. False if the file system cannot."""
+    libc, a, b = ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    if hasattr(libc, "renamex_np"):
+        return bool(libc.renamex_np(a, b, _SWAP) == 0)
+    return hasattr(libc, "renameat2") and libc.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _SWAP) == 0
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise InvalidError(
+                f"{path} cannot be written: the disk is full. Free some space, or use another -o"
+            ) from None
+        raise InvalidError(f"{path} cannot be written: {error}") from None

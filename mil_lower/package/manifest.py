@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.package.pixels import Pixels
 
 KEY = "mil_lower"
 FORMAT = 1
@@ -22,7 +23,17 @@ class Port:
     shape: list[int | str]  # In the source.
     carried: list[int | str]  # In the package.
     counts: dict[str, str] = field(default_factory=dict)  # For a padded output: by axis, the feature with its length.
-    image: str | None = None  # For an input that the package takes as an image: its colour order.
+    image: Pixels | None = None  # For an input that the package takes as an image.
+
+
+@dataclass
+class Classifier:
+    """The two features that a classifier has beside the source's outputs."""
+
+    label: str
+    probabilities: str
+    scores: str  # The source's output that they come from.
+    softmax: bool  # Whether one was added.
 
 
 @dataclass
@@ -32,6 +43,7 @@ class Signature:
     states: list[Port] = field(default_factory=list)
     dims: dict[str, str] = field(default_factory=dict)  # The sizes of each named dim, as `--dim` spells them.
     filler: str | None = None  # An input that exists only because Core ML wants one.
+    classifier: Classifier | None = None
 
 
 @dataclass
@@ -60,5 +72,10 @@ class Manifest:
 
 
 def _signature(inputs: list[Any], outputs: list[Any], states: list[Any], **rest: Any) -> Signature:
-    first, second, third = ([Port(**port) for port in ports] for ports in (inputs, outputs, states))
-    return Signature(first, second, third, **rest)
+    first, second, third = ([_port(**port) for port in ports] for ports in (inputs, outputs, states))
+    classifier = rest.pop("classifier", None)
+    return Signature(first, second, third, classifier=classifier and Classifier(**classifier), **rest)
+
+
+def _port(image: Any = None, **rest: Any) -> Port:
+    return Port(image=image and Pixels(**image), **rest)

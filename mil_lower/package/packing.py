@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from mil_lower.graph import dims
 from mil_lower.graph.binding import parse_dim
+from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import check_feeds, convert_exactly
 from mil_lower.graph.types import COMPLEX64, FLOAT16, FLOAT32, INT32, Array, DType, Type
 from mil_lower.package.manifest import Port, Signature
@@ -29,11 +31,32 @@ def input_types(signature: Signature) -> dict[str, Type]:
     }
 
 
-def pack_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Check arrays that have the source's names and types, and give them the package's."""
-    arrays = check_feeds(input_types(signature), inputs)
+def source_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The inputs checked, as the source model reads them. An image input takes a picture or the source's tensor."""
+    given = dict(inputs)
+    for port in signature.inputs:
+        if port.image and _is_picture(port, picture := given.get(port.name)):
+            given[port.name] = port.image.tensor(port.image.planes(picture, port.name), port.dtype)
+    return check_feeds(input_types(signature), given)
+
+
+def program_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The inputs as the package's program reads them, under its names. An image is float32 planes."""
+    arrays = source_inputs(signature, inputs)
     packed = {port.feature: pack(port, arrays[port.name]) for port in signature.inputs}
     return packed | ({signature.filler: np.zeros(1, FLOAT32)} if signature.filler else {})
+
+
+def pack_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs as a runtime takes them, under the package's names. An image is a picture."""
+    packed = program_inputs(signature, inputs)
+    return packed | {port.feature: port.image.picture(packed[port.feature]) for port in signature.inputs if port.image}
+
+
+def _is_picture(port: Port, given: Any) -> bool:
+    if not isinstance(given, np.ndarray) or given.dtype != np.uint8:
+        return isinstance(given, Image.Image)
+    return port.dtype != "uint8" or given.ndim != len(port.shape)
 
 
 def unpack_outputs(signature: Signature, outputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,10 +66,21 @@ def unpack_outputs(signature: Signature, outputs: Mapping[str, Any]) -> dict[str
         for axis, feature in port.counts.items():
             array = array.take(np.arange(int(outputs[feature].item())), int(axis))
         found[port.name] = array
+    if classifier := signature.classifier:
+        found |= {name: outputs[name] for name in (classifier.label, classifier.probabilities) if name in outputs}
     return found
 
 
 def pack(port: Port, array: Array) -> Array:
+    if port.image:
+        levels = port.image.levels(array)
+        planes: Array = np.rint(levels).clip(0, 255).astype(FLOAT32, order="C")
+        if not (np.abs(levels - planes) < 0.25).all():  # Room for a tensor that was rounded to fp16.
+            raise InvalidError(
+                f"input '{port.name}' is an image, and no picture gives this tensor: its pixels would be "
+                f"{levels.min():.4g} to {levels.max():.4g}, and must be whole numbers in 0..255. Pass a picture"
+            )
+        return planes
     if array.dtype == COMPLEX64:
         array = np.ascontiguousarray(array).view(FLOAT32)
     array = convert_exactly(array, carried_dtype(array.dtype), f"input '{port.name}'")

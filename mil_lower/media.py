@@ -1,0 +1,107 @@
+"""Picture and audio files as arrays of the shape that an input takes. Each change made to fit is logged."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from mil_lower.graph import dims
+from mil_lower.graph.dims import Dim, Symbol
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.feeds import describe
+from mil_lower.graph.types import Array, Type
+from mil_lower.package.pixels import Pixels
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".caf")
+_MOST_CHANNELS = 8
+
+_log = logging.getLogger("mil_lower")
+
+
+def read_picture(path: Path, type: Type, pixels: Pixels) -> Array:
+    """The source model's tensor for a picture, which is scaled and cut to the centre if its size is not allowed."""
+    try:
+        with Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")) as file:
+            image = ImageOps.exif_transpose(file) or file.copy()
+    except Image.DecompressionBombError as error:
+        raise InvalidError(f"it is over the limit for a picture: {error}") from None
+    except (OSError, SyntaxError, ValueError):
+        raise InvalidError("it is not a PNG or JPEG picture, or it is cut short") from None
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        if image.mode == "F" or np.asarray(image).max() > 65535:
+            raise InvalidError("it has 32-bit pixels: save it with 8 or 16 bits")
+        _log.warning("%s: its 16-bit pixels were rounded to 8 bits", path)
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if np.asarray(image.getchannel("A")).min() < 255:
+            _log.warning("%s: its transparency was ignored", path)
+    if pixels.order == "GRAY" and Image.getmodebase(image.mode) != "L":
+        _log.warning("%s: it was turned to grey", path)
+    image = image.convert("L" if pixels.order == "GRAY" else "RGB")
+
+    wanted = [type.shape[pixels.layout.index(axis)] for axis in "WH"]
+    shrink = min(1, *(dims.bounds(size)[1] / found for size, found in zip(wanted, image.size, strict=True)))
+    width, height = (_nearest(size, round(found * shrink)) for size, found in zip(wanted, image.size, strict=True))
+    if wanted[0] == wanted[1]:
+        width = height = min(width, height)
+    if (width, height) != image.size:
+        cut = " and cut to the centre" * (width * image.height != height * image.width)
+        _log.warning("%s: it was scaled%s, from %dx%d to %dx%d", path, cut, *image.size, width, height)
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+    return pixels.tensor(pixels.planes(image, path.name), type.dtype)
+
+
+def time_axis(type: Type) -> int | None:
+    """The axis that holds the samples, if the type can be a waveform: every other is 1, but for a few channels."""
+    if type.dtype.kind != "f" or not type.shape:
+        return None
+    ranges = [dims.bounds(size) for size in type.shape]
+    axis = max(range(len(ranges)), key=lambda index: (ranges[index][1], index))
+    channels = [low for index, (low, _) in enumerate(ranges) if index != axis and low > 1]
+    fits = ranges[axis][1] > _MOST_CHANNELS and len(channels) <= 1 and sum(channels) <= _MOST_CHANNELS
+    return axis if fits else None
+
+
+def read_audio(path: Path, type: Type) -> Array:
+    """Samples in −1..1 at the file's own rate, cut or padded with silence to a length that the input takes."""
+    import soundfile
+
+    if (axis := time_axis(type)) is None:
+        raise InvalidError(f"it is audio, but the input is {describe(type)}, which is not a waveform")
+    try:
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            rate, frames = file.samplerate, file.frames
+            samples = file.read(min(frames, dims.bounds(type.shape[axis])[1]), "float32", always_2d=True)
+    except soundfile.SoundFileError:
+        raise InvalidError("it is not WAV, FLAC, Ogg, MP3, AIFF or CAF audio, or it is damaged") from None
+    if not len(samples):
+        raise InvalidError("it holds no samples")
+
+    others = [dims.bounds(size)[0] for index, size in enumerate(type.shape) if index != axis]
+    channels, changes = dims.product(others), []
+    if channels != samples.shape[1]:
+        if 1 not in (channels, samples.shape[1]):
+            raise InvalidError(f"it has {samples.shape[1]} channels, but the input is {describe(type)}")
+        changes.append(f"{samples.shape[1]} channels averaged" if channels == 1 else f"copied to {channels} channels")
+        samples = samples.mean(1, keepdims=True).repeat(channels, 1)
+    size = type.shape[axis]
+    longer = [n for n in getattr(size, "choices", ()) if n >= len(samples)]
+    length = min(longer) if longer else _nearest(size, len(samples))
+    if length != frames:
+        changes.append(f"{'cut' if length < frames else 'padded with silence'} to {length:,} samples")
+    # A model does not record the rate that it expects, so only the user can tell whether this one is right.
+    _log.warning("%s: %s", path, ", ".join([f"{frames:,} samples at {rate:,} Hz, not resampled", *changes]))
+    samples = np.pad(samples, [(0, length - len(samples)), (0, 0)])
+    return np.ascontiguousarray(np.moveaxis(samples.reshape(length, *others), 0, axis), type.dtype)
+
+
+def _nearest(size: Dim, found: int) -> int:
+    if isinstance(size, Symbol) and size.choices:
+        return min(size.choices, key=lambda choice: abs(choice - found))
+    low, high = dims.bounds(size)
+    return min(max(found, low), high)

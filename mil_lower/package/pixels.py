@@ -1,0 +1,70 @@
+"""How a picture's pixels become the tensor that the source model reads, and back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.types import Array
+
+CHANNELS = {"RGB": 3, "BGR": 3, "GRAY": 1}
+LAYOUTS = ("NCHW", "NHWC", "CHW", "HWC", "NHW", "HW")
+
+
+@dataclass
+class Pixels:
+    """The tensor is (pixel · scale − mean) / std, with pixels in 0..255 and the channels in `order`.
+
+    A *picture* is a uint8 array, [height, width, 3] in RGB order or [height, width]. *Planes* are what the package's
+    program reads: [1, channels, height, width] in `order`.
+    """
+
+    order: str
+    layout: str  # Of the source's tensor.
+    scale: float
+    mean: list[float]
+    std: list[float]
+
+    def __post_init__(self) -> None:
+        if self.layout not in LAYOUTS or not len(self.mean) == len(self.std) == CHANNELS[self.order]:
+            raise ValueError("the layout or the number of channels is wrong")
+
+    @property
+    def gain_and_bias(self) -> tuple[Array, Array]:
+        """The tensor is planes · gain + bias."""
+        mean, std = (np.array(values, np.float64).reshape(1, -1, 1, 1) for values in (self.mean, self.std))
+        return self.scale / std, -mean / std
+
+    @property
+    def permutation(self) -> tuple[int, ...]:
+        """From planes to the tensor's axes, after the axes of size 1 that the tensor lacks."""
+        return tuple("NCHW".index(axis) for axis in sorted("NCHW", key=self.layout.find))
+
+    def tensor(self, planes: Array, dtype: Any) -> Array:
+        gain, bias = self.gain_and_bias
+        values = (planes * gain + bias).transpose(self.permutation)
+        return np.ascontiguousarray(values.reshape(values.shape[-len(self.layout) :]), dtype)
+
+    def levels(self, tensor: Array) -> Array:
+        """The planes that would give `tensor`, not yet rounded."""
+        gain, bias = self.gain_and_bias
+        values = tensor.reshape((1,) * (4 - tensor.ndim) + tensor.shape).transpose(np.argsort(self.permutation))
+        return np.asarray((values - bias) / gain)
+
+    def planes(self, picture: Any, name: str) -> Array:
+        """From a picture or a PIL image."""
+        mode = "L" if self.order == "GRAY" else "RGB"
+        if getattr(picture, "mode", mode) != mode:
+            raise InvalidError(f"input '{name}' is an image of mode {picture.mode}: pass image.convert('{mode}')")
+        array = np.asarray(picture)
+        if array.ndim < 2 or array.shape[2:] != (() if mode == "L" else (3,)):
+            wanted = "[height, width]" if mode == "L" else "[height, width, 3] in RGB order"
+            raise InvalidError(f"input '{name}' has pixels of shape {list(array.shape)}, expected {wanted}")
+        return np.atleast_3d(array).transpose(2, 0, 1)[None, :: -1 if self.order == "BGR" else 1]
+
+    def picture(self, planes: Array) -> Array:
+        array = planes[0, :: -1 if self.order == "BGR" else 1].transpose(1, 2, 0).astype(np.uint8, order="C")
+        return array[..., 0] if self.order == "GRAY" else array

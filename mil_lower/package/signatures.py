@@ -1,0 +1,63 @@
+"""The signature of any package's function, whichever tool made it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mil_lower.apple import Model_pb2
+from mil_lower.graph.dims import UNBOUNDED
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.package.manifest import Manifest, Port, Signature
+from mil_lower.package.pixels import Pixels
+
+_ARRAY, _IMAGE = Model_pb2.ArrayFeatureType, Model_pb2.ImageFeatureType
+_DTYPES = {_ARRAY.FLOAT16: "float16", _ARRAY.DOUBLE: "float64", _ARRAY.INT8: "int8", _ARRAY.INT32: "int32"}
+
+
+def function_description(spec: Any, function: str | None = None) -> tuple[str, Any]:
+    """The name of a function, by default the default one, and the protobuf that lists its features."""
+    described = {each.name: each for each in spec.description.functions} or {"main": spec.description}
+    name = function or spec.description.defaultFunctionName or next(iter(described))
+    if name not in described:
+        raise InvalidError(f"the package has no function '{name}': its functions are {', '.join(described)}")
+    return name, described[name]
+
+
+def signature_of(spec: Any, function: str | None = None) -> Signature:
+    """The recorded signature. For another tool's package, one with only the inputs, under their own names."""
+    name, description = function_description(spec, function)
+    if (manifest := Manifest.of(spec)) and name in manifest.functions:
+        return manifest.functions[name]
+    signature = Signature()
+    for feature in description.input:
+        dtype, sizes, image = _declared(feature)
+        named = {f"{feature.name}_dim{axis}": size for axis, size in enumerate(sizes)}
+        signature.dims |= {dim: size for dim, size in named.items() if not size.isdigit()}
+        shape = [int(size) if size.isdigit() else dim for dim, size in named.items()]
+        signature.inputs.append(Port(feature.name, feature.name, dtype, [*shape], [*shape], image=image))
+    return signature
+
+
+def _declared(feature: Any) -> tuple[str, list[str], Pixels | None]:
+    """The dtype, and each axis's sizes as `--dim` spells them."""
+    array, image = feature.type.multiArrayType, feature.type.imageType
+    if feature.type.HasField("multiArrayType"):
+        shapes = [option.shape for option in array.enumeratedShapes.shapes] or [array.shape]
+        return _DTYPES.get(array.dataType, "float32"), _sizes(array.shapeRange.sizeRanges, shapes), None
+    if not feature.type.HasField("imageType"):
+        raise UnsupportedError(f"input '{feature.name}' is neither an array nor an image")
+    ranges = [image.imageSizeRange.heightRange, image.imageSizeRange.widthRange] * image.HasField("imageSizeRange")
+    sizes = _sizes(ranges, [(size.height, size.width) for size in image.enumeratedSizes.sizes or [image]])
+    if image.colorSpace in (_IMAGE.RGB, _IMAGE.BGR):
+        return "uint8", [*sizes, "3"], Pixels("RGB", "HWC", 1, [0, 0, 0], [1, 1, 1])
+    return (
+        "float16" if image.colorSpace == _IMAGE.GRAYSCALE_FLOAT16 else "uint8",
+        sizes,
+        Pixels("GRAY", "HW", 1, [0], [1]),
+    )
+
+
+def _sizes(ranges: Any, shapes: list[Any]) -> list[str]:
+    bounds = [(max(r.lowerBound, 1), r.upperBound if 0 <= r.upperBound < UNBOUNDED else UNBOUNDED) for r in ranges]
+    listed = [",".join(map(str, dict.fromkeys(sizes))) for sizes in zip(*shapes, strict=False)]
+    return [f"{low}..{high}" for low, high in bounds] or listed
