@@ -38,7 +38,10 @@ def composite(
 
         @wraps(body)
         def build(*args: Any, **kwargs: Any) -> Any:
-            bound = signature.bind(*args, **kwargs)
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidError(f"{op.name}: {error}") from None
             bound.apply_defaults()
             given = [bound.arguments.pop(name) for name in names]
             while given and given[-1] is None:
