@@ -104,6 +104,7 @@ from mil_lower.graph.ops import (
     while_loop,
     zeros,
 )
+from mil_lower.graph.ops.attention import attention
 
 abs = ops.absolute
 complex = ops.make_complex
@@ -125,6 +126,7 @@ __all__ = [
     "argmax",
     "argmin",
     "as_dim",
+    "attention",
     "average_pool",
     "broadcast_to",
     "cast",

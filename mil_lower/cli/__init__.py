@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 import click
@@ -12,7 +13,17 @@ from mil_lower.cli.inspect import inspect
 from mil_lower.cli.run import run
 
 # coremltools imports each of these if it is installed, which takes seconds. We use none of its front ends.
-_UNWANTED = ("torch", "torchvision", "torchaudio", "torchao", "executorch", "transformers", "tensorflow", "sklearn")
+_UNWANTED: tuple[str, ...] = (
+    "torch",
+    "torchvision",
+    "torchaudio",
+    "torchao",
+    "executorch",
+    "transformers",
+    "tensorflow",
+    "sklearn",
+)
+_UNWANTED += ("xgboost", "libsvm")
 
 
 @click.group(commands=[convert, demo, inspect, run], context_settings={"help_option_names": ["-h", "--help"]})
@@ -25,6 +36,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    for name in (*_UNWANTED, "xgboost", "libsvm"):
+    for name in _UNWANTED:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    gc.set_threshold(100_000, 5, 5)  # A graph is many small objects that stay alive, so frequent sweeps are wasted.
     cli(prog_name="mil-lower")

@@ -19,6 +19,12 @@ from mil_lower.cli.common import Result, binding_flags, command
 @click.option(
     "--target", metavar="OS", help="iOS16 to iOS26, or macOS13 to macOS26. By default, the oldest that serves."
 )
+@click.option(
+    "--attention-tile",
+    type=int,
+    metavar="KEYS",
+    help="Keys per attention tile. By default, only very large attentions are tiled.",
+)
 @click.option("--force", is_flag=True, help="Replace an existing package.")
 def convert(model: str, output: str | None, **options: Any) -> Result:
     """Convert MODEL to an .mlpackage."""

@@ -24,10 +24,18 @@ def convert(
     fix: Mapping[str, Any] | None = None,
     precision: str = "auto",
     target: str | None = None,
+    attention_tile: int | None = None,
     force: bool = False,
 ) -> Summary:
     """Write `model` as an .mlpackage. docs/reference.md describes each argument."""
-    options = Options.of(shapes=shapes, dims=dims, fix=fix, precision=precision, target=target)
+    options = Options.of(
+        shapes=shapes,
+        dims=dims,
+        fix=fix,
+        precision=precision,
+        target=target,
+        attention_tile=attention_tile,
+    )
     path = Path(package)
     check_destination(path, force)
     with about(model):

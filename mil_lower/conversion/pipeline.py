@@ -16,6 +16,7 @@ from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.passes import simplify
 from mil_lower.legalize import AFTER_PRECISION, BEFORE_PRECISION, run_passes
+from mil_lower.legalize.attention import tile_attention
 from mil_lower.legalize.boundary import wrap_boundary
 from mil_lower.legalize.precision import to_fp16
 from mil_lower.lowering import registry
@@ -39,7 +40,7 @@ class Prepared:
 def prepare(source: Source, options: Options) -> Prepared:
     graphs, manifest = {}, Manifest({}, options.recorded(), source.facts)
     for name, graph in source.functions.items():
-        graph, manifest.functions[name] = wrap_boundary(simplify(graph))
+        graph, manifest.functions[name] = wrap_boundary(tile_attention(simplify(graph), options.attention_tile))
         graphs[name] = run_passes(graph, BEFORE_PRECISION)
     return Prepared(graphs, manifest, options, _choose_target(graphs, options.target))
 
