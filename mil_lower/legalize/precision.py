@@ -1,39 +1,139 @@
-"""Choosing between fp16 and fp32 for each node."""
+"""Computing in fp16 wherever that is sound, and in fp32 elsewhere."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from mil_lower.graph import ops
-from mil_lower.graph.core import Node, Value
+from mil_lower.graph.constants import constant
+from mil_lower.graph.core import Node, Region, Value, nested
 from mil_lower.graph.function import Graph
-from mil_lower.graph.rewrite import Replacement, rewrite
-from mil_lower.graph.types import FLOAT16, FLOAT32, FLOAT64
-
-MASK = 1e4  # What a mask constant such as -3.4e38 becomes (rule B5).
-
-
-def to_fp16(graph: Graph, keep_fp32: Callable[[Node], bool] = lambda node: False) -> Graph:
-    """Wrap each float node in casts. Those between two fp16 nodes cancel, and those on constants fold."""
-
-    def rule(node: Node) -> Replacement:
-        if node.op is ops.cast or node.regions or node.op.needs_fp32 or keep_fp32(node):
-            return None
-        if not any(value.dtype in (FLOAT32, FLOAT64) for value in node.operands):
-            return None
-        results = node.with_operands(*map(_halved, node.operands))
-        for new, old in zip(results, node.outputs, strict=True):
-            new.name = old.name
-        return [ops.cast(new, old.dtype) for new, old in zip(results, node.outputs, strict=True)]
-
-    return rewrite(graph, rule)
+from mil_lower.graph.rewrite import Replacement, Rewriter, copy_results
+from mil_lower.graph.types import FLOAT16, FLOAT32, DType, Type
+from mil_lower.graph.weights import Weight
+from mil_lower.legalize.halving import LARGEST, halved
+from mil_lower.legalize.hazards import Keep, Plan, floats, plan_precision
+from mil_lower.legalize.magnitudes import only_moves
+from mil_lower.legalize.fp32_regions import connected_regions
+from mil_lower.lowering.registry import decomposes
 
 
-def _halved(value: Value) -> Value:
-    if value.dtype not in (FLOAT32, FLOAT64):
-        return value
-    if isinstance(value.data, np.ndarray):
-        value = ops.where((abs(value) > 1e30) & (abs(value) < np.inf), ops.sign(value) * MASK, value)
-    return ops.cast(value, FLOAT16)
+def choose_precision(
+    graphs: Mapping[str, Graph], precision: str, keep_fp32: Keep = lambda node: None, *, scan_weights: bool = False
+) -> tuple[dict[str, Graph], list[dict[str, Any]]]:
+    """The graphs in that precision, and as JSON data the regions that stay in fp32 among fp16 ones."""
+    if precision == "fp32":
+        return {name: to_fp32(graph) for name, graph in graphs.items()}, []
+    plans = {name: plan_precision(graph, keep_fp32, scan_weights=scan_weights) for name, graph in graphs.items()}
+    regions = dict.fromkeys(region for plan in plans.values() for region in connected_regions(plan.fp32))
+    return {name: apply_plan(graph, plans[name]) for name, graph in graphs.items()}, list(map(asdict, regions))
+
+
+def to_fp16(graph: Graph, keep_fp32: Keep = lambda node: None) -> Graph:
+    """`keep_fp32` is asked about the graph's own nodes. Inputs, outputs and what regions carry keep their dtypes."""
+    return apply_plan(graph, plan_precision(graph, keep_fp32))
+
+
+def to_fp32(graph: Graph) -> Graph:
+    """Compute in fp32 what the source computes in fp16."""
+    nodes = [node for node in nested(graph.nodes) if not only_moves(node) and node.op is not ops.cast]
+    if not any(value.dtype == FLOAT16 for node in nodes for value in node.operands):
+        return graph
+    return apply_plan(graph, Plan(dict.fromkeys(nodes, "")), default=FLOAT32)
+
+
+def apply_plan(graph: Graph, plan: Plan, default: DType = FLOAT16) -> Graph:
+    copy = Graph(graph.name)
+    copy.inputs, copy.states = dict(graph.inputs), dict(graph.states)
+    return copy_results(graph, copy, _Caster(graph, plan, default))
+
+
+class _Caster(Rewriter):
+    """Rebuilds each node in its own precision. A value stays as it was made, and each reader casts it if need be."""
+
+    def __init__(self, graph: Graph, plan: Plan, default: DType) -> None:
+        super().__init__()
+        self.plan, self.default = plan, default
+        # Data that is moved on its way to an output or an fp32 node.
+        self.wanted_whole = set(graph.outputs.values())
+        for node in reversed(list(nested(graph.nodes))):
+            if node in plan.fp32 or node.regions or (_copies(node) and node.outputs[0] in self.wanted_whole):
+                self.wanted_whole.update(node.operands)
+
+    def run(self, results: Sequence[Value], since: int = 0) -> list[Value]:
+        return [ops.cast(new, old.dtype) for new, old in zip(super().run(results, since), results, strict=True)]
+
+    def _visit(self, node: Node) -> Sequence[Value]:
+        operands = [self._value(value) for value in node.operands]
+        rebuilt = node.symbols or node.regions
+        attrs = {name: self._attribute(attr) for name, attr in node.attrs.items()} if rebuilt else node.attrs
+        if node.regions:
+            return node.op.apply(*map(ops.cast, operands, [value.dtype for value in node.operands]), **attrs)
+        if node.op is ops.cast and floats(operands):
+            widens = node.output.dtype.kind == "f" and node.output.dtype.itemsize > node.operands[0].dtype.itemsize
+            return operands if widens else [ops.cast(operands[0], node.output.dtype)]
+        dtype = self._dtype(node, operands)
+        if "dtype" in attrs and np.dtype(attrs["dtype"]).kind == "f":
+            attrs = attrs | {"dtype": dtype}
+        return node.op.apply(*[self._operand(node, i, value, dtype) for i, value in enumerate(operands)], **attrs)
+
+    def _dtype(self, node: Node, operands: Sequence[Value]) -> DType:
+        data = floats(operands)
+        computed = [value for value in data if not value.is_constant]
+        if _copies(node) and data:
+            if all(value.dtype == FLOAT16 for value in data):
+                return FLOAT16
+            whole = bool(computed) and all(value.dtype != FLOAT16 for value in computed)
+            if whole and node.outputs[0] in self.wanted_whole:
+                return FLOAT32
+        return FLOAT32 if node in self.plan.fp32 else self.default
+
+    def _operand(self, node: Node, index: int, value: Value, dtype: DType) -> Value:
+        if value.dtype.kind != "f":
+            return value
+        if dtype == FLOAT16 and (limit := self.plan.limits.get((node, index))):
+            # Attention tells a row that is hidden by -inf from one that is only very negative.
+            keeps = self.plan.keeps_infinities or node.op.name == "attend"
+            if value.data is None:
+                return ops.cast(_limited(value, limit, keeps, ops), dtype)
+            array = value.data.load() if isinstance(value.data, Weight) else value.data
+            return constant(_limited(array, limit, keeps, np), dtype)
+        if dtype == FLOAT16 != value.dtype and isinstance(value.data, Weight):
+            return constant(halved(value.data, checked=node.operands[index] not in self.plan.scanned))
+        if dtype == FLOAT16 != value.dtype and isinstance(value.data, np.ndarray):
+            # A finite constant that overflows here is a bound that is never reached.
+            return constant(_limited(value.data, LARGEST, True, np), dtype)
+        return ops.cast(value, dtype)
+
+    def _region(self, region: Region) -> Region:
+        def body(*parameters: Value) -> list[Value]:
+            self.values.update(zip(region.parameters, parameters, strict=True))
+            results = self._copy(region.nodes, region.results)
+            return [ops.cast(new, old.dtype) for new, old in zip(results, region.results, strict=True)]
+
+        return Region(body, [Type(value.dtype, self._attribute(value.shape)) for value in region.parameters])
+
+
+def _copies(node: Node) -> bool:
+    return only_moves(node) or (node.op is ops.cast and len(floats((*node.operands, node.output))) == 2)
+
+
+def _limited(x: Any, limit: float, keep_infinities: bool, library: Any) -> Any:
+    limited = library.clip(x, -limit, limit)
+    return library.where(abs(x) == np.inf, x, limited) if keep_infinities else limited
+
+
+@decomposes(ops.rms_norm)
+def rms_norm_in_fp16(x: Value, *, axis: int, epsilon: float) -> Replacement:
+    """Squares overflow from 256 and vanish below 2e-4, so bring each row, and epsilon with it, to 1 (rule B21)."""
+    if x.dtype != FLOAT16:
+        return None
+    axes, root = range(axis, x.ndim), max(math.sqrt(epsilon), 2.0**-24)
+    top = ops.maximum(ops.reduce_max(abs(x), axes, keepdims=True), root)
+    unit, rest = x / top, root / top
+    return unit * ops.rsqrt(ops.mean(unit * unit, axes, keepdims=True) + rest * rest)
