@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph import dims
+from mil_lower.graph.constants import Operand, known
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import primitive
-from mil_lower.graph.ops.shapes import as_shape
-from mil_lower.graph.types import Array, Type
+from mil_lower.graph.ops.elementwise import where
+from mil_lower.graph.ops.shapes import as_shape, expand_dims, full, narrow, reshape, strided_slice
+from mil_lower.graph.types import Array, Type, with_dim
 
 Widths = tuple[tuple[Dim, Dim], ...]
 PAD_MODES = ("constant", "reflect", "edge", "wrap")
@@ -41,3 +43,36 @@ def pad(x: Value, widths: Iterable[Sequence[Dim]], mode: str = "constant", fill:
 
 def pad_axis(x: Value, axis: int, before: Dim, after: Dim, mode: str = "constant", fill: float = 0) -> Value:
     return pad(x, [(before, after) if i == axis % x.ndim else (0, 0) for i in range(x.ndim)], mode, fill)
+
+
+def pad_or_crop(x: Value, widths: Sequence[Sequence[Dim]], mode: str = "constant", fill: Operand = 0) -> Value:
+    """`pad`, where a negative width cuts elements off, and `fill` may be a value of one element."""
+    if len(widths) != x.ndim:
+        raise InvalidError(f"{len(widths)} pairs of widths do not match {x.type}")
+    added = [[dims.maximum(width, 0) for width in pair] for pair in widths]
+    cuts = [[dims.maximum(-width, 0) for width in pair] for pair in widths]
+    sizes = as_shape(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+    left = [size - sum(cut) for size, cut in zip(x.shape, cuts, strict=True)]
+    if any(dims.at_most(size, -1) for size in (sizes if mode == "constant" else left)):
+        raise InvalidError(f"the widths {list(widths)} cut off more than {x.type} holds")
+    if mode == "constant":  # In this order a cut may reach into the other end's padding.
+        return strided_slice(_fill(x, added, fill), [cut[0] for cut in cuts], sizes)
+    return pad(strided_slice(x, [cut[0] for cut in cuts], left), added, mode)
+
+
+def _fill(x: Value, widths: Sequence[Sequence[Dim]], fill: Operand) -> Value:
+    if not isinstance(fill, Value):
+        return pad(x, widths, fill=fill)
+    if (number := known(fill)) is not None:
+        return pad(x, widths, fill=number.item())
+    ones = full([size if any(n != 0 for n in pair) else 1 for size, pair in zip(x.shape, widths, strict=True)], 1)
+    return where(pad(ones, widths) > 0, pad(x, widths), reshape(fill, ()))
+
+
+def spread(x: Value, axis: int, step: int) -> Value:
+    """`x` with `step - 1` zeros between neighbours along an axis."""
+    length = x.shape[axis]
+    if step == 1 or length == 1:
+        return x
+    spaced = pad_axis(expand_dims(x, axis + 1), axis + 1, 0, step - 1)
+    return narrow(reshape(spaced, with_dim(x.shape, axis, length * step)), axis, 0, (length - 1) * step + 1)

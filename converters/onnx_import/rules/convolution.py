@@ -46,3 +46,39 @@ def conv(
 ) -> Value:
     pairs = window_pads(x, w.shape[2:], strides, dilations, pads, auto_pad)
     return ops.conv(x, w, b, strides=strides, pads=pairs, dilations=dilations, groups=group)
+
+
+@imports("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    rank = x.ndim - 2
+    whole = ops.conv_transpose(x, w, strides=strides, dilations=dilations, groups=group).shape[2:]
+    extras = output_padding or [0] * rank
+    pairs = window_pads(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    if len(extras) != rank or len(pairs) != rank or len(output_shape or extras) not in (rank, x.ndim):
+        raise InvalidError(f"pads, output_padding and output_shape must suit {rank} axes of space")
+    if output_shape or auto_pad.startswith("SAME"):
+        stretched = [size * stride for size, stride in zip(x.shape[2:], strides or [1] * rank, strict=True)]
+        wanted = output_shape[-rank:] if output_shape else stretched
+        totals = [size + extra - goal for size, extra, goal in zip(whole, extras, wanted, strict=True)]
+        firsts = [dims.floor_div(dims.maximum(total, 0) + (auto_pad != "SAME_UPPER"), 2) for total in totals]
+        pairs = [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
+    cuts = [ops.as_shape((before, after - extra)) for (before, after), extra in zip(pairs, extras, strict=True)]
+    if all(isinstance(cut, int) and cut >= 0 for pair in cuts for cut in pair):
+        return ops.conv_transpose(x, w, b, strides=strides, pads=cuts, dilations=dilations, groups=group)
+    # The result reaches past the last window, where there is only the bias.
+    y = ops.conv_transpose(x, w, strides=strides, dilations=dilations, groups=group)
+    y = ops.pad_or_crop(y, [(0, 0), (0, 0), *[(-before, -after) for before, after in cuts]])
+    return y if b is None else y + ops.per_channel(b, y)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from mil_lower.converters.onnx_import.registry import imports
-from mil_lower.graph import ops
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
-from mil_lower.graph.types import FLOAT32, as_axis
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.types import FLOAT32, as_axis, promote
 
 
 @imports("LayerNormalization")
@@ -16,3 +19,56 @@ def layer_normalization(
     mean = ops.mean(wide, axes, keepdims=True)
     inverse_deviation = ops.rsqrt(ops.mean(ops.square(wide - mean), axes, keepdims=True) + epsilon)
     return ops.layer_norm(x, scale, b, axis, epsilon), mean, inverse_deviation
+
+
+@imports("RMSNormalization", since=23)
+def rms_normalization(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
+    return ops.cast(ops.rms_norm(x, axis, epsilon), scale.dtype) * scale
+
+
+@imports("BatchNormalization", since=7)
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    b: Value,
+    mean: Value,
+    var: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    node: ir.Node,
+) -> tuple[Value, ...]:
+    """Training mode needs opset 14."""
+    if not training_mode and any(value.name for value in node.outputs[1:]):
+        raise UnsupportedError("its statistics are outputs, but training_mode is not set: export it for inference")
+    rows = x if spatial and x.ndim > 1 else ops.flatten(x, 1)  # Without `spatial`, each element is a channel.
+    wide = promote(x.dtype, FLOAT32)
+    scale, b, old_mean, old_var = (ops.cast(ops.reshape(value, -1), wide) for value in (scale, b, mean, var))
+    centre, spread = old_mean, old_var
+    if training_mode:
+        others, sample = [0, *range(2, rows.ndim)], ops.cast(rows, wide)
+        centre = ops.mean(sample, others)
+        spread = ops.mean(ops.square(sample - ops.per_channel(centre, rows)), others)
+    gain = scale / ops.sqrt(spread + epsilon)
+    y = ops.scale_channels(rows, ops.cast(gain, x.dtype), ops.cast(b - centre * gain, x.dtype))
+    running = [old * momentum + new * (1 - momentum) for old, new in ((old_mean, centre), (old_var, spread))]
+    return ops.reshape(y, x.shape), *(ops.cast(value, mean.dtype) for value in running)
+
+
+@imports("InstanceNormalization", since=6)
+def instance_normalization(x: Value, scale: Value, b: Value, *, epsilon: float = 1e-5) -> Value:
+    return ops.instance_norm(x, scale, b, epsilon)
+
+
+@imports("GroupNormalization", since=18)
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise InvalidError(f"the channels of {x.type} do not split into {num_groups} groups")
+    groups = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, dims.product(x.shape[2:])))
+    if scale.size == num_groups:  # Before opset 21 they are given by group, not by channel.
+        return ops.reshape(ops.instance_norm(groups, scale, bias, epsilon), x.shape)
+    return ops.scale_channels(ops.reshape(ops.layer_norm(groups, axis=2, epsilon=epsilon), x.shape), scale, bias)

@@ -21,8 +21,16 @@ def run_time_scale(x: Value, *affine: Value, axis: int, epsilon: float) -> Repla
     return y + affine[1] if len(affine) > 1 else y
 
 
+def _epsilon(epsilon: float, x: Var) -> Var:
+    # An epsilon that rounds to zero would make NaN of a constant row (rule B15).
+    return scalar(epsilon and max(epsilon, float(np.finfo(current_node().output.dtype).smallest_subnormal)), x)
+
+
 @lowers(ops.layer_norm)
 def layer_norm(x: Var, scale: Var | None = None, bias: Var | None = None, *, axis: int, epsilon: float) -> Var:
-    # An epsilon that rounds to zero would make NaN of a constant row (rule B15).
-    epsilon = epsilon and max(epsilon, float(np.finfo(current_node().output.dtype).smallest_subnormal))
-    return mb.layer_norm(x=x, axes=const(range(axis, x.rank)), gamma=scale, beta=bias, epsilon=scalar(epsilon, x))
+    return mb.layer_norm(x=x, axes=const(range(axis, x.rank)), gamma=scale, beta=bias, epsilon=_epsilon(epsilon, x))
+
+
+@lowers(ops.instance_norm, when=lambda x, *affine, epsilon: x.ndim in (3, 4) and all(map(is_stored, affine)))
+def instance_norm(x: Var, scale: Var, bias: Var, *, epsilon: float) -> Var:
+    return mb.instance_norm(x=x, gamma=scale, beta=bias, epsilon=_epsilon(epsilon, x))

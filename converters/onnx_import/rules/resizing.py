@@ -1,0 +1,102 @@
+"""Resize and Upsample."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from mil_lower.converters.onnx_import.registry import Dims, Floats, Ints, imports, require_constant
+from mil_lower.graph import dims
+from mil_lower.graph.constants import as_dim, as_value
+from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Dim
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.ops import resizing
+from mil_lower.graph.ops.resizing import Sampling, Stretch
+from mil_lower.graph.types import as_axes
+
+_MOST_SIZES_TRIED = 2**20
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """⌊size·scale⌋ as ONNX Runtime has it, in fp32. A flexible size stays a formula if one gives the same."""
+    if not 0 < scale < math.inf:
+        raise InvalidError(f"a scale must be positive, not {scale}")
+    if float(scale).is_integer():
+        return dims.normalize(size * int(scale))
+    low, high = dims.bounds(size)
+    tried = np.arange(max(low, 0), min(high, max(low, 0) + _MOST_SIZES_TRIED) + 1)
+    found = (tried.astype(np.float32) * np.float32(scale)).astype(int)
+    if isinstance(size, int):
+        return int(found[0])
+    ratio = Fraction(scale).limit_denominator(4096)
+    if np.array_equal(found, tried * ratio.numerator // ratio.denominator):
+        return dims.floor_div(size * ratio.numerator, ratio.denominator)
+    most = min(math.ceil(high * scale), dims.UNBOUNDED)
+    return as_dim(resizing.scaled_size(as_value(size), scale), int(found[0]), most)
+
+
+def _keeping_aspect(before: Dims, sizes: Dims, policy: str) -> tuple[list[int], float]:
+    if policy not in ("not_larger", "not_smaller"):
+        raise InvalidError(f"keep_aspect_ratio_policy '{policy}' is not defined")
+    if not dims.is_static(*before, *sizes):
+        raise UnsupportedError(f"keep_aspect_ratio_policy '{policy}' needs fixed sizes: pin them with --shape or --dim")
+    scale = (min if policy == "not_larger" else max)(Fraction(new, old) for old, new in zip(before, sizes, strict=True))
+    return [math.floor(scale * old + Fraction(1, 2)) for old in before], float(scale)
+
+
+@imports("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Floats | None = None,
+    sizes: Dims | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    """`scales` and `roi` must be constant; `sizes` need not be. Integers only with mode `nearest`.
+    Keeping the aspect ratio needs fixed sizes."""
+    chosen = as_axes(axes, x.ndim)
+    before, count = [x.shape[axis] for axis in chosen], len(chosen)
+    if bool(scales) == bool(sizes) or len(scales or sizes or ()) != count:
+        raise InvalidError(f"it needs either scales or sizes, with one for each of {count} axes")
+    factors: list[float | None] = [*scales] if scales else [None] * count
+    after = sizes or [_scaled(size, scale) for size, scale in zip(before, scales or (), strict=True)]
+    if sizes and keep_aspect_ratio_policy != "stretch":
+        after, common = _keeping_aspect(before, sizes, keep_aspect_ratio_policy)
+        factors = [common] * count
+    edges = [0.0] * count + [1.0] * count
+    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size != 0:
+        edges = require_constant(roi, "roi").ravel().tolist()
+        if len(edges) != 2 * count:
+            raise InvalidError(f"roi must hold {2 * count} numbers, not {len(edges)}")
+    shape, stretches = list(x.shape), [Stretch()] * x.ndim
+    for i, axis in enumerate(chosen):
+        shape[axis], stretches[axis] = after[i], Stretch(factors[i], (edges[i], edges[count + i]))
+    flags = bool(antialias), bool(exclude_outside)
+    how = Sampling(mode, coordinate_transformation_mode, nearest_mode, cubic_coeff_a, *flags, extrapolation_value)
+    return resizing.resize(x, tuple(shape), tuple(stretches), how)
+
+
+@imports("Upsample", since=7)
+@imports("Resize", since=10)
+def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
+    """`scales` must be constant. Integers only with mode `nearest`."""
+    mode = "linear" if mode == "bilinear" else mode
+    if mode != "nearest" or min(scales, default=1) >= 1:
+        return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    # These opsets leave the rounding open. ONNX Runtime rounds down on the axes that grow, and up on the others.
+    for rounding, pick in (("ceil", min), ("floor", max)):
+        some = [pick(scale, 1.0) for scale in scales]
+        x = resize(x, None, some, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+    return x
