@@ -12,7 +12,7 @@ from mil_lower.graph.constants import as_value
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.evaluation import Evaluator
-from mil_lower.graph.op import Op, P, R
+from mil_lower.graph.op import Op, R
 from mil_lower.graph.types import Array, Type, as_axis, require_kind
 
 
@@ -22,7 +22,7 @@ def composite(
     infer: Callable[..., Any] | None = None,
     meaning: Callable[..., Any] | None = None,
     **traits: Any,
-) -> Callable[[Callable[P, R]], Op[P, R]]:
+) -> Callable[[Callable[..., R]], Op[..., R]]:
     """Define an op by its body.
 
     Parameters annotated `Value` are the operands: they come first, and optional ones may only be left off the end.
@@ -31,8 +31,7 @@ def composite(
     `infer` or `meaning` gives a quicker one.
     """
 
-    def define(body: Callable[P, R]) -> Op[P, R]:
-        formula: Callable[..., Any] = body
+    def define(body: Callable[..., R]) -> Op[..., R]:
         signature = inspect.signature(body)
         names = [name for name, p in signature.parameters.items() if "Value" in str(p.annotation)]
 
@@ -60,7 +59,7 @@ def composite(
         @lru_cache(maxsize=256)
         def trace(*types: Type, **attrs: Any) -> tuple[list[Value], list[Value]]:
             parameters = [Value(type) for type in types]
-            return parameters, _listed(formula(*parameters, **attrs))
+            return parameters, _listed(body(*parameters, **attrs))
 
         def infer_types(*types: Type, **attrs: Any) -> Any:
             if kinds:
@@ -71,7 +70,7 @@ def composite(
             parameters, results = trace(*[Type(array.dtype, array.shape) for array in arrays], **attrs)
             return Evaluator(dict(zip(parameters, arrays, strict=True))).run(results)
 
-        op: Op[P, R] = Op(body.__name__, build, infer_types, meaning or evaluate, body, **traits)
+        op: Op[..., R] = Op(body.__name__, build, infer_types, meaning or evaluate, body, **traits)
         return op
 
     return define

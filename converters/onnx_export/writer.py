@@ -104,7 +104,7 @@ class Writer:
         parameters = [self.fresh("parameter") for _ in inputs]
         results = [self.emit("Identity", name) for name in body(*parameters)]
         infos = [list(map(value_info, *pair)) for pair in ((parameters, inputs), (results, outputs))]
-        graph = onnx.helper.make_graph(self.nodes, self.fresh("body"), *infos)
+        graph = onnx.helper.make_graph(self.nodes, self.fresh("body"), infos[0], infos[1])
         self.nodes, self.names = outer, self.names.parents
         return graph
 
@@ -131,11 +131,5 @@ class Writer:
         (x, a), (y, b) = first, second
         if step == "floor_div" and not (dims.at_most(0, a) and dims.at_most(1, b)):
             x = self.emit("Sub", x, self.emit("Mod", x, y))  # Div truncates, so make the division exact.
-        op_type, size = {
-            "add": ("Add", lambda: a + b),
-            "mul": ("Mul", lambda: a * b),
-            "floor_div": ("Div", lambda: dims.floor_div(a, b)),
-            "maximum": ("Max", lambda: dims.maximum(a, b)),
-            "minimum": ("Min", lambda: dims.minimum(a, b)),
-        }[step]
-        return self.emit(op_type, x, y), size()
+        op_type = {"add": "Add", "mul": "Mul", "floor_div": "Div", "maximum": "Max", "minimum": "Min"}[step]
+        return self.emit(op_type, x, y), dims._ON_DIMS[step](a, b)
