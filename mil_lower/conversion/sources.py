@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mil_lower.conversion.options import Options
+from mil_lower.conversion.recurrence import keep_as_state
+from mil_lower.converters.checkpoint.files import is_checkpoint
 from mil_lower.graph.binding import bind, open_dims
-from mil_lower.graph.core import Origin, nested
-from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
+from mil_lower.graph.core import Node, Origin, nested
+from mil_lower.graph.errors import InvalidError, UnsupportedError, about  # noqa: F401
 from mil_lower.graph.function import Graph
 from mil_lower.graph.verifier import verify
 
@@ -22,6 +23,7 @@ class Source:
     functions: dict[str, Graph]  # The first is the default. A single one is called "main".
     facts: dict[str, Any] = field(default_factory=dict)  # JSON data for the package's metadata.
     unsupported: list[str] = field(default_factory=list)
+    keep_fp32: Callable[[Node], bool] = lambda node: False  # Nodes that precision "auto" leaves in fp32, unasked.
 
     @property
     def open_dims(self) -> list[str]:
@@ -30,6 +32,32 @@ class Source:
 
 def survey(model: Any, options: Options) -> Source:
     """Read a model as far as it goes. What keeps it from converting is in the result."""
+    if isinstance(model, os.PathLike):
+        model = Path(model)
+    if is_checkpoint(model):
+        return _checkpoint(model, options)
+    source = _single_graph(model, options)
+    if options.context is not None:
+        raise InvalidError(
+            "--context is for language-model checkpoints. Bound this model's length with --dim NAME=1..N"
+        )
+    if not source.unsupported and not source.open_dims:  # Else the graph may lack outputs.
+        source.functions["main"] = keep_as_state(source.functions["main"], options.state)
+    return source
+
+
+def _checkpoint(model: str | Path, options: Options) -> Source:
+    from mil_lower.converters.checkpoint.forward import needs_range
+    from mil_lower.converters.checkpoint.model import import_checkpoint
+
+    flags = {"--shape": options.shapes, "--dim": options.dims, "--fix": options.fix, "--state": options.state}
+    if given := [flag for flag, value in flags.items() if value]:
+        raise InvalidError(f"{given[0]} does not apply to a checkpoint, whose inputs and state follow from --context")
+    checkpoint = import_checkpoint(model, options.context)
+    return Source(checkpoint.functions, {"decoder": checkpoint.facts}, keep_fp32=needs_range)
+
+
+def _single_graph(model: Any, options: Options) -> Source:
     if isinstance(model, Graph):
         verify(model)
         return Source({"main": _labelled(bind(model, options.bindings))})
@@ -37,7 +65,7 @@ def survey(model: Any, options: Options) -> Source:
 
     from mil_lower.converters.onnx_import.model import import_model
 
-    if not isinstance(model, onnx.ModelProto | str | os.PathLike):
+    if not isinstance(model, onnx.ModelProto | str | Path):
         raise InvalidError(f"a model is a Graph, an onnx.ModelProto or a path, not {type(model).__name__}")
     imported = import_model(model if isinstance(model, onnx.ModelProto) else Path(model), options.bindings)
     return Source({"main": imported.graph}, unsupported=imported.unsupported)
@@ -54,17 +82,6 @@ def read_source(model: Any, options: Options) -> Source:
     for graph in source.functions.values():
         verify(graph)
     return source
-
-
-@contextmanager
-def about(model: Any) -> Iterator[None]:
-    """Errors raised inside name the model's file, if it has one."""
-    try:
-        yield
-    except Error as error:
-        if isinstance(model, str | os.PathLike) and not str(error).startswith(os.fspath(model)):
-            error.args = (f"{os.fspath(model)}: {error}",)
-        raise
 
 
 def _labelled(graph: Graph) -> Graph:

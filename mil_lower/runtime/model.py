@@ -7,9 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from mil_lower.generation.decoder import Decoder
 from mil_lower.graph.errors import InvalidError
-from mil_lower.package.manifest import Manifest
-from mil_lower.package.packing import pack_inputs, unpack_outputs
+from mil_lower.graph.feeds import convert_exactly
+from mil_lower.graph.types import FLOAT16, Array
+from mil_lower.package.manifest import Manifest, Port
+from mil_lower.package.packing import pack, pack_inputs, unpack, unpack_outputs
 from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.runtime.coreml import CoreMLRuntime
 from mil_lower.simulator import Simulator
@@ -19,43 +24,78 @@ RUNTIMES = {"simulator": Simulator, "coreml": CoreMLRuntime}
 
 def load(package: str | os.PathLike[str], *, runtime: str = "auto") -> Model:
     """Open a package. `runtime` is "simulator", "coreml", or "auto": Core ML on macOS and the simulator elsewhere."""
-    if runtime == "auto":
-        runtime = "coreml" if sys.platform == "darwin" else "simulator"
-    if runtime not in RUNTIMES:
-        raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
     return Model(read_package(package), runtime)
+
+
+class State:
+    """The tensors that a model keeps from call to call, under the source's names, dtypes and shapes."""
+
+    def __init__(self, held: Any, ports: Mapping[str, Port]) -> None:
+        self._held, self._ports = held, ports
+
+    def read_state(self, name: str) -> Array:
+        """A copy of one tensor."""
+        port = self._port(name)
+        array: Array = self._held.read_state(port.feature if port else name)
+        return unpack(port, array) if port else array
+
+    def write_state(self, name: str, value: Any) -> None:
+        """Set one tensor. It is rounded to fp16 (rule A10)."""
+        if port := self._port(name):
+            array = convert_exactly(value, np.dtype(port.dtype), f"state '{name}'")
+            if list(array.shape) != port.shape:
+                raise InvalidError(f"state '{name}' has shape {port.shape}, but was given {list(array.shape)}")
+            name, value = port.feature, convert_exactly(pack(port, array), FLOAT16, f"state '{name}'")
+        self._held.write_state(name, value)
+
+    def _port(self, name: str) -> Port | None:
+        if self._ports and name not in self._ports:
+            raise InvalidError(f"there is no state '{name}': the states are {', '.join(self._ports)}")
+        return self._ports.get(name)
 
 
 class Model:
     """A package that another tool made is called under its own names and types."""
 
     def __init__(self, package: SavedPackage, runtime: str) -> None:
+        if runtime not in ("auto", *RUNTIMES):
+            raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
         description = package.spec.description
-        self.runtime = runtime
+        self.runtime = runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
         self.functions: list[str] = [function.name for function in description.functions] or ["main"]
         self._package, self._manifest = package, Manifest.of(package.spec)
+        self._signatures = self._manifest.functions if self._manifest else {}
+        self._decoder = Decoder.of(self._manifest)
         self._default: str = description.defaultFunctionName or self.functions[0]
         self._engines: dict[str, Any] = {}
         self._stateful = any(entry.state for entry in (description, *description.functions))
-        self._state: Any = None
+        self._state: State | None = None
         self._engine(self._default)
 
-    def make_state(self) -> Any:
+    def make_state(self) -> State:
         """Fresh, zeroed state, which all of the package's functions can use."""
         if not self._stateful:
             raise InvalidError(f"{self._package.path} has no state")
-        return self._engine(self._default).make_state()
+        ports = {port.name: port for signature in self._signatures.values() for port in signature.states}
+        return State(self._engine(self._default).make_state(), ports)
 
-    def predict(self, inputs: Mapping[str, Any], state: Any = None, *, function: str | None = None) -> dict[str, Any]:
+    def predict(
+        self, inputs: Mapping[str, Any], state: State | None = None, *, function: str | None = None
+    ) -> dict[str, Any]:
         """Run one function. Without `state`, a model that has some keeps its own from call to call."""
         name = function or self._default
         engine = self._engine(name)
         if state is None and self._stateful:
-            state = self._state = self.make_state() if self._state is None else self._state
-        if self._manifest is None or name not in self._manifest.functions:
-            return dict(engine.predict(inputs, state))
-        signature = self._manifest.functions[name]
-        return unpack_outputs(signature, engine.predict(pack_inputs(signature, inputs), state))
+            state = self._state = self._state or self.make_state()
+        if state is not None and not isinstance(state, State):
+            raise InvalidError(f"state must come from make_state(), not be a {type(state).__name__}")
+        held = state._held if state else None
+        if (signature := self._signatures.get(name)) is None:
+            return dict(engine.predict(inputs, held))
+        packed = pack_inputs(signature, inputs)
+        if self._decoder:
+            self._decoder.check(packed["input_ids"].flat, packed["position"].item())
+        return unpack_outputs(signature, engine.predict(packed, held))
 
     def _engine(self, name: str) -> Any:
         if name not in self.functions:

@@ -1,0 +1,139 @@
+"""config.json, as transformers reads it. What would change the maths is either implemented or refused."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mil_lower.converters.checkpoint.rotary import Rotary, read_rotary
+from mil_lower.converters.checkpoint.settings import Settings
+from mil_lower.graph.errors import UnsupportedError
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+
+# What transformers assumes of a setting that the file leaves out. A null means something else, such as no window.
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+
+# Settings of training, of sampling and of other runtimes.
+_HARMLESS = re.compile(
+    r"_.*|.*(dropout|pdrop|token_id|version|dtype|length|penalty|ngram_size).*|(output|return|unsloth)_.*"
+    r"|initializer_range|pretraining_tp|chunk_size_feed_forward|max_window_layers|(use_)?flash_att.*|attn_impl.*"
+    r"|temperature|top_k|top_p|typical_p|max_new_tokens|num_(beams|beam_groups|return_sequences|labels)"
+)
+# Any other setting that is switched on is taken to change the maths if it is a number, or if its name is like these.
+_MATHS = re.compile(
+    "attention|attn|rope|rotary|alibi|window|causal|head|qk|norm|logit|cap|clip|scal|multipl|embed|residual|layer|mlp"
+    "|activation|bias|expert|moe|quant|compress|spars|parallel"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # For each layer, how many keys a token sees, if not all before it.
+    epsilon: float
+    rotary: Rotary
+    biased: frozenset[str]  # The projections that have a bias.
+    qk_norm: bool
+    tied: bool
+
+
+def read_config(values: Mapping[str, Any]) -> Config:
+    model_type = _model_type(values)
+    config = Settings({**_DEFAULTS[model_type], **values}, "config.json")
+    config.expect("model_type", model_type)
+    config.expect("architectures", [ARCHITECTURES[model_type]], [])
+    config.expect("hidden_act", "silu", "swish")
+    config.expect("is_causal", True)
+    if config.get("quantization_config"):
+        raise config.unsupported("quantization_config", "convert the checkpoint that it was quantized from")
+    if "AutoModelForCausalLM" in str(config.get("auto_map")):
+        raise config.unsupported("auto_map", "the model is defined by code of its own, which is never run")
+
+    hidden_size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", hidden_size // heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
+    if head_dim % 2:
+        raise config.invalid("head_dim", f"even, not {head_dim}")
+    found = Config(
+        model_type,
+        config.count("vocab_size"),
+        hidden_size,
+        config.count("intermediate_size"),
+        heads,
+        kv_heads,
+        head_dim,
+        _windows(config, model_type),
+        config.number("rms_norm_eps", 1e-6),
+        read_rotary(config, head_dim, config.count("max_position_embeddings")),
+        _biased(config, model_type),
+        qk_norm=model_type == "qwen3",
+        tied=config.flag("tie_word_embeddings"),
+    )
+    for name, value in config.unread.items():
+        is_number = type(value) in (int, float)
+        if (is_number or (value and _MATHS.search(name))) and not _HARMLESS.fullmatch(name):
+            advice = f"{ARCHITECTURES[model_type]} has no such setting. Remove it if it does not affect the results"
+            raise config.unsupported(name, advice)
+    return found
+
+
+def _model_type(values: Mapping[str, Any]) -> str:
+    given, classes = values.get("model_type"), values.get("architectures")
+    for model_type, name in ARCHITECTURES.items():
+        if given == model_type or (given is None and classes == [name]):
+            return model_type
+    named = f" ({classes[0]})" if isinstance(classes, list) and classes else ""
+    raise UnsupportedError(
+        f"model_type {given!r}{named} is not supported. The architectures are {', '.join(ARCHITECTURES)}; "
+        "for any other, export the model to ONNX and convert that file"
+    )
+
+
+def _biased(config: Settings, model_type: str) -> frozenset[str]:
+    if model_type == "qwen2":
+        config.expect("attention_bias", True, False)  # Qwen2 has these three whatever the setting says.
+        return frozenset(["q_proj", "k_proj", "v_proj"])
+    attention = model_type != "mistral" and config.flag("attention_bias")
+    mlp = model_type == "llama" and config.flag("mlp_bias")
+    return frozenset(["q_proj", "k_proj", "v_proj", "o_proj"] * attention + ["gate_proj", "up_proj", "down_proj"] * mlp)
+
+
+def _windows(config: Settings, model_type: str) -> tuple[int | None, ...]:
+    layers, is_qwen = config.count("num_hidden_layers"), model_type.startswith("qwen")
+    window = None
+    if model_type != "llama" and config.get("sliding_window") is not None:
+        window = config.count("sliding_window") if not is_qwen or config.flag("use_sliding_window") else None
+    elif is_qwen:
+        config.flag("use_sliding_window")
+    first = config.count("max_window_layers", least=0) if is_qwen and window else 0
+    implied = ["sliding_attention" if window and index >= first else "full_attention" for index in range(layers)]
+    if not is_qwen:
+        config.expect("layer_types", implied)
+    kinds = config.get("layer_types", implied)
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise config.invalid("layer_types", f"a list of {layers} entries")
+    if odd := [kind for kind in kinds if kind != "full_attention" and not (window and kind == "sliding_attention")]:
+        advice = f"'{odd[0]}' is neither full_attention nor, with a window in use, sliding_attention"
+        raise config.unsupported("layer_types", advice)
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -1,0 +1,85 @@
+"""Finding a checkpoint's files, in a folder or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mil_lower.graph.errors import InvalidError
+
+CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SNAPSHOT = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})$")
+_FILE_SUFFIXES = (".onnx", ".onnxtxt", ".mlpackage", ".mlmodel", ".safetensors", ".json", ".bin", ".pt", ".pth", ".npz")
+
+
+def is_hub_id(text: str) -> bool:
+    """Whether `text` reads as owner/name, and not as a path."""
+    return bool(_HUB_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES) and not Path(text).exists()
+
+
+def is_checkpoint(model: object) -> bool:
+    if isinstance(model, str) and is_hub_id(model):
+        return True
+    if not isinstance(model, str | Path):
+        return False
+    path = Path(model)
+    return path.is_dir() or (path.is_file() and (path.name in (CONFIG, INDEX) or path.suffix == ".safetensors"))
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    hub_id: str | None = None  # If files that the folder lacks can be downloaded into it.
+
+    @classmethod
+    def of(cls, model: str | Path) -> Files:
+        """Downloads only the settings, so that a model can be refused before its weights arrive."""
+        if isinstance(model, str) and is_hub_id(model):
+            return cls(download(model, None, [CONFIG, GENERATION_CONFIG, INDEX]), model)
+        path = Path(model)
+        return cls(path if path.is_dir() else path.parent)
+
+    def fetch(self, names: list[str]) -> None:
+        if self.hub_id:
+            download(self.hub_id, self.folder.name, names)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if not (self.folder / name).is_file():
+            return None
+        try:
+            found = json.loads((self.folder / name).read_bytes())
+        except ValueError as error:
+            raise InvalidError(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(found, dict):
+            raise InvalidError(f"{name} must hold a JSON object")
+        return found
+
+    def tokenizer_record(self) -> dict[str, str] | None:
+        """Where to find the tokenizer later. A package may be shipped, so this says as little of the disk as it can."""
+        folder = self.folder.resolve()
+        if snapshot := _SNAPSHOT.search(folder.as_posix()):
+            return {"id": f"{snapshot[1]}/{snapshot[2]}", "revision": snapshot[3]}
+        if not (folder / TOKENIZER).is_file():
+            return None
+        home = Path.home().resolve()
+        return {"path": str("~" / folder.relative_to(home) if folder.is_relative_to(home) else folder)}
+
+
+def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
+    """The cache folder that holds those of the named files that the repository has."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+    except Exception as error:  # Its HTTP client's errors share no base, and the client changes between versions.
+        reason = " ".join(str(error).split())
+        raise InvalidError(
+            f"there is no such file or folder, and '{hub_id}' could not be fetched from Hugging Face. "
+            f"Check the name, and run `hf auth login` if the model is gated. ({reason})"
+        ) from error
