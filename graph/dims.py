@@ -69,6 +69,10 @@ def symbols(item: object) -> list[Symbol]:
     return sorted(item.free_symbols, key=Symbol._hashable_content) if isinstance(item, sympy.Expr) else []
 
 
+def depends_on_data(size: Dim) -> bool:
+    return any(symbol.source is not None for symbol in symbols(size))
+
+
 def substitute(item: Any, values: Mapping[Symbol, Dim]) -> Any:
     """Replace symbols in a dim or in nested tuples of dims. Anything else is returned as it is."""
     if isinstance(item, tuple):

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import as_dim, known
+from mil_lower.graph import dims
+from mil_lower.graph.constants import known
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
-from mil_lower.graph.op import contents
-from mil_lower.graph.types import Array
+from mil_lower.graph.tracing import trace_dims
+from mil_lower.graph.types import INTEGERS, Array, require_kind
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -90,21 +90,10 @@ def require_constant(value: Value, name: str) -> Array:
 
 def as_dims(value: Value, name: str, low: int = -dims.UNBOUNDED) -> list[dims.Dim]:
     """The integers in a value. Those that depend on data become new symbols, of at least `low`."""
-    array = contents(value)
-    array = known(value) if array is None else array
-    if array is not None:
-        return [dims.normalize(size) for size in array.flat]
-    if not dims.is_static(value.size):
+    if not dims.is_static(*value.shape):
         raise UnsupportedError(f"the length of input '{name}' is not known until run time")
-    # Looking through these keeps the entries that are known apart from those that are not.
-    if (node := value.node) is not None:
-        joins = node.op is ops.concatenate and value.ndim == 1
-        if joins or node.op is ops.reshape or (node.op is ops.cast and node.operands[0].dtype.kind == "i"):
-            return [size for part in node.operands for size in as_dims(part, name, low)]
-    if value.size == 1:
-        return [as_dim(value, low)]
-    flat = ops.reshape(value, -1)
-    return [as_dim(flat[index], low) for index in range(value.size)]
+    require_kind(value.dtype, INTEGERS, f"input '{name}'")
+    return trace_dims(value, low)
 
 
 def _only(items: Sequence[Any], name: str) -> Any:

@@ -18,7 +18,7 @@ from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import same_dtype, unify
-from mil_lower.graph.ops.shapes import arange, concatenate, expand_dims, narrow, squeeze
+from mil_lower.graph.ops.shapes import arange, concatenate, expand_dims, narrow, reshape, squeeze
 from mil_lower.graph.types import ANY, INTEGERS, Array, Type, as_axis, require_kind, with_dim
 
 COMBINERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -131,6 +131,11 @@ def update_slice(x: Value, update: Value, starts: Sequence[Dim]) -> Value:
     places = arange(x.shape[axis])
     inside = ((places >= start) & (places < start + size)).astype(places.dtype)
     return take(concatenate([x, patch], axis), places + inside * (x.shape[axis] - start), axis, wraps=False)
+
+
+def positions(shape: Sequence[Dim], axis: int) -> Value:
+    """Each element's index along `axis`, in a form that broadcasts to `shape`."""
+    return reshape(arange(shape[axis]), with_dim((1,) * len(shape), axis, shape[axis]))
 
 
 def from_end(position: Dim, length: Dim) -> Dim:

@@ -11,10 +11,10 @@ import numpy as np
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
 from mil_lower.graph.core import Value
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import Op, primitive
 from mil_lower.graph.ops.elementwise import cast, exp, log, real_abs, truncate_divide, where
-from mil_lower.graph.ops.shapes import squeeze
+from mil_lower.graph.ops.shapes import concatenate, full, narrow, squeeze
 from mil_lower.graph.types import (
     FLOATS,
     INT32,
@@ -110,6 +110,22 @@ def _cumsum_type(x: Type, *, axis: int) -> Type:
 @primitive(_cumsum_type, np.cumsum)
 def cumsum(x: Value, axis: int = -1) -> Value:
     return cumsum.bind(x, axis=as_axis(axis, x.ndim))
+
+
+def shifted(x: Value, axis: int, distance: int, fill: float) -> Value:
+    """`x` moved toward the end of an axis, with `fill` in the places that it leaves."""
+    filler = full(with_dim(x.shape, axis, distance), fill, x.dtype)
+    return narrow(concatenate([filler, x], axis), axis, 0, x.shape[axis])
+
+
+def accumulate(x: Value, axis: int, combine: Callable[[Value, Value], Value], identity: float) -> Value:
+    """The running results of an associative `combine`, in log2(length) steps (Hillis and Steele, 1986)."""
+    longest = dims.bounds(x.shape[axis])[1]
+    if longest >= dims.UNBOUNDED:
+        raise UnsupportedError(f"axis {axis} of {x.type} has no known upper bound: pass --dim")
+    for step in range(max(longest - 1, 0).bit_length()):
+        x = combine(shifted(x, axis, 1 << step, identity), x)
+    return x
 
 
 def _top_k_type(x: Type, *, k: dims.Dim, axis: int, largest: bool) -> list[Type]:

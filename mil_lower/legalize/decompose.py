@@ -9,11 +9,12 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.passes.algebra import ALGEBRA, broadcast_last
 from mil_lower.graph.passes.folding import fold
 from mil_lower.graph.rewrite import Replacement, rewrite
+from mil_lower.legalize.rank import limit_rank
 from mil_lower.lowering.registry import DECOMPOSITIONS, rule_for
 
 
 def decompose(graph: Graph) -> Graph:
-    return rewrite(graph, ALGEBRA, broadcast_last, fold, DECOMPOSITIONS, _expand)
+    return rewrite(graph, ALGEBRA, broadcast_last, fold, DECOMPOSITIONS, _expand, limit_rank)
 
 
 def _expand(node: Node) -> Replacement:
