@@ -7,8 +7,10 @@ import sys
 
 import click
 
+from mil_lower.cli.common import run_cli
 from mil_lower.cli.convert import convert
 from mil_lower.cli.demo import demo
+from mil_lower.cli.generate import generate
 from mil_lower.cli.inspect import inspect
 from mil_lower.cli.run import run
 
@@ -26,12 +28,12 @@ _UNWANTED: tuple[str, ...] = (
 _UNWANTED += ("xgboost", "libsvm")
 
 
-@click.group(commands=[convert, demo, inspect, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[convert, demo, generate, inspect, run], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="mil-lower")
 def cli() -> None:
     """Convert a model to Core ML, and check the package without a Mac.
 
-    Exit status: 0 done, 1 the numbers disagree, 2 bad or unsupported input.
+    Exit status: 0 done, 1 the numbers disagree, 2 bad or unsupported input, 70 a bug in mil-lower.
     """
 
 
@@ -39,4 +41,4 @@ def main() -> None:
     for name in _UNWANTED:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     gc.set_threshold(100_000, 5, 5)  # A graph is many small objects that stay alive, so frequent sweeps are wasted.
-    cli(prog_name="mil-lower")
+    run_cli(cli)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
 import mil_lower
-from mil_lower.cli.common import Result, binding_flags, command
+from mil_lower.cli.app_flags import app_flags
+from mil_lower.cli.common import Result, binding_flags, command, pairs
 
 
 @command
@@ -25,8 +27,29 @@ from mil_lower.cli.common import Result, binding_flags, command
     metavar="KEYS",
     help="Keys per attention tile. By default, only very large attentions are tiled.",
 )
+@click.option(
+    "--state",
+    metavar="INPUT=OUTPUT",
+    multiple=True,
+    callback=pairs,
+    help="Keep an input and the output that feeds it inside Core ML: past=present.",
+)
+@click.option(
+    "--context", type=int, metavar="TOKENS", help="A language model's longest sequence. By default 2048 at most."
+)
 @click.option("--force", is_flag=True, help="Replace an existing package.")
+@app_flags
 def convert(model: str, output: str | None, **options: Any) -> Result:
-    """Convert MODEL to an .mlpackage."""
-    summary = mil_lower.convert(model, output or f"{Path(model).stem}.mlpackage", **options)
+    """Convert MODEL to an .mlpackage.
+
+    MODEL is an ONNX file, or a language-model checkpoint: a folder or a Hugging Face id.
+    """
+    summary = mil_lower.convert(model, output or f"{_model_name(model)}.mlpackage", **options)
     return Result(summary.to_dict(), str(summary))
+
+
+def _model_name(model: str) -> str:
+    from mil_lower.converters.checkpoint.files import is_checkpoint
+
+    path = Path(os.path.abspath(model))
+    return path.stem if not is_checkpoint(model) else path.parent.name if path.is_file() else path.name

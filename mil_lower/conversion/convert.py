@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from mil_lower.conversion.classifier import read_labels
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.pipeline import build, prepare
 from mil_lower.conversion.sources import read_source
 from mil_lower.conversion.summary import Summary, summarize
 from mil_lower.graph.errors import about
+from mil_lower.package.description import read_metadata
 from mil_lower.package.destination import check_destination, staged
 
 
@@ -25,6 +27,12 @@ def convert(
     precision: str = "auto",
     target: str | None = None,
     attention_tile: int | None = None,
+    state: Mapping[str, str] | None = None,
+    context: int | None = None,
+    images: Mapping[str, Any] | None = None,
+    labels: Sequence[str] | str | os.PathLike[str] | None = None,
+    classifier: str | None = None,
+    metadata: Mapping[str, str] | None = None,
     force: bool = False,
 ) -> Summary:
     """Write `model` as an .mlpackage. docs/reference.md describes each argument."""
@@ -35,6 +43,12 @@ def convert(
         precision=precision,
         target=target,
         attention_tile=attention_tile,
+        state=state,
+        context=context,
+        images=images,
+        labels=read_labels(labels),
+        classifier=classifier,
+        metadata=read_metadata(metadata),
     )
     path = Path(package)
     check_destination(path, force)

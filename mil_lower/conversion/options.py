@@ -27,7 +27,9 @@ class Options:
     weights: str | None = None
     uncompressed: Sequence[str] = ()
     images: Mapping[str, Any] = field(default_factory=dict)
+    labels: Sequence[str] = ()
     classifier: str | None = None  # The output that holds the scores, if the package is a classifier.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
@@ -43,9 +45,13 @@ class Options:
         return Bindings(self.shapes, self.dims, self.fix)
 
     def recorded(self) -> dict[str, Any]:
-        """What differs from the defaults, as JSON data."""
+        """What differs from the defaults, as JSON data. The package holds the labels and metadata elsewhere."""
         chosen, defaults = ({f.name: _plain(getattr(o, f.name)) for f in fields(self)} for o in (self, Options()))
-        return {name: value for name, value in chosen.items() if value != defaults[name]}
+        return {
+            name: value
+            for name, value in chosen.items()
+            if value != defaults[name] and name not in ("labels", "metadata")
+        }
 
 
 def _plain(item: Any) -> Any:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mil_lower.conversion.classifier import add_classify
+from mil_lower.conversion.interface import wrap_interface
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.sources import Source
 from mil_lower.graph import dims
@@ -17,8 +20,9 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.passes import simplify
 from mil_lower.legalize import AFTER_PRECISION, BEFORE_PRECISION, run_passes
 from mil_lower.legalize.attention import tile_attention
-from mil_lower.legalize.boundary import wrap_boundary
-from mil_lower.legalize.precision import to_fp16
+from mil_lower.legalize.halving import WeightRangeError
+from mil_lower.legalize.hazards import Keep
+from mil_lower.legalize.precision import choose_precision
 from mil_lower.lowering import registry
 from mil_lower.lowering.driver import lower
 from mil_lower.package.description import describe
@@ -35,26 +39,43 @@ class Prepared:
     manifest: Manifest
     options: Options
     target: int
+    keep_fp32: Keep  # What the converter knows to need fp32, with no samples to go by.
 
 
 def prepare(source: Source, options: Options) -> Prepared:
     graphs, manifest = {}, Manifest({}, options.recorded(), source.facts)
     for name, graph in source.functions.items():
-        graph, manifest.functions[name] = wrap_boundary(tile_attention(simplify(graph), options.attention_tile))
+        graph = tile_attention(simplify(graph), options.attention_tile)
+        graph, manifest.functions[name] = wrap_interface(graph, options, len(source.functions))
         graphs[name] = run_passes(graph, BEFORE_PRECISION)
-    return Prepared(graphs, manifest, options, _choose_target(graphs, options.target))
+    keep_fp32 = source.keep_fp32 if options.precision == "auto" else lambda node: None
+    return Prepared(graphs, manifest, options, _choose_target(graphs, options.target), keep_fp32)
 
 
-def build(prepared: Prepared, folder: Path, keep_fp32: Callable[[Node], bool] = lambda node: False) -> Any:
+def build(prepared: Prepared, folder: Path, keep_fp32: Keep = lambda node: None) -> Any:
     """Write the package into an empty folder, and return its protobuf."""
-    graphs = prepared.graphs
-    if prepared.options.precision != "fp32":
-        graphs = {name: to_fp16(graph, keep_fp32) for name, graph in graphs.items()}
+
+    def keep(node: Node) -> str | None:
+        return prepared.keep_fp32(node) or keep_fp32(node)
+
+    try:
+        return _build(prepared, folder, keep, scan_weights=False)
+    except WeightRangeError:  # Rare, and reading every weight beforehand would slow each conversion.
+        shutil.rmtree(folder / "Data", ignore_errors=True)
+        return _build(prepared, folder, keep, scan_weights=True)
+
+
+def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> Any:
+    manifest, options = prepared.manifest, prepared.options
+    graphs, manifest.fp32_regions = choose_precision(
+        prepared.graphs, options.precision, keep, scan_weights=scan_weights
+    )
     with _targeting(prepared.target):
         graphs = {name: run_passes(graph, AFTER_PRECISION) for name, graph in graphs.items()}
         lowered = lower(graphs)
-    description = describe(graphs, prepared.manifest.functions, lowered.program)
-    description.metadata.userDefined[KEY] = prepared.manifest.to_json()
+    add_classify(lowered.program, manifest.functions, options.labels)
+    description = describe(graphs, manifest.functions, lowered.program, options.metadata)
+    description.metadata.userDefined[KEY] = manifest.to_json()
     return write_package(folder, lowered, description, prepared.target)
 
 
