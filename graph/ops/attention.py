@@ -118,11 +118,13 @@ def attend(
     v: Value,
     offset: Value,
     mask: Value | None = None,
+    first_mask: Value | None = None,
     *,
     scale: float,
     softcap: float = 0.0,
     behind: int | None = None,
     ahead: int | None = None,
+    replacement: float = -math.inf,
     guard: bool = False,
     tile: int | None = None,
 ) -> Value:
@@ -130,8 +132,11 @@ def attend(
 
     A query sees keys from `behind` before its position to `ahead` after it. If it sees none, its result is zeros
     with `guard`, and otherwise that of a plain softmax. With `tile`, no more keys than that are scored at a time.
+
+    For what exporters spell out, `first_mask` applies ahead of `mask`, and a bool mask puts `replacement` in
+    place of the scores that it hides. `guard` counts only what `mask` hides with -inf.
     """
-    scores = Scores(q, k, offset, mask, scale, softcap, behind, ahead)
+    scores = Scores(q, k, offset, mask, scale, softcap, behind, ahead, first_mask, replacement)
     if tile is not None and not dims.at_most(k.shape[-2], tile):
         return _attend_in_tiles(scores, v, guard, tile)
     weights, seen = scores.weights(guard)
@@ -151,6 +156,8 @@ class Scores:
     softcap: float = 0.0
     behind: int | None = None
     ahead: int | None = None
+    first_mask: Value | None = None
+    replacement: float = -math.inf
 
     def by_group(self, x: Value) -> Value:
         if not _is_grouped(self.q.shape, self.k.shape):
@@ -170,10 +177,8 @@ class Scores:
 
     def bias(self, start: Dim, size: Dim, *conditions: Value, hidden: float | None = None) -> Value | None:
         """What to add to the scores of `size` keys from `start`, by head. Layers that agree on it share it."""
-        mask, keep, first, count = self.mask, list(conditions), _known_offset(self.offset), self.q.shape[-2]
-        if mask is not None:
-            mask = with_rank(mask, max(mask.ndim, 1))
-            mask = mask if mask.shape[-1] == 1 else _keys_of(mask, start, size, self.k.shape[-2])
+        keep, first, count = list(conditions), _known_offset(self.offset), self.q.shape[-2]
+        mask = None if self.mask is None or self._replaces else self._cut(self.mask, start, size)
         if mask is not None and mask.dtype == BOOL:
             keep, mask = [*keep, mask], None
         keys, queries = arange(size), reshape(arange(count), (count, 1))
@@ -193,13 +198,28 @@ class Scores:
         scores = matmul(queries, narrow(self.k, -2, start, size), transpose_y=True)
         if self.softcap:
             scores = tanh(scores) * self.softcap
-        if bias is None:
-            return scores
-        if bias.dtype == FLOAT16 and self.hidden == -math.inf:
-            bias = maximum(bias, _HIDDEN_FP16)
-        if all(size == 1 for size in bias.shape[-3:-1]):
-            return scores + bias
-        return self.by_group(self.by_head(scores) + bias)
+        masks = [
+            self._cut(m, start, size) for m in (self.first_mask, self.mask if self._replaces else None) if m is not None
+        ]
+        masks += [] if bias is None else [bias]
+        alike = all(size == 1 for mask in masks for size in mask.shape[-3:-1])  # For every head and query.
+        scores = scores if alike else self.by_head(scores)
+        lowest = _HIDDEN_FP16 if scores.dtype == FLOAT16 else -math.inf
+        for mask in masks:
+            if mask.dtype == BOOL:
+                scores = where(mask, scores, max(self.replacement, lowest))
+            else:
+                bounded = lowest == (self.hidden if mask is bias else -math.inf)
+                scores = scores + (mask if bounded else maximum(mask, lowest))
+        return scores if alike else self.by_group(scores)
+
+    @property
+    def _replaces(self) -> bool:
+        return self.replacement > -math.inf and self.mask is not None and self.mask.dtype == BOOL
+
+    def _cut(self, mask: Value, start: Dim, size: Dim) -> Value:
+        mask = with_rank(mask, max(mask.ndim, 1))
+        return mask if mask.shape[-1] == 1 or dims.same(size, self.k.shape[-2]) else narrow(mask, -1, start, size)
 
     def weights(self, guard: bool) -> tuple[Value, Value | None]:
         """The softmax over all keys, by group, and by head which of its rows count, if not all do."""
@@ -219,10 +239,6 @@ class Scores:
 def _known_offset(offset: Value) -> Dim | None:
     held = contents(offset)
     return dims.normalize(held.flat[0]) if held is not None and held.size == 1 else None
-
-
-def _keys_of(mask: Value, start: Dim, size: Dim, count: Dim) -> Value:
-    return mask if dims.same(size, count) else narrow(mask, -1, start, size)
 
 
 def _tiles(count: Dim, tile: int) -> list[tuple[Dim, Dim, list[Value]]]:

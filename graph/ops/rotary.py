@@ -42,12 +42,13 @@ def rope(x: Value, cos: Value, sin: Value, layout: str = "half") -> Value:
         raise InvalidError(f"the head size must be fixed and even, not {head}")
     if not 0 < 2 * half <= head:
         raise InvalidError(f"{half} angles turn {2 * half} elements, but the head size is {head}")
+    if cos.ndim > x.ndim or not all(map(dims.may_equal, dims.broadcast(x.shape[:-1], cos.shape[:-1]), x.shape)):
+        raise InvalidError("cos and sin must broadcast to x")
     if layout == "half":
-        lo, hi = narrow(x, -1, 0, half), narrow(x, -1, half, half)
+        # What is done to the tables is done once for all layers, which leaves six ops for each use.
+        swapped = concatenate([narrow(x, -1, half, half), narrow(x, -1, 0, half)], -1)
+        turned = narrow(x, -1, 0, 2 * half) * concatenate([cos, cos], -1) + swapped * concatenate([-sin, sin], -1)
     else:
         lo, hi = narrow(x, -1, 0, half, 2), narrow(x, -1, 1, half, 2)
-    lo, hi = lo * cos - hi * sin, lo * sin + hi * cos
-    if lo.ndim != x.ndim or not all(map(dims.may_equal, lo.shape[:-1], x.shape[:-1])):
-        raise InvalidError("cos and sin must broadcast to x")
-    turned = [lo, hi] if layout == "half" else [interleave(lo, hi)]
-    return concatenate([*turned, narrow(x, -1, 2 * half, head - 2 * half)], -1)
+        turned = interleave(lo * cos - hi * sin, lo * sin + hi * cos)
+    return concatenate([turned, narrow(x, -1, 2 * half, head - 2 * half)], -1)
