@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.graph import dims
+from mil_lower.graph import dims, limits
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim, Shape, Symbol
@@ -121,7 +121,9 @@ def _require_known(what: str, asked: Iterable[str], real: Iterable[str]) -> None
 def _fixed(name: str, data: Any, dtype: DType, shape: Shape | None) -> Array:
     array = convert_exactly(data, dtype, f"the value fixed for '{name}'")
     if shape is not None and array.ndim == 0:  # One number stands for a whole tensor of it.
-        return np.full([size if isinstance(size, int) else 1 for size in shape], array)
+        sizes = tuple(size if isinstance(size, int) else 1 for size in shape)
+        limits.check_tensor(sizes, f"input '{name}'", limits.MOST_COMPUTED)
+        return np.full(sizes, array)
     return array
 
 

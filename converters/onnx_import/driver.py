@@ -14,11 +14,12 @@ import mil_lower.converters.onnx_import.rules  # noqa: F401
 from mil_lower.converters.onnx_import.functions import standard_body
 from mil_lower.converters.onnx_import.registry import rule_for
 from mil_lower.converters.onnx_import.tensors import constant_of
+from mil_lower.converters.onnx_import.validity import check_attributes, check_node
+from mil_lower.graph import limits
 from mil_lower.graph.core import Origin, Value, located
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
 MISSING: Any = object()  # What an unsupported node gives, so that the walk can go on and find the others.
-MOST_NESTING = 40
 
 
 class Refused(Exception):
@@ -37,8 +38,7 @@ class Scope:
     depth: int = 0
 
     def inner(self, values: Mapping[ir.Value, Any], **changes: Any) -> Scope:
-        if self.depth >= MOST_NESTING:
-            raise UnsupportedError(f"functions and subgraphs nest beyond the limit of {MOST_NESTING}")
+        limits.check_nesting(self.depth + 1)
         return replace(self, values=ChainMap(dict(values), self.values), depth=self.depth + 1, **changes)
 
 
@@ -65,9 +65,12 @@ class Importer:
         self.model, self.path = model, path
         self.constants: dict[int, Value] = {}
         self.refusals: dict[str, list[Origin]] = {}  # The nodes that could not be imported, by reason.
+        self.count = 0
 
     def run(self, graph: ir.Graph | ir.Function, scope: Scope) -> list[Any]:
         for node in _needed(graph, scope):
+            self.count += 1
+            limits.check_nodes(self.count)
             name = node.name or next((value.name for value in node.outputs if value.name), "")
             origin = scope.caller or Origin(node.op_type, scope.prefix + name)
             with located(origin):
@@ -116,9 +119,20 @@ class Importer:
                 )
         if rule is None or any(value is MISSING for value in inputs):
             raise Refused
+        check_attributes(node.op_type, opset, domain, attrs)
         values = {name: self._attribute(attr, scope) for name, attr in attrs.items()}
-        results = rule(inputs, values, {"n_outputs": len(node.outputs), "opset": opset, "node": node})
-        return list(results) if isinstance(results, tuple) else [results]
+        try:
+            found = rule(inputs, values, {"n_outputs": len(node.outputs), "opset": opset, "node": node})
+        except (Error, Refused, MemoryError):
+            raise
+        except Exception:  # Rules trust their nodes to be valid.
+            check_node(node, opset, domain, attrs, inputs)
+            raise
+        results = list(found) if isinstance(found, tuple) else [found]
+        for result in results:
+            if isinstance(result, Value):
+                limits.check_axes(result.shape)
+        return results
 
     def _call(
         self, function: ir.Function, inputs: Sequence[Any], attrs: Mapping[str, ir.Attr], scope: Scope, **where: Any
@@ -139,6 +153,7 @@ class Importer:
 
     def _constant(self, tensor: ir.TensorProtocol) -> Value:
         if id(tensor) not in self.constants:
+            limits.check_tensor(tuple(tensor.shape.numpy()), f"tensor '{tensor.name}'")
             self.constants[id(tensor)] = constant_of(tensor, self.path)
             self.model.meta.setdefault("kept", []).append(tensor)  # So that its id is not reused.
         return self.constants[id(tensor)]

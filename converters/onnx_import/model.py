@@ -12,7 +12,7 @@ from mil_lower.converters.graph_file import GraphNotes
 from mil_lower.converters.onnx_import.driver import MISSING, Importer, Scope
 from mil_lower.converters.onnx_import.files import open_model
 from mil_lower.converters.onnx_import.tensors import dtype_of
-from mil_lower.graph import dims
+from mil_lower.graph import dims, limits
 from mil_lower.graph.binding import Bindings, open_dims
 from mil_lower.graph.core import Origin, Value, located
 from mil_lower.graph.dims import Shape
@@ -35,6 +35,8 @@ def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported
     opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
     if opsets.get("", NEWEST_OPSET) > NEWEST_OPSET:
         raise UnsupportedError(f"it uses opset {opsets['']}: export it for opset {NEWEST_OPSET} or older")
+    if not all(0 <= version < 2**31 for version in opsets.values()):
+        raise InvalidError(f"its opsets are not valid: {opsets}")
     notes = GraphNotes.read(model.metadata_props)
 
     # Old exporters list their weights as inputs too.
@@ -46,6 +48,8 @@ def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported
         if name not in declared:
             raise InvalidError(f"its metadata names a state '{name}' that is not an input")
         values[name] = graph.state(name, declared[name][0], declared[name][1] or ())
+
+    limits.check_tensors((), values.values())
 
     importer = Importer(model, source if isinstance(source, Path) else None)
     results = []

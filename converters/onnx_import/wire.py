@@ -10,6 +10,8 @@ import mmap
 
 import onnx
 
+from mil_lower.graph import limits
+
 THIS_FILE = ":self:"  # The external-data location of such a reference.
 _LARGE = 4096
 
@@ -21,7 +23,7 @@ _ROUTES: dict[str, dict[int, str]] = {
     "attribute": {5: "tensor"},
     "tensor": {},
 }
-_RAW_DATA = 9
+_NODE, _RAW_DATA = 1, 9
 
 
 def without_weights(file: mmap.mmap) -> bytes:
@@ -30,7 +32,7 @@ def without_weights(file: mmap.mmap) -> bytes:
 
 
 def _copy(file: mmap.mmap, at: int, end: int, kind: str) -> bytes:
-    parts = []
+    parts, nodes = [], 0
     while at < end:
         start = at
         tag, at = _read_varint(file, at)
@@ -44,6 +46,8 @@ def _copy(file: mmap.mmap, at: int, end: int, kind: str) -> bytes:
             raise ValueError("unknown wire type")
         if at + length > end:
             raise ValueError("a field runs past the end")
+        if (kind, number) == ("graph", _NODE):
+            limits.check_nodes(nodes := nodes + 1)
         if length > _LARGE and number in _ROUTES[kind]:
             inner = _copy(file, at, at + length, _ROUTES[kind][number])
             parts += [_varint(tag), _varint(len(inner)), inner]

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import json
 import math
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+BAD_INPUT, BUG, INTERRUPTED = 2, 70, 130  # The second is EX_SOFTWARE in sysexits.h.
 
 
 class Result(NamedTuple):
@@ -31,25 +36,53 @@ def command(function: Callable[..., Result]) -> click.Command:
         from mil_lower.progress import show_progress
 
         show_progress.set(True)
+        if "as_json" in function.__annotations__:
+            arguments["as_json"] = as_json
         try:
-            result = function(**arguments, **({"as_json": as_json} if "as_json" in function.__annotations__ else {}))
+            # Under --json, whatever a library prints must not mix with the object.
+            with contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext():
+                result = function(**arguments)
+            text = json.dumps(_finite(result.data)) if as_json else result.text
         except Error as error:
             _fail(str(error), as_json)
+        except (click.ClickException, click.Abort, BrokenPipeError):
+            raise
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), as_json)
         except MemoryError:
             _fail("there is not enough memory for this model", as_json)
-        click.echo(json.dumps(_finite(result.data)) if as_json else result.text)
+        except Exception as error:
+            traceback.print_exc()
+            cause = f"{type(error).__name__}: {error}"
+            _fail(f"this is a bug in mil-lower ({cause}). Please report it, with the traceback", as_json, BUG)
+        click.echo(text)
         sys.exit(result.status)
 
     return run
 
 
-def _fail(message: str, as_json: bool) -> NoReturn:
+def run_cli(group: click.Group) -> None:
+    """As `group()`, but a usage error respects `--json`, and an interruption is not exit status 1."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that temporary folders are removed.
+    for stream in (sys.stdout, sys.stderr):  # Names need not fit the terminal's encoding.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(group.main(prog_name="mil-lower", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        if "--json" in sys.argv[1:]:
+            click.echo(json.dumps({"error": error.format_message()}))
+        sys.exit(BAD_INPUT)
+    except click.Abort:
+        _fail("interrupted", "--json" in sys.argv[1:], INTERRUPTED)
+
+
+def _fail(message: str, as_json: bool, status: int = BAD_INPUT) -> NoReturn:
     click.echo(f"error: {message}", err=True)
     if as_json:
         click.echo(json.dumps({"error": message}))
-    sys.exit(2)
+    sys.exit(status)
 
 
 def _finite(item: Any) -> Any:

@@ -13,13 +13,18 @@ from mil_lower.cli.common import Result, binding_flags, command
 @command
 @click.argument("path", metavar="MODEL|PACKAGE")
 @binding_flags
-def inspect(path: str, **bindings: Any) -> Result:
+@click.option("--swift", is_flag=True, help="Print the Swift that calls PACKAGE.")
+def inspect(path: str, swift: bool, **bindings: Any) -> Result:
     """Say what MODEL needs in order to convert, or what may go wrong with PACKAGE on a device.
 
     Exit status 2 means that the model has an unsupported op, or that the package breaks a rule.
     """
     if Path(path).suffix.lower() == ".mlpackage" or (Path(path) / "Manifest.json").is_file():
-        return _inspect_package(Path(path))
+        if any(bindings.values()):
+            raise click.UsageError("--shape, --dim and --fix are for a model, and this is a package")
+        return _swift(Path(path)) if swift else _inspect_package(Path(path))
+    if swift:
+        raise click.UsageError("--swift needs an .mlpackage: convert the model first")
     return _inspect_model(path, bindings)
 
 
@@ -29,7 +34,8 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
     from mil_lower.conversion.options import Options
-    from mil_lower.conversion.sources import about, survey
+    from mil_lower.conversion.sources import survey
+    from mil_lower.graph.errors import about
     from mil_lower.graph.feeds import describe
 
     with about(model):
@@ -49,6 +55,14 @@ def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
     return Result(data, "\n".join(lines), 2 if source.unsupported else 0)
 
 
+def _swift(path: Path) -> Result:
+    from mil_lower.package.reading import read_package
+    from mil_lower.package.swift import swift_example
+
+    code = swift_example(path, read_package(path).spec)
+    return Result({"swift": code}, code)
+
+
 def _inspect_package(path: Path) -> Result:
     from dataclasses import asdict
 
@@ -57,6 +71,7 @@ def _inspect_package(path: Path) -> Result:
     from mil_lower.package.reading import read_package
 
     package = read_package(path)
+    package.check_weights()
     summary = summarize(path, package.spec)
     weights = sum(file.stat().st_size for file in package.weights_dir.glob("*"))
     broken, estimates = broken_rules(package.spec, weights), placement_estimates(package.spec, weights)

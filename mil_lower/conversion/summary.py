@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mil_lower.apple import MIL_pb2, ct
-from mil_lower.package.manifest import Manifest
+from mil_lower.apple import MIL_pb2
+from mil_lower.legalize.fp32_regions import Fp32Region
+from mil_lower.package.description import METADATA_FIELDS
+from mil_lower.package.manifest import Manifest, Signature
 from mil_lower.package.targets import oldest_systems
+
+if TYPE_CHECKING:
+    from mil_lower.verification.results import Verification
+
+_MOST_REGIONS = 8  # That are printed.
 
 
 @dataclass(frozen=True)
@@ -20,7 +27,7 @@ class Feature:
     name: str
     type: str  # In Swift.
     source: str | None  # Its name and type in the source model, where they differ.
-    function: str | None  # In a package with several functions.
+    function: str | None  # In a package with several functions, unless they share it.
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,10 @@ class Summary:
     precision: str  # "fp16", "fp32" or "mixed".
     target: str  # The oldest iOS that loads it.
     macos: str
+    metadata: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    fp32_regions: list[Fp32Region] = field(default_factory=list)
+    verification: Verification | None = None  # If `convert` was given inputs.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -51,9 +62,17 @@ class Summary:
         ]
         width = max((len(name) for _, name, _ in rows), default=0)
         facts = f"{self.ops:,} ops, {format_size(self.size)}, {self.precision}, {self.target} / {self.macos} or later"
-        return "\n".join(
-            [self.package, *(f"  {kind:<6}  {name:<{width}}  {t}" for kind, name, t in rows), f"  {facts}"]
-        )
+        hidden = len(self.fp32_regions) - _MOST_REGIONS
+        lines = [
+            *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
+            facts,
+            *(f"fp32    {region}" for region in self.fp32_regions[:_MOST_REGIONS]),
+            *[f"fp32    and {hidden} more"] * (hidden > 0),
+            *(f"{key}: {' '.join(text.split())}" for key, text in self.metadata.items()),
+            *self.notes,
+        ]
+        verdict = [] if self.verification is None else [str(self.verification)]
+        return "\n".join([self.package, *(f"  {line}" for line in lines), *verdict])
 
 
 def format_size(size: float) -> str:
@@ -76,7 +95,7 @@ def summarize(path: Path, spec: Any) -> Summary:
                 ):
                     source = f"{port.name}: {port.dtype}{_spelled(port.shape)}"
                 found.append(Feature(feature.name, swift, source, function))
-    blocks = [f.block_specializations[f.opset] for f in spec.mlProgram.functions.values()]
+    blocks = [f.block_specializations[f.opset] for _, f in sorted(spec.mlProgram.functions.items())]
     operations = [op for block in blocks for op in _operations(block) if not op.type.startswith("const")]
     op_types = Counter(op.type for op in operations)
     computed = {v.type.tensorType.dataType for op in operations if op.type != "cast" for v in op.outputs}
@@ -84,9 +103,33 @@ def summarize(path: Path, spec: Any) -> Summary:
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     inputs, outputs, states = features.values()
     systems = oldest_systems(spec.specificationVersion)
+    shared = Counter(replace(state, function=None) for state in states)
+    states = [state for state in states if shared[replace(state, function=None)] == 1]
+    states += [state for state, count in shared.items() if count > 1]
+    notes = [note for signature in manifest.functions.values() for note in _notes(signature)] if manifest else []
+    if states and manifest and manifest.options.get("precision") == "fp32":
+        notes.append("Core ML holds state only as fp16 (rule A10), so it is rounded between calls.")
     return Summary(
-        str(path), inputs, outputs, states, len(operations), dict(op_types.most_common()), size, precision, *systems
+        *(str(path), inputs, outputs, states, len(operations), dict(op_types.most_common()), size, precision, *systems),
+        metadata={key: text for key, name in METADATA_FIELDS.items() if (text := getattr(description.metadata, name))},
+        notes=notes,
+        fp32_regions=[
+            Fp32Region(tuple(region["nodes"]), tuple(region["reasons"]), region["macs"])
+            for region in (manifest.fp32_regions if manifest else [])
+        ],
     )
+
+
+def _notes(signature: Signature) -> Iterator[str]:
+    for port in signature.inputs:
+        if image := port.image:
+            mean, std = (_spelled(f"{number:g}" for number in numbers) for numbers in (image.mean, image.std))
+            scaled = "pixel" if image.scale == 1 else f"pixel / {1 / image.scale:g}"
+            shifted = f"({scaled} - {mean})" if any(image.mean) else scaled
+            yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
+    if classifier := signature.classifier:
+        how = "a softmax of" if classifier.softmax else "taken unchanged from"
+        yield f"The probabilities are {how} the output {classifier.scores}."
 
 
 def _operations(block: Any) -> Iterator[Any]:
@@ -100,11 +143,24 @@ def _spelled(shape: Any) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def _range(sizes: Any) -> str:
+    low, high = sizes.lowerBound, sizes.upperBound
+    return str(low) if low == high else f"{low}..{high if high >= 0 else ''}"
+
+
+def _enum_name(message: Any, name: str) -> str:
+    known = message.DESCRIPTOR.fields_by_name[name].enum_type.values_by_number.get(getattr(message, name))
+    return str(known.name) if known else "unknown"
+
+
 def _swift_type(type: Any, carried: list[int | str] | None) -> str:
     kind = type.WhichOneof("Type")
     if kind == "imageType":
-        colours = ct.proto.FeatureTypes_pb2.ImageFeatureType.ColorSpace.Name(type.imageType.colorSpace)
-        return f"CVPixelBuffer {colours} {type.imageType.width}x{type.imageType.height}"
+        image = type.imageType
+        sizes = " or ".join(dict.fromkeys(f"{s.width}x{s.height}" for s in image.enumeratedSizes.sizes or [image]))
+        if image.HasField("imageSizeRange"):
+            sizes = f"{_range(image.imageSizeRange.widthRange)} x {_range(image.imageSizeRange.heightRange)}"
+        return f"CVPixelBuffer {_enum_name(image, 'colorSpace')} {sizes}"
     if kind == "dictionaryType":
         return f"[{'Int64' if type.dictionaryType.HasField('int64KeyType') else 'String'}: Double]"
     if kind not in ("multiArrayType", "stateType"):
@@ -112,10 +168,8 @@ def _swift_type(type: Any, carried: list[int | str] | None) -> str:
     array = type.multiArrayType if kind == "multiArrayType" else type.stateType.arrayType
     shape = _spelled(array.shape or carried or "?")
     if ranges := array.shapeRange.sizeRanges:
-        shape = _spelled(
-            r.lowerBound if r.lowerBound == r.upperBound else f"{r.lowerBound}..{r.upperBound}" for r in ranges
-        )
+        shape = _spelled(map(_range, ranges))
     elif listed := array.enumeratedShapes.shapes:
         shape = " or ".join(dict.fromkeys(_spelled(entry.shape) for entry in listed))
-    element = ct.proto.FeatureTypes_pb2.ArrayFeatureType.ArrayDataType.Name(array.dataType).title()
+    element = _enum_name(array, "dataType").title()
     return f"{'MLMultiArray' if kind == 'multiArrayType' else 'MLState'} {element} {shape}"

@@ -10,18 +10,32 @@ from mil_lower.apple import Model_pb2, ct
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Symbol
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
-from mil_lower.package.manifest import Port, Signature
+from mil_lower.package.manifest import Classifier, Port, Signature
+from mil_lower.package.pixels import Pixels
 
 MOST_SHAPES = 128  # Rule A4.
 _ARRAY = ct.proto.FeatureTypes_pb2.ArrayFeatureType
 _DATA_TYPES = {"float16": _ARRAY.FLOAT16, "float32": _ARRAY.FLOAT32, "int32": _ARRAY.INT32}
+_IMAGE = ct.proto.FeatureTypes_pb2.ImageFeatureType
+_COLOUR_SPACES = {"RGB": _IMAGE.RGB, "BGR": _IMAGE.BGR, "GRAY": _IMAGE.GRAYSCALE}
+METADATA_FIELDS = {
+    "author": "author",
+    "license": "license",
+    "version": "versionString",
+    "description": "shortDescription",
+}
 
 
-def describe(graphs: Mapping[str, Graph], signatures: Mapping[str, Signature], program: Any) -> Any:
+def describe(
+    graphs: Mapping[str, Graph],
+    signatures: Mapping[str, Signature],
+    program: Any,
+    metadata: Mapping[str, str] | None = None,
+) -> Any:
     """The first function is the default one."""
-    description = Model_pb2.ModelDescription()
+    description = Model_pb2.ModelDescription(metadata=Model_pb2.Metadata(**metadata or {}))
     for name, graph in graphs.items():
         entry = description.functions.add(name=name) if len(graphs) > 1 else description
         signature = signatures[name]
@@ -32,10 +46,20 @@ def describe(graphs: Mapping[str, Graph], signatures: Mapping[str, Signature], p
             for axis, feature in port.counts.items()
         }
         cases = _enumerated_cases(graph)
+        images = {port.feature: port.image for port in signature.inputs if port.image}
         for feature, value in graph.inputs.items():
-            note = notes.get(feature, "Not used. Pass any value.")
-            _describe_input(entry.input.add(name=feature, shortDescription=note).type.multiArrayType, value, cases)
-        for (feature, value), var in zip(graph.outputs.items(), program.functions[name].outputs, strict=True):
+            type = entry.input.add(name=feature, shortDescription=notes.get(feature, "Not used. Pass any value.")).type
+            if feature in images:
+                _describe_image(type.imageType, images[feature], value, cases)
+            else:
+                _describe_input(type.multiArrayType, value, cases)
+        if signature.classifier:
+            _describe_classifier(entry, signature.classifier)
+        variables = {var.name: var for var in program.functions[name].outputs}
+        for feature, value in graph.outputs.items():
+            if feature == entry.predictedProbabilitiesName:
+                continue
+            var = variables[feature]
             array = entry.output.add(name=feature, shortDescription=notes[feature]).type.multiArrayType
             array.dataType = _DATA_TYPES[value.dtype.name]
             if not any(getattr(size, "free_symbols", None) for size in var.shape):
@@ -49,8 +73,30 @@ def describe(graphs: Mapping[str, Graph], signatures: Mapping[str, Signature], p
     return description
 
 
+def read_metadata(given: Mapping[str, str] | None) -> dict[str, str]:
+    """`convert`'s argument, as the fields of Core ML's metadata."""
+    if not isinstance(given := {} if given is None else given, Mapping) or not set(given) <= set(METADATA_FIELDS):
+        raise InvalidError(f"metadata is {given!r}: expected a mapping with any of {', '.join(METADATA_FIELDS)}")
+    return {METADATA_FIELDS[key]: require_text(text, f"the {key}") for key, text in given.items()}
+
+
+def require_text(text: Any, what: str) -> str:
+    if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
+        raise InvalidError(f"{what} must be Unicode text, not {text!r}")
+    return str(text)
+
+
+def _describe_classifier(entry: Any, classifier: Classifier) -> None:
+    entry.predictedFeatureName, entry.predictedProbabilitiesName = classifier.label, classifier.probabilities
+    entry.output.add(name=classifier.label, shortDescription="The likeliest class.").type.stringType.SetInParent()
+    feature = entry.output.add(name=classifier.probabilities, shortDescription="The probability of each class.")
+    feature.type.dictionaryType.stringKeyType.SetInParent()
+
+
 def _note(port: Port) -> str:
     """What someone who has only the package needs to know."""
+    if port.image:
+        return "Plain pixels. The model does any scaling itself."
     notes = {"complex64": "Complex, as re, im, re, im, ... along the last axis.", "bool": "0 for false, 1 for true."}
     shape = f"Holds a tensor of shape {dims.show(tuple(port.shape))}." if len(port.shape) != len(port.carried) else ""
     return f"{notes.get(port.dtype, '')} {shape}".strip()
@@ -69,6 +115,20 @@ def _enumerated_cases(graph: Graph) -> list[dict[Symbol, int]]:
         raise UnsupportedError(f"the dims make {count} shapes, over Core ML's limit of {MOST_SHAPES} (rule A4)")
     cases = itertools.product(*(symbol.choices for symbol in listed))
     return [dict(zip(listed, sizes, strict=True)) for sizes in cases] if listed else []
+
+
+def _describe_image(image: Any, pixels: Pixels, value: Value, cases: list[dict[Symbol, int]]) -> None:
+    image.colorSpace, size = _COLOUR_SPACES[pixels.order], value.shape[2:]
+    if dims.is_static(*size):
+        image.height, image.width = size
+    elif cases:
+        image.height, image.width = dims.substitute(size, cases[0])
+        for height, width in (dims.substitute(size, case) for case in cases):
+            image.enumeratedSizes.sizes.add(height=height, width=width)
+    else:
+        heights, widths = image.imageSizeRange.heightRange, image.imageSizeRange.widthRange
+        (heights.lowerBound, heights.upperBound), (widths.lowerBound, widths.upperBound) = map(dims.bounds, size)
+        image.height, image.width = heights.lowerBound, widths.lowerBound
 
 
 def _describe_input(array: Any, value: Value, cases: list[dict[Symbol, int]]) -> None:

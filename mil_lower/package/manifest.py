@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.types import DTYPES
 from mil_lower.package.pixels import Pixels
 
 KEY = "mil_lower"
@@ -51,6 +52,7 @@ class Manifest:
     functions: dict[str, Signature]
     options: dict[str, Any] = field(default_factory=dict)  # The arguments of `convert`.
     source: dict[str, Any] = field(default_factory=dict)  # What the converter knows of the model.
+    fp32_regions: list[dict[str, Any]] = field(default_factory=list)  # What stays in fp32, and why.
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
@@ -66,16 +68,44 @@ class Manifest:
             if fields["format"] > FORMAT:
                 raise UnsupportedError(f"the package has format {fields['format']}: upgrade mil-lower to open it")
             functions = {name: _signature(**signature) for name, signature in fields["functions"].items()}
-            return cls(functions, dict(fields["options"]), dict(fields["source"]))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            for entry in spec.description.functions or [spec.description]:
+                if (name := getattr(entry, "name", "main")) in functions:
+                    _check_features(functions[name], entry)
+            for region in fields.get("fp32_regions", []):
+                _require(all(isinstance(text, str) for text in (*region["nodes"], *region["reasons"])), region["macs"])
+            return cls(functions, dict(fields["options"]), dict(fields["source"]), list(fields.get("fp32_regions", [])))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InvalidError(f"the package's '{KEY}' metadata is damaged: {error!r}") from None
 
 
 def _signature(inputs: list[Any], outputs: list[Any], states: list[Any], **rest: Any) -> Signature:
     first, second, third = ([_port(**port) for port in ports] for ports in (inputs, outputs, states))
     classifier = rest.pop("classifier", None)
-    return Signature(first, second, third, classifier=classifier and Classifier(**classifier), **rest)
+    return Signature(first, second, third, classifier=Classifier(**classifier) if classifier else None, **rest)
 
 
 def _port(image: Any = None, **rest: Any) -> Port:
-    return Port(image=image and Pixels(**image), **rest)
+    port = Port(image=Pixels(**image) if image else None, **rest)
+    _require(isinstance(port.name, str) and port.dtype in {dtype.name for dtype in DTYPES}, port)
+    _require(isinstance(port.shape, list) and isinstance(port.carried, list), port)
+    _require(
+        all(isinstance(size, str) or (type(size) is int and size >= 0) for size in port.shape + port.carried), port
+    )
+    _require(all(int(axis) in range(len(port.shape)) for axis in port.counts), port)
+    _require(not port.image or len(port.image.layout) == len(port.shape), port)
+    return port
+
+
+def _check_features(signature: Signature, description: Any) -> None:
+    """A tool that renames a package's features leaves the metadata behind."""
+    inputs = {port.feature for port in signature.inputs} | ({signature.filler} if signature.filler else set())
+    outputs = {feature for port in signature.outputs for feature in (port.feature, *port.counts.values())}
+    outputs |= {signature.classifier.label, signature.classifier.probabilities} if signature.classifier else set()
+    missing = (inputs - {f.name for f in description.input}) | (outputs - {f.name for f in description.output})
+    _require(not missing, f"the package has no feature {', '.join(sorted(map(repr, missing)))}")
+    _require(all(isinstance(sizes, str) for sizes in signature.dims.values()), signature.dims)
+
+
+def _require(holds: bool, fault: object) -> None:
+    if not holds:
+        raise ValueError(fault)

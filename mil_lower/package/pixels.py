@@ -31,6 +31,8 @@ class Pixels:
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS or not len(self.mean) == len(self.std) == CHANNELS[self.order]:
             raise ValueError("the layout or the number of channels is wrong")
+        if not all(number > 0 for number in (self.scale, *self.std)) or not np.isfinite(self.gain_and_bias).all():
+            raise ValueError("the scale, mean or std is wrong")
 
     @property
     def gain_and_bias(self) -> tuple[Array, Array]:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import json
 import os
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from mil_lower.apple import Model_pb2
-from mil_lower.graph.errors import InvalidError
+from mil_lower.apple import MIL_pb2, Model_pb2
+from mil_lower.graph.errors import InvalidError, about
+from mil_lower.package.manifest import Manifest
+
+_BLOB_HEADER = struct.Struct("<IIQQ")  # A sentinel, the data type, the size in bytes and the offset of the data.
+_SENTINEL = 0xDEADBEEF
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +31,33 @@ class SavedPackage:
         """The file that the program calls `name`, such as "@model_path/weights/weight.bin"."""
         return _inside(self.path, self.weights_dir.parent / name.removeprefix("@model_path/"))
 
+    def check_weights(self) -> None:
+        """Raises unless the weight files hold every blob that the program refers to."""
+        offsets: dict[str, set[int]] = {}
+        for function in self.spec.mlProgram.functions.values():
+            for value in (value for block in function.block_specializations.values() for value in _literals(block)):
+                if value.HasField("blobFileValue"):
+                    offsets.setdefault(value.blobFileValue.fileName, set()).add(value.blobFileValue.offset)
+        for name, places in offsets.items():
+            if not (path := self.weight_file(name)).is_file():
+                raise damaged(self.path, f"its weight file {path.name} is missing")
+            length = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in sorted(places):
+                    header = os.pread(file.fileno(), _BLOB_HEADER.size, min(offset, length))
+                    sentinel, _, size, start = _BLOB_HEADER.unpack(header.ljust(_BLOB_HEADER.size, b"\xff"))
+                    if sentinel != _SENTINEL or start + size > length:
+                        raise damaged(self.path, f"{path.name} is cut short, or lacks the weight at byte {offset}")
+
+
+def _literals(block: MIL_pb2.Block) -> Iterator[MIL_pb2.Value]:
+    for op in block.operations:
+        yield from op.attributes.values()
+        if op.type.startswith("constexpr_"):
+            yield from (bound.value for argument in op.inputs.values() for bound in argument.arguments)
+        for inner in op.blocks:
+            yield from _literals(inner)
+
 
 def read_package(path: str | os.PathLike[str]) -> SavedPackage:
     """Reads the program of the package at `path`. Weights stay on disk."""
@@ -36,6 +69,8 @@ def read_package(path: str | os.PathLike[str]) -> SavedPackage:
 
     model_file = _model_file(package)
     try:
+        if model_file.exists() and not model_file.is_file():
+            raise damaged(package, f"{model_file.name} is not a file")
         spec = Model_pb2.Model.FromString(model_file.read_bytes())
     except OSError as error:
         raise damaged(package, f"{model_file.name} cannot be read ({error.strerror})") from error
@@ -47,6 +82,8 @@ def read_package(path: str | os.PathLike[str]) -> SavedPackage:
         raise damaged(package, f"{model_file.name} holds no model")
     if kind != "mlProgram":
         raise InvalidError(f'{package} holds a {kind}, not an ML program. Convert it with convert_to="mlprogram".')
+    with about(package):
+        Manifest.of(spec)
     return SavedPackage(package, spec, model_file.parent / "weights")
 
 
@@ -59,7 +96,7 @@ def _model_file(package: Path) -> Path:
     try:
         manifest = json.loads(manifest_file.read_bytes())
         model_file: Path = package / "Data" / manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise damaged(package, f"Manifest.json cannot be read ({error})") from error
     except (KeyError, TypeError) as error:
         raise damaged(package, "Manifest.json names no root model") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import uuid
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 from mil_lower.apple import Model_pb2
 from mil_lower.checks import broken_rules
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.lowering.driver import Lowered
 from mil_lower.package.exporter import WEIGHTS_FILE, export_program
+from mil_lower.package.reading import SavedPackage
 from mil_lower.package.targets import SPECIFICATION_VERSIONS
 
 _AUTHOR = "com.apple.CoreML"
@@ -24,7 +26,16 @@ def write_package(folder: Path, lowered: Lowered, description: Any, target: int)
     (data / "weights").mkdir(parents=True)
     version = SPECIFICATION_VERSIONS[target]
     spec = Model_pb2.Model(specificationVersion=version, description=description)
-    spec.mlProgram.CopyFrom(export_program(lowered.program, lowered.weights, data / "weights", version))
+    try:
+        spec.mlProgram.CopyFrom(export_program(lowered.program, lowered.weights, data / "weights", version))
+    except (RuntimeError, ValueError):
+        _require_room(data / "weights" / WEIGHTS_FILE)
+        raise
+    try:
+        SavedPackage(folder, spec, data / "weights").check_weights()
+    except InvalidError:
+        _require_room(data / "weights" / WEIGHTS_FILE)
+        raise OSError(errno.ENOSPC, "the weights were cut short") from None
     if findings := broken_rules(spec, (data / "weights" / WEIGHTS_FILE).stat().st_size):
         listed = "".join(f"\n  {f.source}: {f.message} (rule {f.rule})" for f in findings[:10])
         raise UnsupportedError(f"Core ML would not load the result:{listed}")
@@ -39,3 +50,9 @@ def write_package(folder: Path, lowered: Lowered, description: Any, target: int)
     index = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": keys["model.mlmodel"]}
     (folder / "Manifest.json").write_text(json.dumps(index, indent=4) + "\n", encoding="utf-8")
     return spec
+
+
+def _require_room(path: Path) -> None:
+    """coremltools' blob writer hides why a write failed, or that it did. One more write brings out the OSError."""
+    with path.open("ab") as file:
+        file.write(bytes(2**16))

@@ -1,0 +1,66 @@
+"""The flags of `convert` for images, classifiers and metadata."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+
+from mil_lower.cli.common import pairs
+
+R = TypeVar("R")
+_METADATA = ("author", "license", "version", "description")
+
+
+def app_flags(function: Callable[..., R]) -> Callable[..., R]:
+    """Adds the flags. The command gets them as `images`, `labels`, `classifier` and `metadata`."""
+
+    @click.option(
+        "--image",
+        multiple=True,
+        metavar="INPUT[=ORDER]",
+        help="Take an input as an RGB, BGR or GRAY image. The model gets (pixel * scale - mean) / std.",
+    )
+    @click.option("--mean", multiple=True, metavar="[INPUT=]A,B,C", help="For each channel of an image. By default 0.")
+    @click.option("--std", multiple=True, metavar="[INPUT=]A,B,C", help="For each channel of an image. By default 1.")
+    @click.option("--scale", multiple=True, metavar="[INPUT=]S", help="For an image's pixels. By default 1/255.")
+    @click.option("--labels", metavar="FILE", help="Make a classifier, with one class name on each line of FILE.")
+    @click.option("--classifier", metavar="OUTPUT", help="The output with the scores, if the labels fit several.")
+    @click.option("--author", metavar="TEXT", help="For the package's metadata, as are the next three.")
+    @click.option("--license", "--licence", "license", metavar="TEXT")
+    @click.option("--model-version", "version", metavar="TEXT")
+    @click.option("--description", metavar="TEXT")
+    @functools.wraps(function)
+    def gathered(image: Sequence[str], **arguments: Any) -> R:
+        images = _images(image, {key: arguments.pop(key) for key in ("mean", "std", "scale")})
+        metadata = {key: text for key in _METADATA if (text := arguments.pop(key)) is not None}
+        return function(images=images, metadata=metadata, **arguments)
+
+    return gathered
+
+
+def _images(given: Sequence[str], settings: dict[str, Sequence[str]]) -> dict[str, dict[str, Any]]:
+    context = click.get_current_context()
+    flags = {parameter.name: parameter for parameter in context.command.params}
+    orders = pairs(context, flags["image"], [text if "=" in text else f"{text}=" for text in given])
+    images: dict[str, dict[str, Any]] = {name: {"order": order} if order else {} for name, order in orders.items()}
+    for key, texts in settings.items():
+        if texts and not images:
+            raise click.UsageError(f"--{key} is for an image input: pass --image INPUT too")
+        shared = [f"{name}={text}" for text in texts if "=" not in text for name in images]
+        named = [text for text in texts if "=" in text]
+        for name, text in (pairs(context, flags[key], shared) | pairs(context, flags[key], named)).items():
+            if name not in images:
+                raise click.UsageError(f"--{key} names '{name}', but the images are {', '.join(map(repr, images))}")
+            images[name][key] = _numbers(text, flags[key])
+    return images
+
+
+def _numbers(text: str, flag: click.Parameter) -> list[float]:
+    try:
+        parts = [part.partition("/") for part in text.strip("[]() ").replace(",", " ").split()]
+        return [float(top) / float(bottom if slash else 1) for top, slash, bottom in parts]
+    except (ValueError, ZeroDivisionError):
+        raise click.BadParameter(f"'{text}' is not numbers such as 0.485,0.456,0.406 or 1/255", param=flag) from None

@@ -1,0 +1,136 @@
+"""Classifier outputs: the likeliest label, and a dictionary with the probability of each."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mil_lower.apple import ct, mb
+from mil_lower.graph import dims, ops
+from mil_lower.graph.core import Origin, Value, located
+from mil_lower.graph.errors import InvalidError, UnsupportedError, about
+from mil_lower.graph.feeds import describe
+from mil_lower.graph.function import Graph
+from mil_lower.graph.types import FLOAT32
+from mil_lower.package.description import require_text
+from mil_lower.package.manifest import Classifier, Signature
+from mil_lower.package.names import Namer
+
+_log = logging.getLogger("mil_lower")
+
+
+def read_labels(given: Iterable[str] | str | os.PathLike[str] | None) -> list[str] | None:
+    """Distinct labels, from a list, a text file with one on each line, or a JSON file."""
+    if given is None:
+        return None
+    with about(given):
+        labels = _read_file(Path(given)) if isinstance(given, str | os.PathLike) else given
+        if isinstance(labels, Mapping):
+            table = labels["id2label"] if isinstance(labels.get("id2label"), Mapping) else labels
+            numbered = {str(key): label for key, label in table.items()}
+            labels = [numbered.get(str(index)) for index in range(len(numbered))]
+        found = list(labels) if isinstance(labels, Iterable) and not isinstance(labels, str) else []
+        if not found or not all(isinstance(label, str) and label and "\0" not in label for label in found):
+            raise InvalidError("the labels must be a name for each class: one a line, a list, or a map from 0, 1, ...")
+    return _distinct([require_text(label, "a label") for label in found])
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InvalidError(f"the labels cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidError("it is not UTF-8 text: save it as UTF-8") from None
+    if path.suffix.lower() != ".json":
+        return [line.strip() for line in text.split("\n") if line.strip()]
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidError(f"it is not valid JSON: {error}") from None
+
+
+def _distinct(labels: list[str]) -> list[str]:
+    """The labels are a dictionary's keys, so a repeated one (ImageNet has two cranes) would hide a class."""
+    listed, found = set(labels), dict[str, None]()
+    for label in labels:
+        if label in found:
+            numbered = (f"{label} ({count})" for count in itertools.count(2))
+            repeated, label = label, next(name for name in numbered if name not in found and name not in listed)
+            _log.warning("the label %r is repeated, so class %d is called %r", repeated, len(found), label)
+        found[label] = None
+    return list(found)
+
+
+def add_probabilities(graph: Graph, count: int, output: str | None) -> tuple[Graph, Classifier]:
+    """The graph with one more output, [1, count] probabilities, named as the dictionary that will be made of it."""
+    output = _scores_output(graph, count, output)
+    scores = graph.outputs[output]
+    namer = Namer()
+    for name in (*graph.states, *graph.inputs, *graph.outputs):
+        namer.claim(name)
+    label = namer.claim("classLabel")
+    classifier = Classifier(label, namer.claim(f"{label}_probs"), output, not _is_probability(scores))
+    copy = Graph(graph.name)
+    copy.inputs, copy.outputs, copy.states, copy.updates = (
+        graph.inputs,
+        dict(graph.outputs),
+        graph.states,
+        graph.updates,
+    )
+    with located(Origin("output", output)):
+        row = ops.reshape(scores, (1, count))
+        copy.output(classifier.probabilities, ops.cast(ops.softmax(row) if classifier.softmax else row, FLOAT32))
+    return copy, classifier
+
+
+def _scores_output(graph: Graph, count: int, asked: str | None) -> str:
+    if asked is not None and asked not in graph.outputs:
+        raise InvalidError(f"the model has no output '{asked}': its outputs are {', '.join(map(repr, graph.outputs))}")
+    outputs = {name: value for name, value in graph.outputs.items() if asked in (None, name)}
+    floats = {name: value for name, value in outputs.items() if value.dtype.kind == "f"}
+    fitting = [name for name, value in floats.items() if value.size == count and count in (*value.shape, 1)]
+    if len(fitting) > 1:
+        raise InvalidError(f"the labels fit the outputs {', '.join(map(repr, fitting))}: choose one with --classifier")
+    if fitting:
+        if count == 1 and not _is_probability(floats[fitting[0]]):
+            raise InvalidError("a softmax over one score is always 1: a classifier needs two classes or more")
+        return fitting[0]
+    for name, value in floats.items():
+        if count in value.shape and dims.may_equal(value.size, count) and (free := dims.symbols(value.shape)):
+            raise UnsupportedError(
+                f"a classifier gives one row of scores, but '{name}' is {value.type}: pin '{free[0]}'"
+            )
+    types = ", ".join(f"'{name}' is {describe(value.type)}" for name, value in outputs.items())
+    raise InvalidError(f"there are {count:,} labels, but no output is one row of as many float scores: {types}")
+
+
+def _is_probability(value: Value) -> bool:
+    """Whether it is a softmax or a sigmoid, perhaps moved about or averaged."""
+    while node := value.node:
+        if node.op in (ops.softmax, ops.sigmoid):
+            return True
+        if node.op is ops.exp:
+            return node.operands[0].made_by(ops.log_softmax) is not None
+        if not (node.op.moves or node.op in (ops.cast, ops.mean)) or not node.operands:
+            break
+        value = node.operands[0]
+    return False
+
+
+def add_classify(program: Any, signatures: Mapping[str, Signature], labels: Sequence[str]) -> None:
+    """End a lowered program in MIL's `classify`, which takes the place of the output that `add_probabilities` made."""
+    for name, function in program.functions.items():
+        if classifier := signatures[name].classifier:
+            (row,) = [var for var in function.outputs if var.name == classifier.probabilities]
+            row.name = row.op.name
+            with function:
+                classes = mb.const(val=ct.converters.mil.mil.mil_list(list(labels)), name="classes__0")
+                label, probabilities = mb.classify(probabilities=row, classes=classes, name="classify__0")
+            label.name, probabilities.name = classifier.label, classifier.probabilities
+            function.set_outputs([label, probabilities, *(var for var in function.outputs if var is not row)])

@@ -1,0 +1,109 @@
+"""Inputs that the package takes as images. The program does the normalising, so that an app passes plain pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph import dims, ops
+from mil_lower.graph.core import Origin, Value, located
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.feeds import describe
+from mil_lower.graph.function import Graph
+from mil_lower.graph.rewrite import Rewriter, copy_results
+from mil_lower.graph.types import FLOAT32, Type
+from mil_lower.package.pixels import CHANNELS, LAYOUTS, Pixels
+
+_SETTINGS = ("order", "mean", "std", "scale")
+
+
+def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
+    """From `convert`'s argument: for each input, a colour order or a mapping with any of `_SETTINGS`."""
+    if not isinstance(images, Mapping):
+        raise InvalidError("images must map the names of inputs to their settings, as in {'x': {'order': 'RGB'}}")
+    found = {}
+    for name, settings in images.items():
+        if name not in graph.inputs:
+            raise InvalidError(f"the model has no input '{name}': its inputs are {', '.join(map(repr, graph.inputs))}")
+        with located(Origin("input", name)):
+            settings = settings if isinstance(settings, Mapping) else {"order": settings}
+            if unknown := [key for key in settings if key not in _SETTINGS]:
+                raise InvalidError(f"an image has no setting '{unknown[0]}': there are {', '.join(_SETTINGS)}")
+            found[name] = _pixels(graph.inputs[name].type, **settings)
+    return found
+
+
+def take_planes(graph: Graph, images: Mapping[str, Pixels]) -> Graph:
+    """The graph with each image input as float32 [1, channels, height, width] in 0..255, which Core ML supplies."""
+    copy, given = Graph(graph.name), {}
+    copy.states = dict(graph.states)
+    for name, value in graph.inputs.items():
+        if name in images:
+            sizes = dict(zip(images[name].layout, value.shape, strict=True))
+            planes = copy.input(name, FLOAT32, [sizes.get(axis, 1) for axis in "NCHW"])
+            with located(Origin("input", name)):
+                given[value] = _tensor(planes, images[name], value.type)
+        else:
+            copy.inputs[name] = value
+    return copy_results(graph, copy, Rewriter(given=given))
+
+
+def _tensor(planes: Value, pixels: Pixels, type: Type) -> Value:
+    gain, bias = (part.astype(FLOAT32) for part in pixels.gain_and_bias)
+    planes = planes * gain if (gain != 1).any() else planes
+    planes = planes + bias if bias.any() else planes
+    return ops.cast(ops.reshape(ops.transpose(planes, pixels.permutation), type.shape), type.dtype)
+
+
+def _pixels(type: Type, order: Any = None, mean: Any = None, std: Any = None, scale: Any = None) -> Pixels:
+    orders = ["RGB", "GRAY"] if order is None else [str(order).upper().replace("GREY", "GRAY")]
+    if orders[0] not in CHANNELS:
+        raise InvalidError(f"the colour order '{order}' is not one of {', '.join(CHANNELS)}")
+    order, layout = _layout(type, orders)
+    if type.dtype.kind != "f":
+        if type.dtype.kind not in "iu" or np.iinfo(type.dtype).max < 255:
+            raise InvalidError(f"it is {type.dtype}, which cannot hold pixels")
+        if any(setting is not None for setting in (mean, std, scale)):
+            raise InvalidError(f"it is {type.dtype}, so it takes the pixels as they are: leave out mean, std and scale")
+        scale = 1
+    count = CHANNELS[order]
+    means, stds = (
+        _numbers("mean", 0 if mean is None else mean, count),
+        _numbers("std", 1 if std is None else std, count),
+    )
+    (factor,) = _numbers("scale", 1 / 255 if scale is None else scale, 1)
+    if min(*stds, factor) <= 0:
+        raise InvalidError("std and scale must be above 0")
+    if scale is None and max(*means, *stds) > 2:
+        raise InvalidError(
+            "its mean or std seems to be for pixels in 0..255, but pixels are scaled to 0..1 first: "
+            "pass --scale 1 if so, and --scale 1/255 if not"
+        )
+    return Pixels(order, layout, factor, means, stds)
+
+
+def _layout(type: Type, orders: list[str]) -> tuple[str, str]:
+    """Channels first, unless only channels last fits."""
+    for order in orders:
+        for layout in (layout for layout in LAYOUTS if len(layout) == len(type.shape)):
+            sizes = dict(zip(layout, type.shape, strict=True))
+            if sizes.get("C", 1) == CHANNELS[order] and dims.may_equal(batch := sizes.get("N", 1), 1):
+                if batch != 1:
+                    raise UnsupportedError(f"Core ML takes one image at a time: pass --dim {batch}=1")
+                return order, layout
+    channels = " or ".join(str(CHANNELS[order]) for order in orders)
+    raise InvalidError(
+        f"it is {describe(type)}, but an image is [1, C, height, width] or [1, height, width, C], with C = {channels}"
+    )
+
+
+def _numbers(what: str, given: Any, count: int) -> list[float]:
+    try:
+        values = np.broadcast_to(np.asarray(given, float).ravel(), count)
+    except (TypeError, ValueError):
+        values = np.array(np.nan)
+    if not np.isfinite(values).all():
+        raise InvalidError(f"{what} is {given!r}: expected one number{f' or {count}' * (count > 1)}")
+    return [float(value) for value in values]
