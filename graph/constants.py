@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import sympy
 
-from mil_lower.graph import dims
+from mil_lower.graph import dims, limits
 from mil_lower.graph.core import Value, nested, walk
 from mil_lower.graph.dims import UNBOUNDED, Dim, Symbol
 from mil_lower.graph.errors import InvalidError
@@ -35,6 +35,8 @@ def constant(data: Any, dtype: Any = None) -> Value:
     """A value that holds a copy of `data`. Unless `dtype` says otherwise, 64-bit floats become 32-bit."""
     if isinstance(data, Weight):
         return Value(Type(as_dtype(data.dtype), data.shape), data=data if data.size > SMALL else data.load())
+    if isinstance(data, np.ndarray):
+        limits.check_tensor(data.shape)
     if dtype is None:
         data = np.asarray(data)
         dtype = {"float64": FLOAT32, "complex128": COMPLEX64}.get(data.dtype.name, data.dtype)
@@ -85,7 +87,10 @@ def is_known(value: Value) -> bool:
 
 def known(value: Value) -> Array | None:
     """The numbers of a value that follows from constants alone, however large. Otherwise None."""
-    return Evaluator({}).run([value])[0] if is_known(value) else None
+    if not is_known(value):
+        return None
+    limits.check_computable(nested(walk([value])))
+    return Evaluator({}).run([value])[0]
 
 
 def scalar(value: Value) -> Any:

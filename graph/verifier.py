@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mil_lower.graph import dims
+from mil_lower.graph import dims, limits
 from mil_lower.graph.core import Node, Value, located
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
@@ -14,6 +14,7 @@ def verify(graph: Graph) -> None:
     """Every value is in scope where it is read, every dim has a source, and every type follows from its rule."""
     if not graph.outputs:
         raise InvalidError(f"graph '{graph.name}' has no outputs: name one with .output(name, value)")
+    limits.check_structure(top := graph.nodes)
     sizes = {line[0] for value in graph.inputs.values() for line in map(dims.affine, value.shape) if line}
 
     def check_dims(symbols: Sequence[dims.Symbol]) -> None:
@@ -37,4 +38,4 @@ def verify(graph: Graph) -> None:
         check_scope(results, scope)
 
     check_dims(dims.symbols(tuple(value.shape for value in graph.inputs.values())))
-    check(graph.nodes, graph.results, {*graph.inputs.values(), *graph.states.values()})
+    check(top, graph.results, {*graph.inputs.values(), *graph.states.values()})

@@ -13,7 +13,7 @@ from mil_lower.conversion.classifier import add_classify
 from mil_lower.conversion.interface import wrap_interface
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.sources import Source
-from mil_lower.graph import dims
+from mil_lower.graph import dims, limits
 from mil_lower.graph.core import Node, nested
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.function import Graph
@@ -72,6 +72,8 @@ def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> 
     )
     with _targeting(prepared.target):
         graphs = {name: run_passes(graph, AFTER_PRECISION) for name, graph in graphs.items()}
+        for graph in graphs.values():
+            limits.check_tensors(nested(graph.nodes), [*graph.inputs.values(), *graph.states.values()])
         lowered = lower(graphs)
     add_classify(lowered.program, manifest.functions, options.labels)
     description = describe(graphs, manifest.functions, lowered.program, options.metadata)
