@@ -29,9 +29,8 @@ def standard_body(
     if schema.function_opset_versions:
         data = schema.get_function_with_opset_version(version)
     elif all(value is None or isinstance(value, Value) for value in inputs):
-        call = onnx.helper.make_node(
-            node.op_type, *([v.name or "" if v else "" for v in values] for values in (node.inputs, node.outputs))
-        )
+        reads, writes = ([v.name or "" if v else "" for v in values] for values in (node.inputs, node.outputs))
+        call = onnx.helper.make_node(node.op_type, reads, writes)
         for name, attr in attrs.items():
             call.attribute.append(ir.serde.serialize_attribute(attr))
             call.attribute[-1].name = name

@@ -8,18 +8,21 @@ from mil_lower.graph.dims import Shape
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.feeds import describe_range
 from mil_lower.graph.function import Graph
+from mil_lower.graph.op import sizes
 from mil_lower.graph.rewrite import Rewriter, copy_results
-from mil_lower.graph.types import BOOL, COMPLEX64, FLOAT16, Type
+from mil_lower.graph.types import BOOL, COMPLEX64, FLOAT16, INT32, Type
+from mil_lower.legalize.dim_ranges import require_workable_ranges
+from mil_lower.legalize.empty import filled, filled_shape, may_be_empty
 from mil_lower.legalize.narrowing import narrowed, relabel
+from mil_lower.legalize.rank import MAX_RANK
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.package.names import Namer
 from mil_lower.package.packing import carried_dtype
 
-MAX_RANK = 5
-
 
 def wrap_boundary(graph: Graph) -> tuple[Graph, Signature]:
     """The graph under the package's names and types, and the mapping back to the source's."""
+    require_workable_ranges(graph)
     outer, namer = Graph(graph.name), Namer()
     symbols = dims.symbols(tuple(value.shape for value in graph.inputs.values()))
     signature = Signature(dims={symbol.name: describe_range(symbol) for symbol in symbols})
@@ -46,6 +49,10 @@ def wrap_boundary(graph: Graph) -> tuple[Graph, Signature]:
         with located(Origin("output", name)):
             port = _port(name, namer.claim(name), value.type)
             outer.output(port.feature, _pack(value))
+            for axis, size in enumerate(value.shape):
+                if dims.depends_on_data(size) and may_be_empty((size,)):
+                    port.counts[str(axis)] = namer.claim(f"{name}_count")
+                    outer.output(port.counts[str(axis)], sizes([size], INT32))
             signature.outputs.append(port)
     for port in signature.states:
         if port.name in inner.updates:
@@ -56,15 +63,11 @@ def wrap_boundary(graph: Graph) -> tuple[Graph, Signature]:
 
 def _port(name: str, feature: str, type: Type) -> Port:
     def spelled(shape: Shape) -> list[int | str]:
-        return [size if isinstance(size, int) else "?" if _depends_on_data(size) else str(size) for size in shape]
+        return [size if isinstance(size, int) else "?" if dims.depends_on_data(size) else str(size) for size in shape]
 
     if 0 in type.shape:
         raise UnsupportedError(f"it is {type}, and Core ML cannot carry an empty tensor (rule A6)")
     return Port(name, feature, type.dtype.name, spelled(type.shape), spelled(_carried_shape(type)))
-
-
-def _depends_on_data(size: dims.Dim) -> bool:
-    return any(symbol.source is not None for symbol in dims.symbols(size))
 
 
 def _carried_shape(type: Type) -> Shape:
@@ -88,9 +91,11 @@ def _unpack(carried: Value, type: Type) -> Value:
 
 
 def _pack(value: Value) -> Value:
-    shape = _carried_shape(value.type)
+    """A length that turns out to be 0 is padded to 1."""
+    shape = _carried_shape(Type(value.dtype, filled_shape(value.shape)))
     if value.dtype == COMPLEX64:
-        value = ops.view_as_real(ops.with_rank(value, max(value.ndim, 1)))
+        pairs = ops.view_as_real(ops.with_rank(value, max(value.ndim, 1)))
+        value = ops.reshape(pairs, (*value.shape, 2)) if may_be_empty(value.shape) else pairs
     elif value.is_constant and value.dtype != BOOL:
         value = narrowed(value)
-    return ops.reshape(ops.cast(value, carried_dtype(value.dtype)), shape)
+    return ops.reshape(filled(ops.cast(value, carried_dtype(value.dtype))), shape)
