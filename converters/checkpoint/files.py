@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from mil_lower.graph.errors import InvalidError
 
 CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
@@ -46,8 +48,9 @@ class Files:
         return cls(path if path.is_dir() else path.parent)
 
     def fetch(self, names: list[str]) -> None:
+        """With the tokenizer, so that `generate` needs no network."""
         if self.hub_id:
-            download(self.hub_id, self.folder.name, names)
+            download(self.hub_id, self.folder.name, [*names, TOKENIZER])
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if not (self.folder / name).is_file():
@@ -71,12 +74,24 @@ class Files:
         return {"path": str("~" / folder.relative_to(home) if folder.is_relative_to(home) else folder)}
 
 
+class _LateBar(tqdm):  # type: ignore[misc]
+    """Shows only on a terminal, and only once a download has taken a while."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)  # Older versions of huggingface_hub pass their own class's argument.
+        super().__init__(*arguments, **options | {"delay": 1, "leave": False, "disable": None})
+
+
 def download(hub_id: str, revision: str | None, names: list[str]) -> Path:
     """The cache folder that holds those of the named files that the repository has."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names))
+        if revision:  # A commit never changes, so what the cache holds of it is enough.
+            cached = [try_to_load_from_cache(hub_id, name, revision=revision) for name in names]
+            if all(isinstance(path, str) for path in cached):
+                return Path(str(cached[0])).parent
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=names, tqdm_class=_LateBar))
     except Exception as error:  # Its HTTP client's errors share no base, and the client changes between versions.
         reason = " ".join(str(error).split())
         raise InvalidError(

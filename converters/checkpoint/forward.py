@@ -15,13 +15,14 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ALIGNMENT = 32  # Of a state's last dim (rule C8).
 
 
-def needs_range(node: Node) -> bool:
-    """Whether a node of the forward pass may need more than fp16: all but those that read a weight matrix.
+def needs_range(node: Node) -> str | None:
+    """Why a node of the forward pass needs more than fp16, as all do but those that read a weight matrix.
 
     The residual stream and the gated product have outliers beyond 65504, and attention scores in the thousands
     would be rounded by whole units.
     """
-    return node.origin is None or node.origin.op_type not in ("Linear", "Embedding")
+    reads_matrix = node.origin is not None and node.origin.op_type in ("Linear", "Embedding")
+    return None if reads_matrix else "a language model's activations can leave fp16's range"
 
 
 class ForwardPass:

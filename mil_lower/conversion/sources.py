@@ -13,7 +13,7 @@ from mil_lower.conversion.recurrence import keep_as_state
 from mil_lower.converters.checkpoint.files import is_checkpoint
 from mil_lower.graph.binding import bind, open_dims
 from mil_lower.graph.core import Node, Origin, nested
-from mil_lower.graph.errors import InvalidError, UnsupportedError, about  # noqa: F401
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.verifier import verify
 
@@ -23,7 +23,7 @@ class Source:
     functions: dict[str, Graph]  # The first is the default. A single one is called "main".
     facts: dict[str, Any] = field(default_factory=dict)  # JSON data for the package's metadata.
     unsupported: list[str] = field(default_factory=list)
-    keep_fp32: Callable[[Node], bool] = lambda node: False  # Nodes that precision "auto" leaves in fp32, unasked.
+    keep_fp32: Callable[[Node], str | None] = lambda node: None  # Why precision "auto" leaves a node in fp32.
 
     @property
     def open_dims(self) -> list[str]:

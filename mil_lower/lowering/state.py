@@ -36,9 +36,14 @@ class StateWriter:
                 self.context.vars[value] = self._write(self.links[value], value)
 
     def finish(self) -> None:
-        for name, value in self.graph.updates.items():
-            if self.links.get(value) != name and value is not self.graph.states[name]:
+        for name, start in self.graph.states.items():
+            value = self.graph.updates.get(name, start)
+            if value is not start and self.links.get(value) != name:
                 self._write(name, value)
+        for name, start in self.graph.states.items():
+            # coremltools cannot export a state that nothing touches, so one of those is written back as it is.
+            if len(self.handles[name].child_ops) == 1 and not self.context.var(start).child_ops:
+                self._write(name, start)
 
     def _write(self, name: str, value: Value) -> Var:
         return mb.coreml_update_state(state=self.handles[name], value=self.context.var(value))

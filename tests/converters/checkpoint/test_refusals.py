@@ -1,0 +1,99 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mil_lower
+from mil_lower.converters.checkpoint.config import read_config
+from mil_lower.converters.checkpoint.files import Files, is_hub_id
+from tests.converters.checkpoint import tiny
+
+
+def refused(folder, **options):
+    with pytest.raises(mil_lower.Error) as caught:
+        mil_lower.convert(folder, folder / "m.mlpackage", **options)
+    assert not (folder / "m.mlpackage").exists()
+    return str(caught.value).removeprefix(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 3]}}, "mrope_section"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "'factor'"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"unheard_of": 2}, "unheard_of"),
+        ({"is_causal": False}, "is_causal"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"hidden_size": "32"}, "hidden_size"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"eos_token_id": "</s>"}, "eos_token_id"),
+        ({"attention_bias": True}, "'model.layers.0.self_attn.q_proj.bias' is missing"),
+        ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
+        ({"num_hidden_layers": 1}, "model.layers.1."),
+        ({"vocab_size": 71}, "has shape [70, 32], but config.json implies [71, 32]"),
+    ],
+)
+def test_a_setting_is_refused_by_name(tmp_path, settings, named):
+    assert named in refused(tiny.write(tmp_path, **settings))
+
+
+def test_settings_that_leave_the_maths_alone_pass():
+    notes = {"_name_or_path": "x", "attention_dropout": 0.1, "pretraining_tp": 2, "use_mrope": False, "top_k": 50}
+    notes |= {"sliding_window": None, "is_llama_config": True, "transformers.js_config": {"a": 1}, "pad_token_id": 0}
+    assert read_config(tiny.CONFIG | notes).windows == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"context": 257}, "256"), ({"context": 0}, "context"), ({"context": 1.5}, "1.5"), ({"dims": {"t": 1}}, "--dim")],
+)
+def test_bad_options(tmp_path, options, named):
+    assert named in refused(tiny.write(tmp_path), **options)
+
+
+def test_bad_files(tmp_path):
+    assert "no config.json" in refused(tmp_path)
+    tiny.write(tmp_path, tiny.weights() | {"model.norm.weight": np.ones(32, np.int8)})
+    assert "'model.norm.weight' is I8" in refused(tmp_path)
+
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "model.safetensors is damaged" in refused(tmp_path)
+    weights.rename(tmp_path / "pytorch_model.bin")
+    assert "pytorch_model.bin is a pickle" in refused(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
+    assert "../a.safetensors" in refused(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    assert "config.json is not valid JSON" in refused(tmp_path)
+
+
+def test_only_what_cannot_be_a_path_goes_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("here/model").mkdir(parents=True)
+    assert is_hub_id("Qwen/Qwen2.5-0.5B")
+    assert not any(map(is_hub_id, ["here/model", "models/typo.onnx", "./typo", "../typo", "/a/b", "a/b/c", "typo"]))
+
+
+def test_the_tokenizer_is_recorded_without_the_users_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    snapshot = tmp_path / "models--owner--name-1.5" / "snapshots" / ("a" * 40)
+    assert Files(snapshot).tokenizer_record() == {"id": "owner/name-1.5", "revision": "a" * 40}
+    assert Files(tiny.write(tmp_path / "mine")).tokenizer_record() is None
+    (tmp_path / "mine" / "tokenizer.json").touch()
+    assert Files(tmp_path / "mine").tokenizer_record() == {"path": "~/mine"}

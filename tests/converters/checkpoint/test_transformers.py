@@ -1,0 +1,102 @@
+"""Checkpoints that transformers saved, against its own results."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import mil_lower
+from mil_lower.generation.decoder import Decoder
+from mil_lower.generation.greedy import greedy_tokens
+from mil_lower.package.manifest import Manifest
+from mil_lower.package.reading import read_package
+from tests.converters.checkpoint import tiny
+from tests.support import snr_db
+
+pytestmark = pytest.mark.torch
+
+SIZES = {name: tiny.CONFIG[name] for name in tiny.CONFIG if name.endswith(("_size", "_heads", "_layers"))}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 300.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+WINDOW = {"use_sliding_window": True, "sliding_window": 7}
+MODELS = {
+    "llama": ("llama", {"num_key_value_heads": 4}),
+    "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}}),
+    "llama-llama3": ("llama", {"rope_parameters": LLAMA3, "head_dim": 32}),
+    "mistral-window": ("mistral", {"sliding_window": 5, "head_dim": 12, "num_key_value_heads": 1}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2-unused-window": ("qwen2", {"sliding_window": 3, "max_window_layers": 0}),
+    "qwen2-window-yarn": ("qwen2", WINDOW | {"max_window_layers": 1, "rope_parameters": YARN}),
+    "qwen3": ("qwen3", {"head_dim": 16, "attention_bias": True, "rope_parameters": YARN | {"attention_factor": 0.8}}),
+    "qwen3-layer-types": ("qwen3", WINDOW | {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+    "qwen3-yarn-options": (
+        "qwen3",
+        {
+            "head_dim": 16,
+            "rope_parameters": YARN | {"truncate": False, "beta_fast": 4, "mscale": 2, "mscale_all_dim": 1},
+        },
+    ),
+}
+
+
+def respell(path):
+    """The config as transformers 4 wrote it."""
+    config = json.loads(path.read_text())
+    rope = config.pop("rope_parameters")
+    config["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+    path.write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("old_spelling", [False, True], ids=["fp32", "auto-old-spelling"])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_match_through_prefill_and_decode(name, old_spelling, tmp_path):
+    import torch
+    import transformers
+
+    model_type, settings = MODELS[name]
+    settings = json.loads(json.dumps(SIZES | settings))
+    config = transformers.AutoConfig.for_model(model_type, max_position_embeddings=256, **settings)
+    net = transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(0)
+    ids = tiny.IDS[:80]
+    with torch.no_grad():
+        for key, parameter in net.named_parameters():  # Biases and norms start as 0 and 1, which would hide mistakes.
+            parameter.normal_(float("norm" in key), 0.25)
+        want = net(torch.tensor([ids])).logits[0].numpy()
+    net.save_pretrained(tmp_path, max_shard_size="30kB")
+    if old_spelling:
+        respell(tmp_path / "config.json")
+
+    summary = mil_lower.convert(
+        tmp_path, tmp_path / "m.mlpackage", context=80, precision="auto" if old_spelling else "fp32"
+    )
+    got = tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [64, 6])
+    assert min(map(snr_db, got, want)) > (40 if old_spelling else 48)  # The cache is fp16 in both.
+
+
+@pytest.mark.download
+def test_smollm2_gives_transformers_tokens(tmp_path):
+    import torch
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    summary = mil_lower.convert(name, tmp_path / "smol.mlpackage", context=2048)
+    assert summary.size < 290e6
+    model = mil_lower.load(summary.package, runtime="simulator")
+    decoder = Decoder.of(Manifest.of(read_package(summary.package).spec))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    net = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    story = (
+        "The keeper of the lighthouse had not spoken to anyone for eleven weeks. Each evening he climbed the hundred "
+        "and twelve steps, trimmed the wick, polished the lens and wrote the weather in a green book. On the first "
+        "night of November, just as the fog was coming in from the west, he saw a small boat with no sail and no oars "
+        "moving steadily toward the rocks, against the tide. He put down his pen and"
+    )
+    prompts = [tokenizer(text).input_ids for text in ("The capital of France is", "def fibonacci(n):\n", story)]
+    assert len(prompts[-1]) > decoder.chunk
+    for ids in prompts:
+        want = net.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
+        np.testing.assert_array_equal(list(itertools.islice(greedy_tokens(model, decoder, ids), 32)), want)
