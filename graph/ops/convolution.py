@@ -12,9 +12,10 @@ from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import primitive
-from mil_lower.graph.ops.elementwise import same_dtype, unify
-from mil_lower.graph.ops.padding import Widths, pad
-from mil_lower.graph.ops.shapes import as_shape
+from mil_lower.graph.ops.elementwise import same_dtype, unify, where
+from mil_lower.graph.ops.indexing import take
+from mil_lower.graph.ops.padding import Widths, pad, pad_axis
+from mil_lower.graph.ops.shapes import arange, as_shape, broadcast_to
 from mil_lower.graph.types import FLOATS, Array, Type, require_kind
 
 Steps = tuple[int, ...]
@@ -152,3 +153,35 @@ def conv_transpose(
     """The transpose of `conv`, with a weight of [in, out / groups, *kernel]. `pads` are cut off the result."""
     window = window_attrs(x, strides, pads, dilations)
     return conv_transpose.bind(*_operands(x, weight, bias, groups), groups=groups, **window)
+
+
+def window_positions(counts: Shape, kernel: Shape, strides: Steps, pads: Widths, dilations: Steps) -> list[Value]:
+    """For each axis of space, where each tap of each window falls, as int32 [taps, windows]."""
+    positions = []
+    for axis, offsets in enumerate(np.indices(kernel, np.int32)):
+        starts = arange(counts[axis]) * strides[axis] - pads[axis][0]
+        starts = broadcast_to(starts.reshape(counts[axis], *[1] * (len(counts) - axis - 1)), counts)
+        positions.append(starts.reshape(1, dims.product(counts)) + offsets.reshape(-1, 1) * dilations[axis])
+    return positions
+
+
+def window_places(space: Shape, kernel: Shape, **window: Any) -> Value:
+    """The same as places in the flattened space. Padding is the place after the last."""
+    positions = window_positions(window_counts(space, kernel, **window), kernel, **window)
+    places, inside = positions[0], (positions[0] >= 0) & (positions[0] < space[0])
+    for position, size in zip(positions[1:], space[1:], strict=True):
+        places, inside = places * size + position, inside & (position >= 0) & (position < size)
+    return where(inside, places, dims.product(space))
+
+
+def unfold(x: Value, places: Value, fill: float = 0) -> Value:
+    """The elements at `window_places`, as [batch, channels, taps, windows]."""
+    flat = x.reshape(*x.shape[:2], dims.product(x.shape[2:]))
+    return take(pad_axis(flat, 2, 0, 1, fill=fill), places, 2, wraps=False)
+
+
+def conv_of_columns(columns: Value, weight: Value, groups: int, counts: Shape) -> Value:
+    """A convolution, given what `unfold` makes of its input."""
+    batch, depth = columns.shape[0], dims.product(weight.shape[1:])
+    product = weight.reshape(groups, -1, depth) @ columns.reshape(batch, groups, depth, dims.product(counts))
+    return product.reshape(batch, weight.shape[0], *counts)

@@ -1,6 +1,8 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,9 +12,14 @@ from mil_lower.graph.constants import Operand
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import primitive
-from mil_lower.graph.ops.elementwise import same_dtype, unify
-from mil_lower.graph.ops.shapes import expand_dims, squeeze
-from mil_lower.graph.types import FLOATS, NUMBERS, Array, Type, require_kind
+from mil_lower.graph.ops.control import while_loop
+from mil_lower.graph.ops.elementwise import same_dtype, unify, where
+from mil_lower.graph.ops.indexing import take
+from mil_lower.graph.ops.reductions import argmax
+from mil_lower.graph.ops.shapes import arange, expand_dims, full, squeeze, zeros
+from mil_lower.graph.types import FLOATS, INT32, NUMBERS, Array, Type, require_kind
+
+_MOST_UNROLLED_ROWS = 4
 
 
 def _matmul_type(x: Type, y: Type, *, transpose_x: bool, transpose_y: bool) -> Type:
@@ -49,3 +56,28 @@ def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
         raise InvalidError("the weight must be [out, in] and the bias [out]")
     product = matmul(x, weight, transpose_y=True)
     return product if bias is None else product + bias
+
+
+@composite(FLOATS, needs_fp32=True)
+def det(x: Value) -> Value:
+    """The determinant over the last two axes, by Gaussian elimination with partial pivoting."""
+    if x.ndim < 2 or not dims.may_equal(*x.shape[-2:]):
+        raise InvalidError(f"{x.type} does not hold square matrices")
+    count, size = dims.product(x.shape[:-2]), x.shape[-1]
+    places = arange(size)[:, None]
+
+    def eliminate(step: Value, rows: Value, product: Value) -> list[Value]:
+        best = argmax(where(places >= step, abs(take(rows, step, 2, wraps=False)), -1), 1, keepdims=True)
+        pivot_row = where(places == best, rows, 0).sum(1, keepdims=True)
+        pivot = take(pivot_row, step, 2, wraps=False)
+        rows = where(places == best, take(rows, step, 1, wraps=False), rows)
+        factors = where((places > step) & (pivot != 0), take(rows, step, 2, wraps=False) / pivot, 0)
+        return [step + 1, rows - factors * pivot_row, product * where(best == step, pivot, -pivot)]
+
+    state: Sequence[Value] = [zeros(1, INT32), x.reshape(count, size, size), full((count, 1, 1), 1, x.dtype)]
+    if isinstance(size, int) and size <= _MOST_UNROLLED_ROWS:
+        for _ in range(size):
+            state = eliminate(*state)
+    else:
+        state = while_loop(lambda step, *_: step < size, eliminate, state)
+    return state[2].reshape(x.shape[:-2])

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 from mil_lower.graph.composite import composite
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import may_equal
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.ops.elementwise import rsqrt
+from mil_lower.graph.ops.elementwise import add, maximum, rsqrt, sqrt, where
+from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.reductions import mean
-from mil_lower.graph.ops.shapes import reshape
+from mil_lower.graph.ops.shapes import narrow, reshape
 from mil_lower.graph.types import FLOATS
 
 
@@ -45,3 +49,35 @@ def scale_channels(x: Value, scale: Value, bias: Value) -> Value:
 def instance_norm(x: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
     """Zero mean and unit variance over the space of each channel of [batch, channels, *space]."""
     return scale_channels(layer_norm(x, axis=2, epsilon=epsilon), scale, bias)
+
+
+def _near_one(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """`x` over its largest magnitude, whose square cannot overflow or vanish (rule B21), and that divisor."""
+    top = abs(x).max(axes, keepdims=True)
+    divisor = where(top > 0, top, 1)
+    return x / divisor, divisor
+
+
+@composite(FLOATS)
+def lp_normalize(x: Value, axis: int = -1, power: int = 2) -> Value:
+    """Unit L1 or L2 norm along an axis. Zeros stay zeros."""
+    unit, _ = _near_one(x, [axis])
+    norm = abs(unit).sum(axis, keepdims=True) if power == 1 else sqrt((unit * unit).sum(axis, keepdims=True))
+    return unit / maximum(norm, 1)
+
+
+@composite(FLOATS)
+def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """(x - mean) / (deviation + epsilon)."""
+    unit, divisor = _near_one(x - mean(x, axes, keepdims=True), axes)
+    deviation = sqrt(mean(unit * unit, axes, keepdims=True))
+    return unit / where(deviation > 0, deviation + epsilon / divisor, 1)
+
+
+@composite(FLOATS)
+def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
+    """x / (bias + alpha · the mean square of `size` channels)^beta. An even window has its extra channel after."""
+    if size < 1 or x.ndim < 2:
+        raise InvalidError(f"{x.type} has no window of {size} channels")
+    terms = pad_axis(x * (alpha / size) * x, 1, (size - 1) // 2, size // 2)  # In this order, for fp16 (rule B21).
+    return x / (bias + reduce(add, [narrow(terms, 1, start, x.shape[1]) for start in range(size)])) ** beta

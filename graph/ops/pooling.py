@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph import dims
+from mil_lower.graph.composite import composite
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import Op
-from mil_lower.graph.ops.convolution import Steps, taps, window_attrs, window_counts
+from mil_lower.graph.ops.convolution import Steps, taps, unfold, window_attrs, window_counts, window_places
+from mil_lower.graph.ops.elementwise import sqrt, where
 from mil_lower.graph.ops.padding import Widths, pad
-from mil_lower.graph.ops.shapes import as_shape
+from mil_lower.graph.ops.resizing import settled
+from mil_lower.graph.ops.shapes import as_shape, full
 from mil_lower.graph.types import FLOATS, Array, Type, require_kind
 
 
@@ -52,3 +55,40 @@ def _pool(name: str, combine: np.ufunc, fill: float, averages: bool) -> Op[..., 
 
 max_pool = _pool("max_pool", np.maximum, -np.inf, averages=False)
 average_pool = _pool("average_pool", np.add, 0, averages=True)
+
+
+def _pooled_type(x: Type, *, kernel: Steps, power: float = 1, **window: Any) -> Any:
+    return max_pool.infer(x, kernel=kernel, **window)
+
+
+@composite(FLOATS, infer=_pooled_type)
+def average_pool_inside(x: Value, kernel: Steps, strides: Steps, pads: Widths, dilations: Steps) -> Value:
+    """The mean of just the elements of each window that are not padding."""
+    window: dict[str, Any] = {"strides": strides, "pads": pads, "dilations": dilations}
+    shares = average_pool(full((1, 1, *x.shape[2:]), 1, x.dtype), kernel, **window)
+    return average_pool(x, kernel, **window) / settled(shares)
+
+
+def _raised(x: Value, power: float) -> Value:
+    return x if power == 1 else x * x if power == 2 else sqrt(x) if power == 0.5 else x**power
+
+
+@composite(FLOATS, infer=_pooled_type, needs_fp32=True)
+def lp_pool(x: Value, power: float, kernel: Steps, strides: Steps, pads: Widths, dilations: Steps) -> Value:
+    means = average_pool(_raised(abs(x), power), kernel, strides=strides, pads=pads, dilations=dilations)
+    return _raised(means * dims.product(kernel), 1 / power)
+
+
+@composite(FLOATS, needs_fp32=True)
+def global_lp_pool(x: Value, power: float) -> Value:
+    return _raised(_raised(abs(x), power).sum(range(2, x.ndim), keepdims=True), 1 / power)
+
+
+@composite(FLOATS)
+def max_pool_places(x: Value, kernel: Steps, strides: Steps, pads: Widths, dilations: Steps) -> Value:
+    """Where the first largest element of each window lies in its flattened space, as int32."""
+    space, window = x.shape[2:], {"strides": strides, "pads": pads, "dilations": dilations}
+    places = window_places(space, kernel, **window)
+    windows = unfold(x, places, -np.inf)
+    found = where(windows < windows.max(2, keepdims=True), dims.product(space), places).min(2)
+    return found.reshape(*x.shape[:2], *window_counts(space, kernel, strides, pads, dilations))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mil_lower.converters.onnx_import.registry import Ints, imports
+from mil_lower.converters.onnx_import.registry import Dims, Ints, imports
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.ops.sampling import deformed_columns
 
 
 def window_pads(
@@ -82,3 +83,70 @@ def conv_transpose(
     y = ops.conv_transpose(x, w, strides=strides, dilations=dilations, groups=group)
     y = ops.pad_or_crop(y, [(0, 0), (0, 0), *[(-before, -after) for before, after in cuts]])
     return y if b is None else y + ops.per_channel(b, y)
+
+
+@imports("CausalConvWithState", since=27)
+def causal_conv_with_state(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    past_state: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, ...]:
+    if activation not in ("none", "silu", "swish"):
+        raise UnsupportedError(f"activation '{activation}' is not supported")
+    history = (weight.shape[-1] - 1) * dilation
+    whole = ops.pad_axis(x, 2, history, 0) if past_state is None else ops.concatenate([past_state, x], 2)
+    y = ops.conv(whole, weight, bias, dilations=[dilation], groups=weight.shape[0])
+    return y if activation == "none" else ops.silu(y), ops.narrow(whole, 2, x.shape[2], history)
+
+
+@imports("DeformConv", since=19)
+def deform_conv(
+    x: Value,
+    w: Value,
+    offset: Value,
+    b: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    window = ops.window_attrs(x, strides, window_pads(x, w.shape[2:], strides, dilations, pads, "NOTSET"), dilations)
+    counts = ops.conv(x, w, groups=group, **window).shape[2:]
+    columns = deformed_columns(x, offset, w.shape[2:], offset_group, **window)
+    if mask is not None:
+        batch, channels, taps, windows = columns.shape
+        grouped = columns.reshape(batch, offset_group, channels // offset_group, taps * windows)
+        columns = grouped * mask.reshape(batch, offset_group, 1, taps * windows)
+    y = ops.conv_of_columns(columns, w, group, counts)
+    return y if b is None else y + ops.per_channel(b, y)
+
+
+@imports("Col2Im", since=18)
+def col2im(
+    x: Value,
+    image_shape: Dims,
+    block_shape: Ints,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    """`block_shape` must be constant."""
+    taps, area = dims.product(block_shape), dims.product(image_shape)
+    if x.ndim != 3 or len(block_shape) != len(image_shape) or min(block_shape, default=0) < 1 or x.shape[1] % taps:
+        raise InvalidError(f"{x.type} does not hold blocks of {list(block_shape)} for an image of {list(image_shape)}")
+    image = ops.zeros((x.shape[0], x.shape[1] // taps, *image_shape), x.dtype)
+    window = ops.window_attrs(image, strides, window_pads(image, block_shape, strides, dilations, pads, ""), dilations)
+    places = ops.window_places(image.shape[2:], tuple(block_shape), **window)
+    planes = dims.product(image.shape[:2])
+    sums = ops.zeros((area + 1, planes), x.dtype)
+    sums = ops.scatter_nd(sums, places.reshape(places.size, 1), x.reshape(planes, places.size).T, "add", wraps=False)
+    return ops.narrow(sums, 0, 0, area).T.reshape(image.shape)

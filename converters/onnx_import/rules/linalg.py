@@ -5,6 +5,7 @@ from __future__ import annotations
 from mil_lower.converters.onnx_import.registry import imports
 from mil_lower.graph import ops
 from mil_lower.graph.core import Value
+from mil_lower.graph.ops.einsum import einsum
 
 
 @imports("MatMul")
@@ -19,3 +20,13 @@ def gemm(
     y = ops.matmul(a, b, transpose_x=bool(transA), transpose_y=bool(transB))
     y = y if alpha == 1 else y * alpha
     return ops.cast(y if c is None or beta == 0 else y + (c if beta == 1 else c * beta), a.dtype)
+
+
+@imports("Einsum", since=12)
+def einstein_sum(*inputs: Value, equation: str) -> Value:
+    return einsum(equation, *inputs)
+
+
+@imports("Det", since=11)
+def det(x: Value) -> Value:
+    return ops.det(x)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
-from mil_lower.converters.onnx_import.registry import imports
+from mil_lower.converters.onnx_import.registry import Ints, Number, imports
 from mil_lower.graph import dims, ops
+from mil_lower.graph.constants import scalar
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
-from mil_lower.graph.types import FLOAT32, as_axis, promote
+from mil_lower.graph.types import BOOL, FLOAT32, as_axes, as_axis, promote
 
 
 @imports("LayerNormalization")
@@ -72,3 +75,30 @@ def group_normalization(
     if scale.size == num_groups:  # Before opset 21 they are given by group, not by channel.
         return ops.reshape(ops.instance_norm(groups, scale, bias, epsilon), x.shape)
     return ops.scale_channels(ops.reshape(ops.layer_norm(groups, axis=2, epsilon=epsilon), x.shape), scale, bias)
+
+
+@imports("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise InvalidError(f"p must be 1 or 2, not {p}")
+    return ops.lp_normalize(x, axis, p)
+
+
+@imports("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    return ops.standardize(x, as_axes(axes or None, x.ndim), epsilon)
+
+
+@imports("LRN")
+def lrn(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1) -> Value:
+    return ops.local_response_norm(x, size, alpha, beta, bias)
+
+
+@imports("Dropout", since=7)
+def dropout(
+    data: Value, ratio: Any = 0.5, training_mode: Number = False, *, seed: int = 0, opset: int
+) -> tuple[Value, ...]:
+    """Not in training mode, unless the ratio is 0."""
+    if training_mode and not (isinstance(ratio, Value) and scalar(ratio) == 0):
+        raise UnsupportedError("training mode drops elements at random: export the model for inference")
+    return data, ops.full(data.shape, 1, BOOL if opset >= 10 else data.dtype)

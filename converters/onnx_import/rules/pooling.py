@@ -2,11 +2,37 @@
 
 from __future__ import annotations
 
-from mil_lower.converters.onnx_import.registry import Ints, imports
+from typing import Any
+
+from mil_lower.converters.onnx_import.registry import Dims, Ints, imports
 from mil_lower.converters.onnx_import.rules.convolution import window_pads
-from mil_lower.graph import ops
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.types import FLOAT32, INT64
+
+
+def _window(
+    x: Value, kernel: Ints, auto_pad: str, dilations: Ints | None, pads: Ints | None, strides: Ints | None
+) -> dict[str, Any]:
+    if len(kernel) != x.ndim - 2:
+        raise InvalidError(f"kernel_shape {list(kernel)} does not suit {x.type}")
+    pairs = window_pads(x, kernel, strides, dilations, pads, auto_pad)
+    return {"kernel": tuple(kernel), **ops.window_attrs(x, strides, pairs, dilations)}
+
+
+def _rounded_up(x: Value, window: dict[str, Any], ceil_mode: int) -> dict[str, Any]:
+    """The window with the padding at the end that `ceil_mode` stands for (rule B25)."""
+    if not ceil_mode or dims.symbols(window["pads"]):  # Only `auto_pad` makes those, and it has rounded up already.
+        return window
+    pads = []
+    axes = zip(x.shape[2:], *(window[key] for key in ("kernel", "strides", "pads", "dilations")), strict=True)
+    for size, taps, stride, (before, after), dilation in axes:
+        span = dilation * (taps - 1) + 1
+        most = min(after + stride - 1, span - 1)  # No window may start in the padding at the end.
+        unused = (size + before + most - span) % stride if isinstance(size, int) else 0
+        pads.append((before, max(most - unused, min(after, most))))
+    return window | {"pads": tuple(pads)}
 
 
 @imports("MaxPool")
@@ -20,13 +46,96 @@ def max_pool(
     pads: Ints | None = None,
     storage_order: int = 0,
     strides: Ints | None = None,
+    n_outputs: int,
+) -> tuple[Value, ...]:
+    window = _rounded_up(x, _window(x, kernel_shape, auto_pad, dilations, pads, strides), ceil_mode)
+    floats = x if x.dtype.kind == "f" else ops.cast(x, FLOAT32)  # The integers have only 8 bits.
+    y = ops.cast(ops.max_pool(floats, **window), x.dtype)
+    if n_outputs == 1:
+        return (y,)
+    places, space = ops.max_pool_places(floats, **window), x.shape[2:]
+    if storage_order:  # Column-major: the same digits in the opposite order.
+        rest, places = places // space[-1], places % space[-1]
+        for size in space[-2::-1]:
+            rest, places = rest // size, places * size + rest % size
+    planes = ops.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(space))
+    return y, ops.cast(planes * dims.product(space) + places, INT64)
+
+
+@imports("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
 ) -> Value:
-    if ceil_mode:
-        raise UnsupportedError("ceil_mode is not supported")
-    pairs = window_pads(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return ops.max_pool(x, kernel_shape, strides=strides, pads=pairs, dilations=dilations)
+    stated = _window(x, kernel_shape, auto_pad, dilations, pads, strides)
+    window = _rounded_up(x, stated, ceil_mode)
+    if not any(width != 0 for pair in window["pads"] for width in pair) or (count_include_pad and window == stated):
+        return ops.average_pool(x, **window)
+    if count_include_pad:  # The stated padding counts, but not what `ceil_mode` adds.
+        ends = [
+            (before, after, whole) for (before, after), (_, whole) in zip(stated["pads"], window["pads"], strict=True)
+        ]
+        x = ops.pad(x, [(0, 0), (0, 0), *[(before, min(after, whole)) for before, after, whole in ends]])
+        window = window | {"pads": [(0, max(whole - after, 0)) for _, after, whole in ends]}
+    return ops.average_pool_inside(x, **window)
+
+
+@imports("LpPool", since=2)
+def lp_pool(
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    p: int = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    window = _rounded_up(x, _window(x, kernel_shape, auto_pad, dilations, pads, strides), ceil_mode)
+    return ops.lp_pool(x, _positive(p), **window)
+
+
+def _positive(p: int) -> int:
+    if p <= 0:
+        raise InvalidError(f"p must be positive, not {p}")
+    return p
 
 
 @imports("GlobalAveragePool")
 def global_average_pool(x: Value) -> Value:
     return ops.mean(x, range(2, x.ndim), keepdims=True)
+
+
+@imports("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return ops.reduce_max(x, range(2, x.ndim), keepdims=True)
+
+
+@imports("GlobalLpPool", since=2)
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return ops.global_lp_pool(x, _positive(p))
+
+
+@imports("MaxUnpool", since=9)
+def max_unpool(
+    x: Value,
+    indices: Value,
+    output_shape: Dims | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    window = _window(x, kernel_shape, "NOTSET", None, pads, strides)
+    axes = zip(x.shape[2:], kernel_shape, window["strides"], window["pads"], strict=True)
+    shape = output_shape or (*x.shape[:2], *((size - 1) * step + taps - sum(pair) for size, taps, step, pair in axes))
+    blank = ops.zeros(dims.product(shape), x.dtype)
+    return ops.scatter_along_axis(blank, indices.reshape(-1), x.reshape(-1), 0, wraps=False).reshape(shape)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from mil_lower.apple import Var, mb
-from mil_lower.graph import ops
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.ops.convolution import Steps
 from mil_lower.graph.ops.padding import Widths
 from mil_lower.graph.rewrite import Replacement
-from mil_lower.lowering.context import const
+from mil_lower.lowering.context import const, current_node
 from mil_lower.lowering.registry import decomposes, is_stored, lowers
 
 
@@ -19,21 +20,60 @@ def window(strides: Steps, pads: Widths) -> dict[str, Var]:
     return {"strides": const(strides), "pad_type": const("custom"), "pad": const([n for pair in pads for n in pair])}
 
 
-def _convolution(op: AnyOp) -> None:
+def _run_time_bias(op: AnyOp) -> None:
     @decomposes(op)
-    def run_time_bias(x: Value, weight: Value, bias: Value | None = None, **attrs: Any) -> Replacement:
-        if bias is None or is_stored(bias):  # Rule A11.
+    def added_after(x: Value, weight: Value, bias: Value | None = None, **attrs: Any) -> Replacement:
+        if bias is None or (is_stored(bias) and is_stored(weight) and x.ndim <= 5):  # Rule A11.
             return None
-        return op.bind(x, weight, **attrs) + ops.reshape(bias, (-1, *[1] * (x.ndim - 2)))
-
-    def fits(x: Value, weight: Value, *bias: Value, dilations: Steps, **attrs: Any) -> bool:
-        return x.ndim <= 5 and (is_stored(weight) or (op is ops.conv and set(dilations) == {1}))
-
-    @lowers(op, when=fits)
-    def rule(x: Var, weight: Var, bias: Var | None = None, *, groups: int, dilations: Steps, **attrs: Any) -> Var:
-        build = getattr(mb, op.name)
-        return build(x=x, weight=weight, bias=bias, dilations=const(dilations), groups=const(groups), **window(**attrs))
+        y = op.bind(x, weight, **attrs)
+        return y + ops.per_channel(bias, y)
 
 
-_convolution(ops.conv)
-_convolution(ops.conv_transpose)
+_run_time_bias(ops.conv)
+_run_time_bias(ops.conv_transpose)
+
+
+@decomposes(ops.conv)
+def run_time_weight(x: Value, weight: Value, *bias: Value, groups: int, **attrs: Any) -> Replacement:
+    """MIL takes one only without dilation (rule A11), and Apple tests it only with one or two axes of space."""
+    kernel = weight.shape[2:]
+    if x.ndim > 5 or (x.ndim == 5 and not is_stored(weight)):
+        if not dims.is_static(*kernel):
+            raise UnsupportedError(f"the kernel {dims.show(kernel)} must have a fixed size")
+        columns = ops.unfold(x, ops.window_places(x.shape[2:], kernel, **attrs))
+        return ops.conv_of_columns(columns, weight, groups, ops.window_counts(x.shape[2:], kernel, **attrs))
+    if is_stored(weight) or set(attrs["dilations"]) == {1}:
+        return None
+    for axis, dilation in enumerate(attrs.pop("dilations"), 2):
+        weight = ops.spread(weight, axis, dilation)
+    return ops.conv(x, weight, groups=groups, **attrs)
+
+
+@decomposes(ops.conv_transpose)
+def as_conv(
+    x: Value, weight: Value, *bias: Value, groups: int, strides: Steps, pads: Widths, dilations: Steps
+) -> Replacement:
+    """MIL's weight is a constant (rule A11). A flipped one over the spread-out input gives the same."""
+    if is_stored(weight) and x.ndim <= 5:
+        return None
+    (inputs, outputs, *kernel), widths = weight.shape, [(0, 0), (0, 0)]
+    for axis, (taps, stride, pair, dilation) in enumerate(zip(kernel, strides, pads, dilations, strict=True), 2):
+        x = ops.spread(x, axis, stride)
+        widths.append((dilation * (taps - 1) - pair[0], dilation * (taps - 1) - pair[1]))
+    flipped = ops.flip(weight.reshape(groups, inputs // groups, outputs, dims.product(kernel)), 3)
+    turned = ops.swapaxes(flipped, 1, 2).reshape(groups * outputs, inputs // groups, *kernel)
+    return ops.conv(ops.pad_or_crop(x, widths), turned, dilations=dilations, groups=groups)
+
+
+@lowers(ops.conv)
+def conv(x: Var, weight: Var, bias: Var | None = None, *, groups: int, dilations: Steps, **attrs: Any) -> Var:
+    return mb.conv(x=x, weight=weight, bias=bias, dilations=const(dilations), groups=const(groups), **window(**attrs))
+
+
+@lowers(ops.conv_transpose)
+def conv_transpose(x: Var, weight: Var, bias: Var | None = None, *, groups: int, dilations: Steps, **attrs: Any) -> Var:
+    shape = current_node().output.shape  # Apple's converter states it whenever it is fixed.
+    stated = {"output_shape": const(shape)} if dims.is_static(*shape) else {}
+    return mb.conv_transpose(
+        x=x, weight=weight, bias=bias, dilations=const(dilations), groups=const(groups), **window(**attrs), **stated
+    )

@@ -15,7 +15,8 @@ def matmul(x: Var, y: Var, *, transpose_x: bool, transpose_y: bool) -> Var:
 
 
 def _fits_linear(x: Value, *parameters: Value) -> bool:
-    return 1 <= x.ndim <= 3 and all(map(is_stored, parameters))  # MIL documents ranks 1 to 3.
+    # MIL documents ranks 1 to 3, but Apple tests rank 5, and its own converter emits every rank.
+    return 1 <= x.ndim <= 5 and all(map(is_stored, parameters))
 
 
 @lowers(ops.linear, when=_fits_linear)

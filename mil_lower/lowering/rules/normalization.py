@@ -34,3 +34,10 @@ def layer_norm(x: Var, scale: Var | None = None, bias: Var | None = None, *, axi
 @lowers(ops.instance_norm, when=lambda x, *affine, epsilon: x.ndim in (3, 4) and all(map(is_stored, affine)))
 def instance_norm(x: Var, scale: Var, bias: Var, *, epsilon: float) -> Var:
     return mb.instance_norm(x=x, gamma=scale, beta=bias, epsilon=_epsilon(epsilon, x))
+
+
+@lowers(ops.local_response_norm, when=lambda x, *, size, **attrs: x.ndim in (3, 4) and size % 2 == 1)
+def local_response_norm(x: Var, *, size: int, alpha: float, beta: float, bias: float) -> Var:
+    # MIL's even windows lean the other way.
+    numbers = {"alpha": scalar(alpha, x), "beta": scalar(beta, x), "k": scalar(bias, x)}
+    return mb.local_response_norm(x=x, size=const(size), **numbers)
