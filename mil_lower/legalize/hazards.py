@@ -151,7 +151,7 @@ class _Planner:
         ):
             return {}
         masks += [i for i in operands if node.operands[i].dtype.kind == "f" and self._is_input(node.operands[i])]
-        return {i: MASK for i in masks if (i == 4 if name == "attend" else not operands[i].learned)}
+        return {i: MASK for i in masks if (i >= 4 if name == "attend" else not operands[i].learned)}
 
     def _is_input(self, value: Value) -> bool:
         while value.node is not None and value.node.op.moves and len(value.node.operands) == 1:

@@ -78,7 +78,7 @@ def estimate(node: Node, operands: Sequence[Estimate]) -> Estimate:
     learned = any(e.learned for e in operands) or (name in PRODUCTS and not counted and not fixed)
     ends = name in BOUNDED or (name in PRODUCTS and not counted)
     indexed = not ends and (counted or name == "cumsum" or any(e.indexed for e in operands))
-    fill = abs(node.attrs.get("fill", 0))
+    fill = abs(node.attrs.get("fill") or 0)
     mask = any(e.mask for e in operands) or fill >= HUGE
     if node.outputs[0].dtype.kind == "b" or name in BOUNDED or (mask and name in EXTREMES | PRODUCTS):
         # The larger of two masks is a mask, but a maximum over masked data is data.
