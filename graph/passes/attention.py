@@ -172,7 +172,9 @@ def _causal_offset(mask: np.ndarray, fill: float | None, dtype: DType, shape: Sh
     bias = mask if fill is None else np.where(mask, 0, fill)
     seen, hidden = bias.reshape(shape) == 0, bias.reshape(shape) <= max(-1e9, float(np.finfo(dtype).min))
     offset = int(seen[0].sum()) - 1
-    causal = offset >= 0 and (seen | hidden).all() and np.array_equal(seen, np.tri(*shape, offset, dtype=bool))
+    causal = (
+        offset >= 0 and (seen | hidden).all() and np.array_equal(seen, np.tri(shape[0], shape[1], offset, dtype=bool))
+    )
     return offset if causal else None
 
 
@@ -202,7 +204,7 @@ def _repeats(value: Value) -> tuple[Value, dims.Dim]:
     spread = value
     while (inner := _regrouped(spread)) is not None:
         spread = inner
-    if spread.ndim > 2 and (node := spread.made_by(ops.broadcast_to) or spread.made_by(ops.tile)):
-        if dims.same_shape(node.operands[0].shape, (*spread.shape[:-3], 1, *spread.shape[-2:])):
-            return node.operands[0], spread.shape[-3]
+    node = spread.made_by(ops.broadcast_to) or spread.made_by(ops.tile)
+    if node and dims.same_shape(node.operands[0].shape, (*spread.shape[:-3], 1, *spread.shape[-2:])):
+        return node.operands[0], spread.shape[-3]
     return value, 1

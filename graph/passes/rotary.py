@@ -62,9 +62,9 @@ def _is_rotation(rotated: Value, x: Value) -> bool:
 def _half(table: Value, depth: int = _DEPTH) -> Value | None:
     """The first half of a table's last axis, if the second is certain to repeat it."""
     node, width = table.node, table.shape[-1]
-    if node is not None and node.op is ops.concatenate and node.attrs["axis"] == table.ndim - 1:
-        if len(node.operands) == 2 and node.operands[0] is node.operands[1]:
-            return node.operands[0]
+    joins = node is not None and node.op is ops.concatenate and node.attrs["axis"] == table.ndim - 1
+    if node and joins and len(node.operands) == 2 and node.operands[0] is node.operands[1]:
+        return node.operands[0]
     if node is not None and node.operands and depth and len(node.outputs) == 1:
         source, shape = node.operands[0], (*table.shape[:-1], width // 2)
         if node.op.elementwise:
@@ -78,6 +78,6 @@ def _half(table: Value, depth: int = _DEPTH) -> Value | None:
                 return node.with_operands(half, sizes=shape)[0]
             if node.op is ops.take and node.attrs["axis"] < source.ndim - 1:
                 return node.with_operands(half, node.operands[1])[0]
-    if (held := known(table)) is not None and np.array_equal(*np.split(held, 2, -1)):
+    if (held := known(table)) is not None and np.array_equal(held[..., : width // 2], held[..., width // 2 :]):
         return ops.narrow(table, -1, 0, width // 2)
     return None

@@ -37,7 +37,8 @@ def attention(
     n_outputs: int,
     opset: int,
 ) -> tuple[Value, ...]:
-    """The softmax has the precision of the conversion, whatever `softmax_precision` says."""
+    """The softmax has the precision of the conversion, whatever `softmax_precision` says. A mask may be shorter than
+    the keys only if it is so at every size."""
     if packed := q.ndim == 3:
         q = split_heads(q, q_num_heads, "q_num_heads")
         k, v = (split_heads(x, kv_num_heads, "kv_num_heads") for x in (k, v))

@@ -165,7 +165,8 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """The activation is Relu, LeakyRelu, ThresholdedRelu, Elu, Selu, Tanh, Sigmoid, HardSigmoid, Softplus or Softsign."""
+    """The activation is Relu, LeakyRelu, ThresholdedRelu, Elu, Selu, Tanh, Sigmoid, HardSigmoid, Softplus or
+    Softsign."""
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     parameters = {name: given[name] for name in _parameters(activation) if given[name] is not None}
     return _standard(
