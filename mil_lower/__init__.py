@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mil_lower.converters.graph_io import load_graph, save_graph
     from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
     from mil_lower.runtime.model import load
+    from mil_lower.verification.verify import verify
 
 # Loaded on first use, so that `import mil_lower` costs neither coremltools nor onnx.
 _HOMES = {
@@ -28,6 +29,7 @@ _HOMES = {
     "load_graph": "converters.graph_io",
     "register_importer": "converters.custom_ops",
     "save_graph": "converters.graph_io",
+    "verify": "verification.verify",
 }
 __all__ = [
     "Error",
@@ -38,6 +40,7 @@ __all__ = [
     "load_graph",
     "register_importer",
     "save_graph",
+    "verify",
 ]
 
 

@@ -13,7 +13,7 @@ from mil_lower.graph.core import Region, Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.op import OPS, AnyOp, sizes
 from mil_lower.graph.ops.padding import Widths
-from mil_lower.graph.types import BOOL, INT32, INT64, DType, Type
+from mil_lower.graph.types import BOOL, FLOAT32, INT32, INT64, DType, Type
 
 # Ops whose operands and attributes are those of one node.
 _DIRECT = {
@@ -30,10 +30,23 @@ _DIRECT = {
     "less_equal": "LessOrEqual",
     "log_softmax": "LogSoftmax",
     "concatenate": "Concat",
-    **{name: name.title() for name in "sign floor ceil sqrt exp log sin cos tan sinh cosh tanh erf".split()},
-    **{name: name.title() for name in "equal less where relu sigmoid softmax".split()},
+    **{
+        name: name.title()
+        for name in ["sign", "floor", "ceil", "sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"]
+    },
+    **{name: name.title() for name in ["equal", "less", "where", "relu", "sigmoid", "softmax"]},
     **{f"arc{name}": f"A{name}" for name in ("sin", "cos", "tan", "tanh")},
     **{f"logical_{name}": name.title() for name in ("not", "and", "or", "xor")},
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "arcsinh": "Asinh",
+    "arccosh": "Acosh",
+    "softplus": "Softplus",
+    "softsign": "Softsign",
+    **{f"bitwise_{name}": f"Bitwise{name.title()}" for name in ("not", "and", "or", "xor")},
+    **{name: f"{DOMAIN}.{name.capitalize()}" for name in ("log1p", "expm1", "ldexp", "frexp", "ilogb")},
+    "arctan2": f"{DOMAIN}.Atan2",
+    "round_away": f"{DOMAIN}.RoundAway",
     "make_complex": f"{DOMAIN}.Complex",
     "real": f"{DOMAIN}.Real",
     "imag": f"{DOMAIN}.Imag",
@@ -73,6 +86,22 @@ exports(ops.take_along_axis)(lambda w, x, i, *, axis, wraps: w.emit("GatherEleme
 exports(ops.gather_nd)(lambda w, x, i, *, wraps: w.emit("GatherND", x, _indices(w, i)))
 
 
+@exports(OPS["polyval"])
+def polyval(w: Writer, x: str, *, coefficients: tuple[float, ...]) -> str:
+    return w.emit(f"{DOMAIN}.Polyval", x, coefficients=list(map(float, coefficients)))
+
+
+def _random(op: AnyOp, op_type: str) -> None:
+    @exports(op)
+    def rule(w: Writer, *, shape: Shape, seed: int | None) -> str:
+        like = w.emit("Expand", w.constant(0, FLOAT32), w.sizes(shape))
+        return w.emit(op_type, like, seed=None if seed is None else float(seed))
+
+
+_random(OPS["random_uniform"], "RandomUniformLike")
+_random(OPS["random_normal"], "RandomNormalLike")
+
+
 def _indices(w: Writer, name: str) -> str:
     return name if w.node.operands[1].dtype == INT64 else w.cast(name, INT64)
 
@@ -92,7 +121,9 @@ _scatter(ops.scatter_along_axis, "ScatterElements")
 def floor_divide(w: Writer, x: str, y: str) -> str:
     if w.node.output.dtype.kind == "f":
         return w.emit("Floor", w.emit("Div", x, y))
-    return w.emit("Div", w.emit("Sub", x, w.emit("Mod", x, y)), y)
+    # Div truncates. That is one too high just where the two kinds of remainder differ.
+    exact = w.emit("Equal", w.emit("Mod", x, y), w.emit("Mod", x, y, fmod=1))
+    return w.emit("Sub", w.emit("Div", x, y), w.cast(w.emit("Not", exact), w.node.output.dtype))
 
 
 @exports(sizes)

@@ -13,6 +13,7 @@ from mil_lower.cli.demo import demo
 from mil_lower.cli.generate import generate
 from mil_lower.cli.inspect import inspect
 from mil_lower.cli.run import run
+from mil_lower.cli.verify import verify
 
 # coremltools imports each of these if it is installed, which takes seconds. We use none of its front ends.
 _UNWANTED: tuple[str, ...] = (
@@ -28,7 +29,9 @@ _UNWANTED: tuple[str, ...] = (
 _UNWANTED += ("xgboost", "libsvm")
 
 
-@click.group(commands=[convert, demo, generate, inspect, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[convert, demo, generate, inspect, run, verify], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="mil-lower")
 def cli() -> None:
     """Convert a model to Core ML, and check the package without a Mac.

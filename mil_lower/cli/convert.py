@@ -11,6 +11,7 @@ import click
 import mil_lower
 from mil_lower.cli.app_flags import app_flags
 from mil_lower.cli.common import Result, binding_flags, command, pairs
+from mil_lower.cli.verify import sample_flags
 
 
 @command
@@ -37,6 +38,13 @@ from mil_lower.cli.common import Result, binding_flags, command, pairs
 @click.option(
     "--context", type=int, metavar="TOKENS", help="A language model's longest sequence. By default 2048 at most."
 )
+@click.option(
+    "--weights",
+    type=click.Choice(["int8", "int4", "palette4", "palette6", "palette8"]),
+    help="Store the weights in fewer bits.",
+)
+@click.option("--uncompressed", metavar="GLOB", multiple=True, help="Leave matching nodes or weights uncompressed.")
+@sample_flags
 @click.option("--force", is_flag=True, help="Replace an existing package.")
 @app_flags
 def convert(model: str, output: str | None, **options: Any) -> Result:
@@ -45,7 +53,9 @@ def convert(model: str, output: str | None, **options: Any) -> Result:
     MODEL is an ONNX file, or a language-model checkpoint: a folder or a Hugging Face id.
     """
     summary = mil_lower.convert(model, output or f"{_model_name(model)}.mlpackage", **options)
-    return Result(summary.to_dict(), str(summary))
+    return Result(
+        summary.to_dict(), str(summary), int(summary.verification is not None and not summary.verification.passed)
+    )
 
 
 def _model_name(model: str) -> str:

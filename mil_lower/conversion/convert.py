@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,14 @@ def convert(
     dims: Mapping[str, int | str | Sequence[int]] | None = None,
     fix: Mapping[str, Any] | None = None,
     precision: str = "auto",
+    inputs: Any = None,
+    min_snr: float = 35,
     target: str | None = None,
     attention_tile: int | None = None,
     state: Mapping[str, str] | None = None,
     context: int | None = None,
+    weights: str | None = None,
+    uncompressed: Sequence[str] | None = None,
     images: Mapping[str, Any] | None = None,
     labels: Sequence[str] | str | os.PathLike[str] | None = None,
     classifier: str | None = None,
@@ -45,6 +50,8 @@ def convert(
         attention_tile=attention_tile,
         state=state,
         context=context,
+        weights=weights,
+        uncompressed=[uncompressed] if isinstance(uncompressed, str) else uncompressed,
         images=images,
         labels=read_labels(labels),
         classifier=classifier,
@@ -53,7 +60,13 @@ def convert(
     path = Path(package)
     check_destination(path, force)
     with about(model):
-        prepared = prepare(read_source(model, options), options)
+        source = read_source(model, options)
+        prepared = prepare(source, options)
         with staged(path, force) as folder:
-            spec = build(prepared, folder)
-    return summarize(path, spec)
+            if inputs is None:
+                spec, verification = build(prepared, folder), None
+            else:
+                from mil_lower.calibration.building import build_verified  # It loads ONNX Runtime.
+
+                spec, verification = build_verified(model, source, prepared, folder, inputs, min_snr)
+    return replace(summarize(path, spec), verification=verification)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mil_lower.compression import compress_functions
 from mil_lower.conversion.classifier import add_classify
 from mil_lower.conversion.interface import wrap_interface
 from mil_lower.conversion.options import Options
@@ -44,8 +45,10 @@ class Prepared:
 
 def prepare(source: Source, options: Options) -> Prepared:
     graphs, manifest = {}, Manifest({}, options.recorded(), source.facts)
-    for name, graph in source.functions.items():
-        graph = tile_attention(simplify(graph), options.attention_tile)
+    simple = {name: simplify(graph) for name, graph in source.functions.items()}
+    compressed = compress_functions(simple, options.weights, options.uncompressed, source.functions.values())
+    for name, graph in compressed.items():
+        graph = tile_attention(graph, options.attention_tile)
         graph, manifest.functions[name] = wrap_interface(graph, options, len(source.functions))
         graphs[name] = run_passes(graph, BEFORE_PRECISION)
     keep_fp32 = source.keep_fp32 if options.precision == "auto" else lambda node: None
