@@ -75,7 +75,7 @@ def test_group_query_attention_as_decoders_export_it(options):
     )
     feeds = [
         {"x": noise(1, s, 64), "past": noise(1, 1, p, 16), "mask": np.ones((1, t), np.int64)}
-        for s, p, t in [(1, 1, 2), (3, 1, 3), (2, 8, 5), (4, 8, 12)]
+        for s, p, t in [(1, 1, 2), (3, 1, 4), (2, 8, 5), (4, 8, 12)]
     ]
     assert_matches_onnx_runtime(model, *feeds, dims={"s": "1..4", "p": "1..8", "t": "1..12"}, **options)
 
