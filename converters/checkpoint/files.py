@@ -45,12 +45,19 @@ class Files:
         if isinstance(model, str) and is_hub_id(model):
             return cls(download(model, None, [CONFIG, GENERATION_CONFIG, INDEX]), model)
         path = Path(model)
+        if path.is_file() and path.name not in (CONFIG, WEIGHTS, INDEX):
+            raise InvalidError(f"a checkpoint is a folder with {CONFIG} and {WEIGHTS}, or its shards: give the folder")
         return cls(path if path.is_dir() else path.parent)
 
     def fetch(self, names: list[str]) -> None:
         """With the tokenizer, so that `generate` needs no network."""
         if self.hub_id:
             download(self.hub_id, self.folder.name, [*names, TOKENIZER])
+
+    def onnx_hint(self) -> str:
+        """For a folder that turns out to be no checkpoint."""
+        found = sorted(self.folder.glob("*.onnx")) or sorted(self.folder.glob("onnx/*.onnx"))
+        return f". To convert the ONNX model in it, name that file: {found[0]}" if found else ""
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if not (self.folder / name).is_file():

@@ -12,6 +12,7 @@ from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Fil
 from mil_lower.converters.checkpoint.forward import ForwardPass, aligned
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.checkpoint.tensors import Tensors
+from mil_lower.converters.onnx_import.formats import other_format
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 
@@ -28,7 +29,13 @@ class Checkpoint:
 def import_checkpoint(model: str | Path, context: int | None = None) -> Checkpoint:
     files = Files.of(model)
     if (settings := files.read_json(CONFIG)) is None:
-        raise InvalidError(f"it has no {CONFIG}: give an ONNX file, or a folder with {CONFIG} and safetensors")
+        if other := other_format(files.folder):
+            raise InvalidError(f"it is {other}")
+        raise InvalidError(
+            f"it has no {CONFIG}: give an ONNX file, or a folder with {CONFIG} and safetensors{files.onnx_hint()}"
+        )
+    if (files.folder / "adapter_config.json").is_file():
+        raise UnsupportedError("it holds an adapter (adapter_config.json): merge that into the weights first")
     config = read_config(settings)
     context = _context(config, context)
     chunk = min(CHUNK, context)

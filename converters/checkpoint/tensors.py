@@ -11,6 +11,7 @@ import ml_dtypes  # noqa: F401  # Teaches NumPy, and so safetensors, the name bf
 from safetensors import SafetensorError, safe_open
 
 from mil_lower.converters.checkpoint.files import INDEX, WEIGHTS, Files
+from mil_lower.converters.onnx_import.formats import other_format
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
@@ -76,6 +77,8 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as shard:
             yield shard
     except SafetensorError as error:
+        if other := other_format(path):
+            raise InvalidError(f"{path.name} is {other}") from None
         raise InvalidError(f"{path.name} is damaged or cut short ({error}): download it again") from None
 
 
@@ -99,6 +102,6 @@ def _shards(files: Files) -> list[Path]:
         found = f"{pickles[0]} is a pickle file, and those" if pickles else "Pickle files such as pytorch_model.bin"
         raise InvalidError(
             f"it has neither {WEIGHTS} nor {INDEX}. {found} can run code, so they are never loaded: "
-            "save the model as safetensors"
+            f"save the model as safetensors{files.onnx_hint()}"
         )
     return [files.folder / name for name in names]

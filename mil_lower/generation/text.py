@@ -39,7 +39,7 @@ def find_tokenizer(recorded: Mapping[str, str] | None, given: str | None = None)
 
 
 class TextStream:
-    """The text that tokens add to a prompt. A token may hold part of a character, or a space that counts only mid-text."""
+    """The text that tokens add to a prompt. One may hold part of a character, or a space that shows only mid-text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._tokenizer, self._ids = tokenizer, list(prompt)

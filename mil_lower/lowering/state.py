@@ -15,16 +15,19 @@ class StateWriter:
     """Reads each state at the start, and writes it at the end.
 
     A chain of `update_slice` from a state to its new value is written after every link instead. That is the form that
-    coremltools emits for a KV cache, and it leaves the runtime free to update in place.
+    coremltools emits for a KV cache, and it leaves the runtime free to update in place. So it is not used where the
+    old contents are read after a link.
     """
 
     def __init__(self, graph: Graph, handles: Mapping[str, Var], context: Context) -> None:
         self.graph, self.handles, self.context = graph, handles, context
         self.links: dict[Value, str] = {}
+        last_reader: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.needs}
+        last_reader |= dict.fromkeys(graph.results)
         for name, start in graph.states.items():
             context.vars[start] = mb.read_state(input=handles[name])
             chain, value = [], graph.updates.get(name, start)
-            while node := value.made_by(ops.update_slice):
+            while (node := value.made_by(ops.update_slice)) and last_reader[node.operands[0]] is node:
                 chain.append(value)
                 value = node.operands[0]
             if value is start:

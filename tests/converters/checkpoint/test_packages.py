@@ -6,9 +6,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import mil_lower
+from mil_lower.apple import ct
 from mil_lower.converters.checkpoint.model import import_checkpoint
 from mil_lower.package.reading import read_package
 from tests.converters.checkpoint import tiny
+from tests.mil_lower.device import stand_in
 from tests.support import snr_db
 
 
@@ -52,6 +54,21 @@ def test_a_context_shorter_than_a_chunk(tmp_path, context):
     ids = tiny.IDS[:context]
     got = tiny.package_logits(load(tiny.write(tmp_path), context=context), ids, [max(context - 1, 1)], chunk=context)
     assert worst_row(got, tiny.reference(tiny.weights(), ids)) > 38
+
+
+def test_the_same_calls_drive_core_ml(model, folder, monkeypatch):
+    stand_in.install(monkeypatch)
+    got = tiny.package_logits(mil_lower.load(folder / "m.mlpackage", runtime="coreml"), tiny.IDS[:8], [5])
+    assert worst_row(got, tiny.reference(tiny.weights(), tiny.IDS[:8])) > 38
+
+
+def test_coremltools_reads_both_functions_back(model, folder):
+    from coremltools.converters.mil.frontend.milproto.load import load as rebuild
+
+    saved = ct.models.MLModel(str(folder / "m.mlpackage"), skip_model_load=True, function_name="decode")
+    program = rebuild(saved.get_spec(), saved.get_spec().specificationVersion, saved.weights_dir)
+    shapes = {name: function.outputs[0].shape for name, function in program.functions.items()}
+    assert shapes == {"prefill": (1, 64, 70), "decode": (1, 1, 70)}
 
 
 def test_activations_beyond_fp16_need_no_samples(tmp_path):

@@ -69,18 +69,30 @@ def test_bad_options(tmp_path, options, named):
 
 def test_bad_files(tmp_path):
     assert "no config.json" in refused(tmp_path)
+    (tmp_path / "net.onnx").touch()
+    assert "net.onnx" in refused(tmp_path)
     tiny.write(tmp_path, tiny.weights() | {"model.norm.weight": np.ones(32, np.int8)})
     assert "'model.norm.weight' is I8" in refused(tmp_path)
 
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
     assert "model.safetensors is damaged" in refused(tmp_path)
+    weights.write_text("version https://git-lfs.github.com/spec/v1")
+    assert "git lfs pull" in refused(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     assert "pytorch_model.bin is a pickle" in refused(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../a.safetensors"}}))
     assert "../a.safetensors" in refused(tmp_path)
     (tmp_path / "config.json").write_text("{")
     assert "config.json is not valid JSON" in refused(tmp_path)
+
+
+def test_other_weights_are_not_passed_over(tmp_path):
+    (tiny.write(tmp_path) / "tuned.safetensors").touch()
+    with pytest.raises(mil_lower.InvalidError, match="give the folder"):
+        mil_lower.convert(tmp_path / "tuned.safetensors", tmp_path / "m.mlpackage")
+    (tmp_path / "adapter_config.json").touch()
+    assert "adapter" in refused(tmp_path)
 
 
 def test_only_what_cannot_be_a_path_goes_to_the_hub(tmp_path, monkeypatch):

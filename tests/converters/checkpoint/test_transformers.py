@@ -77,6 +77,46 @@ def test_logits_match_through_prefill_and_decode(name, old_spelling, tmp_path):
     assert min(map(snr_db, got, want)) > (40 if old_spelling else 48)  # The cache is fp16 in both.
 
 
+def test_an_onnx_export_decodes_from_one_masked_position(tmp_path):
+    import torch
+    import transformers
+
+    net = transformers.AutoModelForCausalLM.from_pretrained(tiny.write(tmp_path)).eval()
+
+    class Step(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, ids, mask, positions, *past):
+            cache = transformers.DynamicCache()
+            for layer in range(2):
+                cache.update(*past[2 * layer : 2 * layer + 2], layer)
+            logits = self.net(ids, attention_mask=mask, position_ids=positions, past_key_values=cache).logits
+            return logits, *[tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+
+    axes = {"ids": {1: "new"}, "mask": {1: "total"}, "positions": {1: "new"}} | {
+        f"past{i}": {2: "old"} for i in range(4)
+    }
+    example = [torch.ones(1, size, dtype=torch.int64) for size in (3, 8, 3)] + [
+        torch.ones(1, 2, 5, 8) for _ in range(4)
+    ]
+    names = {"input_names": list(axes), "output_names": ["logits", *(f"present{i}" for i in range(4))]}
+    torch.onnx.export(Step().eval(), tuple(example), tmp_path / "m.onnx", dynamo=False, dynamic_axes=axes, **names)
+    dims = {"new": "1..8", "old": "1..64", "total": "2..72"}
+    mil_lower.convert(tmp_path / "m.onnx", tmp_path / "m.mlpackage", precision="fp32", dims=dims)
+
+    model = mil_lower.load(tmp_path / "m.mlpackage", runtime="simulator")
+    past, rows = {f"past{i}": np.zeros((1, 2, 1, 8)) for i in range(4)}, []
+    for start, end in itertools.pairwise([0, 5, 6, 7, 12]):
+        found = model.predict(
+            past | {"ids": [tiny.IDS[start:end]], "mask": [[0] + [1] * end], "positions": [range(start, end)]}
+        )
+        past = {name: found[name.replace("past", "present")] for name in past}
+        rows.extend(found["logits"][0])
+    assert snr_db(np.array(rows), tiny.reference(tiny.weights(), tiny.IDS[:12])) > 100
+
+
 @pytest.mark.download
 def test_smollm2_gives_transformers_tokens(tmp_path):
     import torch
