@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mil_lower.converters.onnx_import.formats import other_format
 from mil_lower.converters.onnx_import.wire import THIS_FILE
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
@@ -16,32 +18,53 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import DTYPES, FLOAT32, Array, DType
 from mil_lower.graph.weights import Weight
 
+_WIDENED_FROM = "onnx_element_type"  # A key in the metadata of a widened constant's dtype.
 
-def dtype_of(element_type: int) -> DType:
-    """The dtype for one of ONNX's `TensorProto.DataType` numbers."""
+
+def _defined(element_type: int) -> ir.DataType:
     if element_type not in set(ir.DataType) or element_type == ir.DataType.UNDEFINED:
         raise InvalidError(f"{element_type} is not an ONNX element type")
-    dtype: DType = ir.DataType(element_type).numpy()
+    return ir.DataType(element_type)
+
+
+def dtype_of(element_type: int) -> DType:
+    """The dtype for one of ONNX's `TensorProto.DataType` numbers. bfloat16 is held as float32."""
+    dtype: DType = FLOAT32 if element_type == ir.DataType.BFLOAT16 else _defined(element_type).numpy()
     if dtype not in DTYPES:
         raise UnsupportedError(f"element type {ir.DataType(element_type).name} is not supported")
     return dtype
 
 
-def _stored_dtype(element_type: ir.DataType) -> DType:
-    """Constants of the types that NumPy lacks are widened, which is exact."""
-    if element_type.name in ("INT4", "INT2", "UINT4", "UINT2"):
-        return np.dtype(np.uint8 if element_type.name.startswith("U") else np.int8)
-    narrow_float = element_type.is_floating_point() and element_type.numpy() not in DTYPES
-    return FLOAT32 if narrow_float else dtype_of(element_type)
+def widened_dtype(element_type: int) -> DType:
+    """The same, but inside a model the other types that NumPy lacks are widened too, which is exact."""
+    found = _defined(element_type)
+    if found.name in ("INT4", "INT2", "UINT4", "UINT2"):
+        return np.dtype(np.uint8 if found.name.startswith("U") else np.int8)
+    return FLOAT32 if found.is_floating_point() and found.numpy() not in DTYPES else dtype_of(found)
+
+
+def element_type_of(value: Value) -> ir.DataType:
+    """A value's ONNX type. Only a constant remembers the type that it was widened from."""
+    metadata = None if value.data is None else value.data.dtype.metadata
+    return ir.DataType((metadata or {}).get(_WIDENED_FROM) or ir.DataType.from_numpy(value.dtype))
 
 
 def constant_of(tensor: ir.TensorProtocol, model_path: Path | None) -> Value:
     """A constant that reads a large tensor only when its numbers are needed."""
-    dtype, shape = _stored_dtype(tensor.dtype), tuple(tensor.shape.numpy())
+    value = constant(_weight(tensor, model_path))
+    if value.dtype == tensor.dtype.numpy():
+        return value
+    marked = np.dtype(value.dtype, metadata={_WIDENED_FROM: tensor.dtype.value})
+    data = replace(value.data, dtype=marked) if isinstance(value.data, Weight) else np.asarray(value.data).view(marked)
+    return Value(value.type, data=data)
+
+
+def _weight(tensor: ir.TensorProtocol, model_path: Path | None) -> Weight:
+    dtype, shape = widened_dtype(tensor.dtype), tuple(tensor.shape.numpy())
     if min(shape, default=0) < 0:
         raise InvalidError(f"tensor '{tensor.name}' has shape {list(shape)}")
     if isinstance(tensor, ir.ExternalTensor):
-        return constant(_external(tensor, dtype, shape, model_path))
+        return _external(tensor, dtype, shape, model_path)
 
     def load() -> Array:
         try:
@@ -49,7 +72,7 @@ def constant_of(tensor: ir.TensorProtocol, model_path: Path | None) -> Value:
         except (ValueError, AssertionError):
             raise InvalidError(f"the data of tensor '{tensor.name}' does not fill its shape {list(shape)}") from None
 
-    return constant(Weight(dtype, shape, object(), load))
+    return Weight(dtype, shape, object(), load)
 
 
 def _external(tensor: ir.ExternalTensor, dtype: DType, shape: tuple[int, ...], model_path: Path | None) -> Weight:
@@ -57,17 +80,26 @@ def _external(tensor: ir.ExternalTensor, dtype: DType, shape: tuple[int, ...], m
     if tensor.length not in (None, length):
         raise InvalidError(f"the data of tensor '{tensor.name}' does not fill its shape {list(shape)}")
     if offset < 0 or offset + length > path.stat().st_size:
+        if other := other_format(path):
+            raise InvalidError(f"its external data file {path.name} is {other}")
         raise InvalidError(f"{path.name} is cut short: it ends before tensor '{tensor.name}' does")
-    element_type = tensor.dtype
+    element_type, stamp = tensor.dtype, _stamp(path)
 
     def load() -> Array:
+        if _stamp(path) != stamp:
+            raise InvalidError(f"{path.name} has changed since it was read: load the model again")
         data = np.fromfile(path, np.uint8, length, offset=offset)
         if element_type.numpy() == dtype:
             return data.view(dtype).reshape(shape)
         packed = onnx.TensorProto(data_type=element_type.value, dims=shape, raw_data=data.tobytes())
         return onnx.numpy_helper.to_array(packed).astype(dtype)
 
-    return Weight(dtype, shape, (path, offset, element_type), load)
+    return Weight(dtype, shape, (path, stamp, offset, element_type), load)
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _data_file(tensor: ir.ExternalTensor, model_path: Path | None) -> Path:
@@ -76,10 +108,14 @@ def _data_file(tensor: ir.ExternalTensor, model_path: Path | None) -> Path:
         raise InvalidError(f"tensor '{tensor.name}' has its data in {location}: pass the model's path, not the proto")
     if location == THIS_FILE:
         return model_path.absolute()
-    path = (model_path.parent / location).resolve()
+    try:
+        path = (model_path.parent / location).resolve()
+        exists = path.is_file()
+    except (OSError, ValueError, RuntimeError):
+        raise InvalidError(f"tensor '{tensor.name}' has its external data at {location!r}, not a usable path") from None
     # In a Hugging Face cache both files are links into one other folder.
     if not any(path.is_relative_to(home) for home in (model_path.parent.resolve(), model_path.resolve().parent)):
         raise InvalidError(f"tensor '{tensor.name}' has its external data outside the model's folder: {location}")
-    if not path.is_file():
+    if not exists:
         raise InvalidError(f"its external data file {location} is missing: keep it beside the model")
     return path

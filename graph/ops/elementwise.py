@@ -12,7 +12,7 @@ import sympy
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
-from mil_lower.graph.constants import Operand, as_value, common_dtype, constant
+from mil_lower.graph.constants import Operand, as_value, common_dtype, constant, scalar
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
@@ -182,7 +182,9 @@ def truncate_divide(x: Operand, y: Operand) -> Value:
         return truncate(x / y)
     if x.dtype.kind == "u" or (is_non_negative(x) and is_non_negative(y)):
         return floor_divide(x, y)
-    return multiply(sign(x) * sign(y), real_abs(x) // real_abs(y))
+    # Dividing the magnitudes would go wrong on the least integer, whose own does not fit.
+    floored = x // y
+    return floored + cast((floored * y != x) & ((x < 0) != (y < 0)), x.dtype)
 
 
 def is_non_negative(x: Value) -> bool:
@@ -191,11 +193,38 @@ def is_non_negative(x: Value) -> bool:
     return held is not None and all(dims.bounds(size)[0] >= 0 for size in held.astype(object).flat)
 
 
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Two fp32 numbers of 12 bits each that sum to `x`, by Veltkamp's method."""
+    spread = x * 4097
+    high = spread - (spread - x)
+    return high, x - high
+
+
+def _float_remainder(x: Value, y: Value) -> Value:
+    """For fp32 numbers that are not negative. Each round takes away a multiple of `y` without rounding, by Dekker's
+    exact product, and with it 22 bits or more of the quotient."""
+    shrink = where(x > 2.0**100, 2.0**-30, 1.0)  # So that splitting cannot overflow.
+    rest, step = x * shrink, y * shrink
+    step_high, step_low = _halves(step)
+    for _ in range(3):
+        count = floor(rest / step + 0.5)
+        (high, low), product = _halves(count), count * step
+        lost = high * step_high - product + high * step_low + low * step_high + low * step_low
+        rest = rest - product - lost
+    return where(real_abs(rest) < step, where(rest < 0, rest + step, rest), math.nan) / shrink
+
+
 @composite(REALS, meaning=np.fmod, elementwise=True, needs_fp32=True)
 def fmod(x: Value, y: Value) -> Value:
-    """The remainder with the sign of `x`."""
-    rest = x - y * truncate_divide(x, y)
-    return where(real_abs(x) < real_abs(y), x, rest) if x.dtype.kind == "f" else rest
+    """The remainder with the sign of `x`. On floats it is exact while |x/y| < 2⁶⁴, and exact or NaN beyond."""
+    if x.dtype.kind != "f":
+        return x - y * truncate_divide(x, y)
+    top, bottom = (real_abs(cast(value, FLOAT32)) for value in (x, y))
+    if (divisor := scalar(bottom)) and divisor >= 1 and math.frexp(divisor)[0] == 0.5:
+        rest = top - bottom * floor(top / bottom)  # With a power of two, nothing rounds.
+    else:
+        rest = where(top < bottom, top, _float_remainder(top, bottom))
+    return sign(x) * cast(rest, x.dtype)
 
 
 def remainder(x: Operand, y: Operand) -> Value:

@@ -24,6 +24,7 @@ from mil_lower.graph.ops.elementwise import (
     floor,
     log,
     real_abs,
+    rint,
     sign,
     sqrt,
     truncate,
@@ -137,6 +138,14 @@ def frexp(x: Value) -> tuple[Value, Value]:
     """(m, e) with x = m·2^e and 0.5 ≤ |m| < 1, exactly. Zero, ±inf and NaN give (x, 0)."""
     exponent = where(isfinite(x) & (x != 0), _exponent(x) + 1, 0)
     return ldexp(x, -exponent), exponent
+
+
+@composite(FLOATS, elementwise=True, needs_fp32=True)
+def round_to_format(x: Value, *, fraction_bits: int, lowest_exponent: int) -> Value:
+    """The nearest number of a narrower float format, such as bfloat16, ties to even. Its top end is left open."""
+    unit = _two_to_the(clip(_exponent(x), lowest_exponent, _HIGHEST))
+    steps = rint(cast(x, FLOAT32) / unit * 2.0**fraction_bits)
+    return cast(steps * 2.0**-fraction_bits * unit, x.dtype)
 
 
 def _log_ratio(s: Value) -> Value:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph import ops
-from mil_lower.graph.constants import constant, known
+from mil_lower.graph.constants import constant, known, scalar
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.op import primitive
+from mil_lower.graph.ops.compressed import scaled_codes
+from mil_lower.graph.passes.folding import SHARED_LIMIT
 from mil_lower.graph.rewrite import Replacement, rewrite
 from mil_lower.graph.types import FLOAT32, FLOAT64, INT32, DType, Type
 from mil_lower.legalize.carrying import carry_as
@@ -21,6 +23,10 @@ from mil_lower.lowering.registry import is_stored
 # The ops whose result can leave the range of an 8-bit or 16-bit integer, and must then wrap.
 _OVERFLOWING = {"add", "subtract", "multiply", "negative", "real_abs", "floor_divide", "matmul", "cumsum"}
 _OVERFLOWING |= {"reduce_sum", "reduce_prod", "scatter_nd", "scatter_along_axis"}
+
+_COMPARISONS = (ops.less, ops.less_equal, ops.equal, ops.not_equal)
+# Whether a constant that is too low, or too high, for the narrow dtype may be held at its limit.
+_HARMLESS = {ops.maximum: (True, False), ops.minimum: (False, True)} | dict.fromkeys(_COMPARISONS, (True, True))
 
 
 @primitive(lambda x, *, dtype: Type(dtype, x.shape), lambda x, *, dtype: x.astype(dtype), elementwise=True)
@@ -48,12 +54,13 @@ def _narrow(node: Node) -> Replacement:
         return None
     if node.regions:
         return carry_as(node, lambda value: [narrowed(value)], lambda parts, old: relabel(parts[0], old.dtype))
-    saturate = node.op in (ops.minimum, ops.maximum, ops.less, ops.less_equal)
-    operands = [narrowed(value, saturate) for value in node.operands]
+    operands = [narrowed(value, *_HARMLESS.get(node.op, ())) for value in node.operands]
     results: Sequence[Value]
     if node.op in (ops.cast, relabel):
         results = [ops.cast(operands[0], narrow_dtype(node.output.dtype))]
         overflows = node.op is ops.cast and not np.can_cast(node.operands[0].dtype, node.output.dtype)
+    elif node.op in _COMPARISONS:
+        results, overflows = [_compared(node, operands)], False
     else:
         attrs: dict[str, Any] = {"dtype": narrow_dtype(node.attrs["dtype"])} if "dtype" in node.attrs else {}
         results, overflows = node.with_operands(*operands, **attrs), node.op.name in _OVERFLOWING
@@ -70,17 +77,36 @@ def _wrap(x: Value, dtype: DType) -> Value:
     return x - (x - lowest) // span * span
 
 
-def narrowed(value: Value, saturate: bool = False) -> Value:
-    """A value in its narrow dtype. With `saturate`, a constant beyond int32 is a bound that is never reached."""
+def _compared(node: Node, operands: Sequence[Value]) -> Value:
+    """A comparison on narrow operands. An integer constant beyond int32 compares with any int32 as it does with 0."""
+    (result,) = node.with_operands(*operands)
+    for index, value in enumerate(node.operands):
+        if value.dtype.kind in "iu" and isinstance(value.data, np.ndarray):
+            pair = [value if i == index else constant(0, value.dtype) for i in range(2)]
+            if (outside := value.data != value.data.astype(INT32)).any():
+                (answer,) = node.with_operands(*pair)
+                result = (result & ~outside) | (answer & outside)
+    return result
+
+
+def narrowed(value: Value, raise_low: bool = False, lower_high: bool = False) -> Value:
+    """A value in its narrow dtype. A constant that does not fit is refused, unless it may be held at that limit."""
     dtype = narrow_dtype(value.dtype)
     if dtype == value.dtype:
         return value
     if (node := value.made_by(relabel)) and node.operands[0].dtype == dtype:
         return node.operands[0]
+    if value.is_constant and value.dtype.itemsize == 1 and value.size > SHARED_LIMIT:
+        # As int32 it would take four times the room.
+        return ops.cast(scaled_codes(value, constant(np.ones([1] * value.ndim))), dtype)
     if not value.is_constant or (array := known(value)) is None:
         return relabel(value, dtype)
     limits: Any = np.iinfo(dtype) if dtype == INT32 else np.finfo(dtype)
-    outside = np.isfinite(array) & ((array < limits.min) | (array > limits.max))
-    if outside.any() and not saturate:
-        raise UnsupportedError(f"the {value.dtype} constant {array[outside][0]} does not fit in Core ML's {dtype}")
-    return constant(np.where(outside, np.where(array > 0, limits.max, limits.min), array), dtype)
+    low, high = np.isfinite(array) & (array < limits.min), np.isfinite(array) & (array > limits.max)
+    held = constant(
+        np.where(low, np.array(limits.min, dtype), np.where(high, np.array(limits.max, dtype), array)), dtype
+    )
+    vanishes = array.size == 1 and array.item() != 0 and scalar(held) == 0  # Such as an epsilon of 1e-300.
+    if (unfit := (low & (not raise_low)) | (high & (not lower_high)) | vanishes).any():
+        raise UnsupportedError(f"the {value.dtype} constant {array[unfit][0]} does not fit in Core ML's {dtype}")
+    return held

@@ -84,6 +84,11 @@ def swiglu(a: Value, b: Value, *, alpha: float = 1.0) -> Value:
     return swish(a, alpha=alpha) * b
 
 
+@imports("GeGLU")
+def geglu(a: Value, b: Value, *, approximate: str = "none") -> Value:
+    return gelu(a, approximate=approximate) * b
+
+
 @imports("Sigmoid")
 def sigmoid(x: Value) -> Value:
     return ops.sigmoid(x)

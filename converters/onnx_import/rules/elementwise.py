@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
+import onnx_ir as ir
+
 from mil_lower.converters.onnx_import.registry import imports
-from mil_lower.converters.onnx_import.tensors import dtype_of
+from mil_lower.converters.onnx_import.tensors import dtype_of, element_type_of, widened_dtype
 from mil_lower.graph import ops
 from mil_lower.graph.core import Value
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.ops.floats import round_to_format
 
 _UNARY: dict[str, Callable[..., Value]] = {
     "Abs": ops.absolute,
@@ -81,11 +86,19 @@ def mean(first: Value, *rest: Value) -> Value:
 
 @imports("Pow")
 def power(x: Value, y: Value) -> Value:
-    return ops.cast(x**y, x.dtype) if x.dtype.kind != "f" and y.dtype.kind == "f" else x ** ops.cast(y, x.dtype)
+    if x.dtype.kind == "f" or y.dtype.kind != "f":
+        return ops.cast(x**y, x.dtype) if y.dtype.kind == "f" else x ** ops.cast(y, x.dtype)
+    # In floats, a whole power could come out just short and be truncated to the integer below.
+    whole = (ops.floor(y) == y) & (abs(y) < 64)
+    rest = ops.cast(ops.where(whole, 1, x) ** ops.cast(y, "float32"), x.dtype)
+    return ops.where(whole, x ** ops.cast(ops.where(whole, y, 0), x.dtype), rest)
 
 
 @imports("Mod")
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    """On floats, exact while the quotient is below 2⁶⁴. Beyond that the result is exact or NaN."""
+    if fmod not in (0, 1):
+        raise InvalidError(f"fmod must be 0 or 1, not {fmod}")
     return ops.fmod(a, b) if fmod else a % b
 
 
@@ -101,12 +114,24 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
     return ops.maximum(x, min) if min is not None else ops.minimum(x, max) if max is not None else x
 
 
-# `saturate` and `round_mode` concern only 8-bit floats, which `dtype_of` refuses.
 @imports("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, dtype_of(to))
+    """bfloat16 and the 8-bit and 4-bit floats are rounded to, then held as float32. Not to strings, FLOAT8E8M0, or
+    integers of fewer than 8 bits. Numbers that end as uint32 or as 64-bit integers must fit in int32."""
+    dtype, target = widened_dtype(to), ir.DataType(to)
+    # `round_mode` concerns only FLOAT8E8M0, which has no fraction bits.
+    if dtype == target.numpy() or not (target.is_floating_point() and target.mantissa_bitwidth):
+        return ops.cast(x, dtype_of(to))
+    lowest, most = int(math.log2(target.tiny)), float(target.max)
+    near = round_to_format(ops.cast(x, dtype), fraction_bits=target.mantissa_bitwidth, lowest_exponent=lowest)
+    if target == ir.DataType.BFLOAT16:  # It overflows just where fp32 does.
+        return near
+    if saturate or target.bitwidth < 8:
+        return ops.clip(near, -most, most)
+    return ops.where(abs(near) > most, near * math.inf if target == ir.DataType.FLOAT8E5M2 else math.nan, near)
 
 
 @imports("CastLike")
 def cast_like(x: Value, target_type: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, target_type.dtype)
+    """As Cast. A target computed at run time in bfloat16 counts as float32."""
+    return cast(x, to=element_type_of(target_type), saturate=saturate)

@@ -13,8 +13,9 @@ from mil_lower.graph.constants import known
 from mil_lower.graph.constants import scalar as number
 from mil_lower.graph.core import Value
 from mil_lower.graph.op import OPS
+from mil_lower.graph.ops.floats import ldexp
 from mil_lower.graph.rewrite import Replacement
-from mil_lower.graph.types import BOOL, FLOAT32, DType
+from mil_lower.graph.types import BOOL, FLOAT32, INT32, DType
 from mil_lower.lowering.context import MIL_DTYPES, active, const, current_node, scalar
 from mil_lower.lowering.registry import decomposes, lowers
 from mil_lower.lowering.rules.shapes import broadcast
@@ -131,7 +132,12 @@ def integer_power(x: Value, y: Value) -> Replacement:
 @decomposes(ops.power)
 def power_of_two(x: Value, y: Value) -> Replacement:
     # A constant base of exactly 2 is reported to give y² (rule B13).
-    if x.is_constant and (bases := known(x)) is not None and (bases == 2).all():
-        wide = ops.cast(ops.exp(ops.cast(y, FLOAT32) * math.log(2)), x.dtype)
-        return ops.broadcast_to(wide, dims.broadcast(x.shape, y.shape))
-    return None
+    if not x.is_constant or (bases := known(x)) is None or not (bases == 2).any():
+        return None
+    # Taking out the whole part keeps 2ⁿ exact, and the error from growing with y.
+    wide = ops.cast(y, FLOAT32)
+    whole = ops.where(abs(wide) < 256, ops.floor(wide), 0)
+    found = ops.cast(ldexp(ops.exp((wide - whole) * math.log(2)), ops.cast(whole, INT32)), x.dtype)
+    if (bases == 2).all():
+        return ops.broadcast_to(found, dims.broadcast(x.shape, y.shape))
+    return ops.where(bases == 2, found, ops.power(np.where(bases == 2, 1, bases), y))

@@ -1,0 +1,99 @@
+"""Constants that stay compressed. They never fold, and the precision pass treats them as any other constant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import constant, known
+from mil_lower.graph.core import Node, Value
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.ops.elementwise import cast
+from mil_lower.graph.ops.indexing import take
+from mil_lower.graph.ops.shapes import reshape
+from mil_lower.graph.types import FLOATS, INT32, Array, Type, require_kind
+from mil_lower.graph.weights import SMALL, Weight
+
+
+def in_blocks(shape: tuple[int, ...], counts: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape` with each axis split in two: which of `counts` blocks, and where in it."""
+    return tuple(n for size, count in zip(shape, counts, strict=True) for n in (count, size // count))
+
+
+def _scaled_type(codes: Type, scale: Type, zero: Type | None = None, *, bits: int) -> Type:
+    require_kind(scale.dtype, FLOATS, "the scale")
+    if codes.dtype.name not in ("int8", "uint8") or bits not in (4, 8):
+        raise InvalidError("the codes must be int8 or uint8, and use 4 or 8 bits")
+    if len(scale.shape) != len(codes.shape) or any(n % k for n, k in zip(codes.shape, scale.shape, strict=True)):
+        raise InvalidError("each dim of the scale must divide that of the codes")
+    if zero is not None and (zero.shape != scale.shape or zero.dtype not in (codes.dtype, scale.dtype)):
+        raise InvalidError("the zero point must have the scale's shape, and its dtype or that of the codes")
+    return Type(scale.dtype, codes.shape)
+
+
+def _scaled(codes: Array, scale: Array, zero: Array | None = None, *, bits: int) -> Array:
+    each = in_blocks(scale.shape, scale.shape)
+    blocks = codes.reshape(in_blocks(codes.shape, scale.shape)).astype(scale.dtype)
+    if zero is not None:
+        blocks -= zero.reshape(each)
+    blocks *= scale.reshape(each)
+    return blocks.reshape(codes.shape)
+
+
+@composite(infer=_scaled_type, meaning=_scaled, foldable=False, needs_fp32=True)
+def scaled_codes(codes: Value, scale: Value, zero: Value | None = None, *, bits: int = 8) -> Value:
+    """(codes - zero)·scale. Each axis is cut into as many equal blocks as the scale has entries along it."""
+    each = in_blocks(scale.shape, scale.shape)
+    blocks = reshape(cast(codes, scale.dtype), in_blocks(codes.shape, scale.shape))
+    if zero is not None:
+        blocks = blocks - reshape(cast(zero, scale.dtype), each)
+    return reshape(blocks * reshape(scale, each), codes.shape)
+
+
+def _palette_type(codes: Type, palette: Type) -> Type:
+    require_kind(palette.dtype, FLOATS, "the palette")
+    if codes.dtype != np.uint8 or palette.shape not in ((16,), (64,), (256,)):
+        raise InvalidError("the codes must be uint8, and the palette hold 16, 64 or 256 numbers")
+    return Type(palette.dtype, codes.shape)
+
+
+@composite(infer=_palette_type, meaning=lambda codes, palette: palette[codes], foldable=False, needs_fp32=True)
+def palette_codes(codes: Value, palette: Value) -> Value:
+    """palette[codes]."""
+    return take(palette, cast(codes, INT32), wraps=False)
+
+
+def compressed_node(value: Value) -> Node | None:
+    """The node of a compressed constant. Its operands are the codes, then the scale or the palette."""
+    node = value.made_by(scaled_codes) or value.made_by(palette_codes)
+    return node if node and all(operand.is_constant for operand in node.operands) else None
+
+
+def numbers(value: Value) -> Array:
+    """The numbers of a value that follows from constants."""
+    array = known(value)
+    assert array is not None
+    return array
+
+
+def derived(value: Value, function: Callable[[Array], Any], key: Hashable, dtype: Any, shape: Any) -> Value:
+    """A function of a value that follows from constants, as a lazy constant. `key` tells such functions apart."""
+    source = value.data if isinstance(value.data, Weight) else value.serial
+    return constant(Weight(np.dtype(dtype), tuple(shape), (key, source), lambda: np.asarray(function(numbers(value)))))
+
+
+def folded(value: Value) -> Value:
+    """A value that follows from constants, as one lazy constant, whatever else reads them."""
+    if value.node is None:
+        return value
+    node = value.node
+    operands = [folded(operand).data for operand in node.operands]
+    keys = [(data.dtype, data.shape, data.tobytes()) if isinstance(data, np.ndarray) else data for data in operands]
+    index = next(i for i, output in enumerate(node.outputs) if output is value)
+    key = (node.op.name, index, *node.attrs.items(), *keys)
+    weight = Weight(value.dtype, value.shape, key, lambda: numbers(value))
+    lazy = any(isinstance(data, Weight) and data.size <= SMALL for data in operands)  # What is small yet lazy stays so.
+    return Value(value.type, data=weight) if lazy else constant(weight)
