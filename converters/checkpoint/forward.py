@@ -40,7 +40,9 @@ class ForwardPass:
         self.caches = {cache: graph.state(cache, FLOAT16, shape) for cache in ("key_cache", "value_cache")}
 
         with located(Origin("RotaryEmbedding", "model.rotary_emb")):
-            cos, sin = (constant(table, FLOAT32) for table in config.rotary.tables(slots))
+            tables = config.rotary.tables(slots)
+            cos, sin = (constant(table, FLOAT32) for table in tables)
+            self.mean_angles = [constant(table[:context].mean(0), FLOAT32) for table in tables]
             if count == 1:
                 self.angles = ops.gather_decode_rope(cos, sin, self.position)
             else:
@@ -78,6 +80,11 @@ class ForwardPass:
         if config.qk_norm:
             q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
         q, k = ops.rope(q, *self.angles), ops.rope(k, *self.angles)
+        if "k_proj" in config.biased and not config.qk_norm:
+            # A bias in the hundreds would leave few of fp16's bits for the rest of a key. Taking one vector from every
+            # key changes no softmax, so take what the bias adds on average: on slow pairs, nearly all of it.
+            bias = self.tensors.read(f"{name}.k_proj.bias", config.kv_heads * config.head_dim)
+            k = k - ops.rope(ops.reshape(bias, (config.kv_heads, 1, config.head_dim)), *self.mean_angles)
         k, v = self.remember("key_cache", index, k), self.remember("value_cache", index, v)
         y = attention(q, k, v, causal=True, offset=self.position, window=config.windows[index])
         y = ops.reshape(ops.swapaxes(y, 1, 2), (1, self.count, -1))

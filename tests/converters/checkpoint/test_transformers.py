@@ -77,6 +77,25 @@ def test_logits_match_through_prefill_and_decode(name, old_spelling, tmp_path):
     assert min(map(snr_db, got, want)) > (40 if old_spelling else 48)  # The cache is fp16 in both.
 
 
+def test_large_key_biases_survive_the_fp16_cache(tmp_path):
+    import torch
+    import transformers
+
+    config = transformers.Qwen2Config(**SIZES, head_dim=64, rope_parameters={"rope_type": "default", "rope_theta": 1e6})
+    net = transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(0)
+    ids = tiny.IDS[:40]
+    with torch.no_grad():
+        for key, parameter in net.named_parameters():
+            parameter.normal_(float("norm" in key), 0.15)
+            if key.endswith(("q_proj.bias", "k_proj.bias")):  # On the two slowest pairs of each head.
+                parameter.view(-1, 32)[:, -2:].normal_(0, 150 if "k_proj" in key else 30)
+        want = net(torch.tensor([ids])).logits[0].numpy()
+    net.save_pretrained(tmp_path)
+    summary = mil_lower.convert(tmp_path, tmp_path / "m.mlpackage")
+    assert snr_db(tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [32]), want) > 42
+
+
 def test_an_onnx_export_decodes_from_one_masked_position(tmp_path):
     import torch
     import transformers
