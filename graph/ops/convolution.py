@@ -49,11 +49,11 @@ def window_counts(space: Shape, kernel: Shape, strides: Steps, pads: Widths, dil
     return counts
 
 
-def taps(kernel: Shape, counts: Shape, strides: Steps, dilations: Steps) -> Iterator[tuple[Steps, tuple[Any, ...]]]:
-    """Each position in a kernel, with the index of the elements that it meets."""
+def taps(kernel: Shape, counts: Shape, strides: Steps, dilations: Steps) -> Iterator[tuple[Any, Any]]:
+    """The index of each position in a kernel, with the index of the elements that it meets."""
     for tap in np.ndindex(*kernel):
         spans = zip(tap, counts, strides, dilations, strict=True)
-        yield tap, (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in spans))
+        yield (..., *tap), (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in spans))
 
 
 def _check(x: Type, weight: Type, bias: Type | None, inputs: Dim, outputs: Dim, groups: int) -> None:
@@ -81,7 +81,7 @@ def _conv(
     grouped = weight.reshape(groups, -1, *weight.shape[1:])
     total: Any = 0
     for tap, index in taps(weight.shape[2:], counts, strides, dilations):
-        total += np.ascontiguousarray(grouped[(..., *tap)]) @ x[index].reshape(len(x), groups, weight.shape[1], -1)
+        total += np.ascontiguousarray(grouped[tap]) @ x[index].reshape(len(x), groups, weight.shape[1], -1)
     return _add_bias(total.reshape(len(x), -1, *counts), bias)
 
 
@@ -135,7 +135,7 @@ def _conv_transpose(
         x.reshape(len(x), groups, len(weight) // groups, -1),
     )
     for tap, index in taps(weight.shape[2:], x.shape[2:], strides, dilations):
-        total[index] += (np.ascontiguousarray(grouped[(..., *tap)].mT) @ columns).reshape(len(x), -1, *x.shape[2:])
+        total[index] += (np.ascontiguousarray(grouped[tap].mT) @ columns).reshape(len(x), -1, *x.shape[2:])
     return _add_bias(total[(..., *(slice(a, n - b) for n, (a, b) in zip(whole, pads, strict=True)))], bias)
 
 

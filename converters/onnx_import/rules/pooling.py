@@ -8,7 +8,7 @@ from mil_lower.converters.onnx_import.registry import Dims, Ints, imports
 from mil_lower.converters.onnx_import.rules.convolution import window_pads
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import FLOAT32, INT64
 
 
@@ -74,11 +74,17 @@ def average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
+    """Not `ceil_mode`, `count_include_pad` and `dilations` all together, if a window then overhangs the padding."""
     stated = _window(x, kernel_shape, auto_pad, dilations, pads, strides)
     window = _rounded_up(x, stated, ceil_mode)
     if not any(width != 0 for pair in window["pads"] for width in pair) or (count_include_pad and window == stated):
         return ops.average_pool(x, **window)
-    if count_include_pad:  # The stated padding counts, but not what `ceil_mode` adds.
+    if count_include_pad and max(window["dilations"]) > 1:
+        raise UnsupportedError(
+            "ONNX's tests and ONNX Runtime disagree on the divisor of a dilated window that ceil_mode lets overhang: "
+            "state the padding in place of ceil_mode"
+        )
+    if count_include_pad:  # The stated padding counts, but not what `ceil_mode` adds, as in PyTorch and ONNX Runtime.
         ends = [
             (before, after, whole) for (before, after), (_, whole) in zip(stated["pads"], window["pads"], strict=True)
         ]

@@ -20,7 +20,8 @@ _MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
 @lowers(ops.pad)
 def pad(x: Var, *, widths: Widths, mode: str, fill: float) -> Var:
     first = next((axis for axis, pair in enumerate(widths) if pair != (0, 0)), x.rank - 1)
-    flat = [width for pair in widths[first:] for width in pair]
+    # Widths that are not constant must cover every axis.
+    flat = [width for pair in widths[0 if dims.symbols(widths) else first :] for width in pair]
     return mb.pad(x=x, pad=sizes(flat), mode=const(_MODES[mode]), constant_val=scalar(fill, x))
 
 

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from mil_lower.graph.errors import UnsupportedError
+from tests.converters.single_node import PRECISIONS, agree, agree_on_images, ints, model_of, onnx_reference, quick
+from tests.support import converted, f32, noise
+
+COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
+ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+SCALES = st.sampled_from([1 / 3, 0.5, 0.7, 1, 1.5, 2, 2.3, 3])
+
+
+@settings(quick, max_examples=3 * quick.max_examples)
+@given(st.data(), st.sampled_from(["nearest", "linear", "cubic"]), st.sampled_from(COORDINATES), PRECISIONS)
+def test_resize(data, mode, coordinates, options):
+    draw = data.draw
+    rank = 2 if mode == "cubic" else draw(st.sampled_from([2, 2, 1, 3]))
+    attrs = {"mode": mode, "coordinate_transformation_mode": coordinates, "extrapolation_value": 9.0}
+    if mode == "nearest":
+        assume(coordinates != "half_pixel_symmetric")  # There ONNX Runtime's mix of fp32 and fp64 misses exact ties.
+        attrs["nearest_mode"] = draw(st.sampled_from(ROUNDINGS))
+    elif rank == 2 and coordinates != "tf_crop_and_resize":
+        attrs["antialias"] = draw(st.integers(0, 1))
+    if mode == "cubic":
+        attrs |= {"cubic_coeff_a": draw(st.sampled_from([-0.5, -0.75])), "exclude_outside": draw(st.integers(0, 1))}
+    constants = {"roi": f32(0, 0, *[0.23] * rank, 1, 1, *[1.17] * rank)}
+    if draw(st.booleans()):
+        constants["scales"], order = f32(1, 1, *(draw(SCALES) for _ in range(rank))), ["x", "roi", "scales"]
+    else:
+        constants["sizes"], order = np.array([1, 2, *draw(ints(1, 12, rank))]), ["x", "roi", "", "sizes"]
+    if coordinates == "tf_crop_and_resize":  # ONNX Runtime does not crop an axis whose size stays the same.
+        options = options | {"reference": onnx_reference}
+    x = noise(1, 2, *draw(ints(3, 7, rank)))
+    agree_on_images(draw, "Resize", x, constants=constants, order=order, options=options, **attrs)
+
+
+@quick
+@given(
+    st.data(),
+    st.sampled_from([("Upsample", 9), ("Resize", 10)]),
+    st.sampled_from(["nearest", "linear"]),
+    SCALES,
+    SCALES,
+)
+def test_older_opsets(data, op, mode, height, width):
+    scales = np.maximum(f32(1, 1, height, width), float(op[0] == "Upsample"))
+    agree_on_images(data.draw, op[0], noise(1, 2, 5, 6), constants={"scales": scales}, opset=op[1], mode=mode)
+
+
+@pytest.mark.parametrize("shape", [[1, 2, 4, 4], [1, 2, "n", "n"]])
+@pytest.mark.parametrize(
+    ("mode", "coordinates", "rounding"),
+    [
+        ("nearest", "asymmetric", "floor"),
+        ("nearest", "half_pixel", "round_prefer_floor"),
+        ("linear", "pytorch_half_pixel", "floor"),
+        ("linear", "align_corners", "floor"),
+        ("linear", "asymmetric", "floor"),
+    ],
+)
+def test_the_usual_upsamplings_are_one_op(shape, mode, coordinates, rounding):
+    feeds = [{"x": noise(1, 2, n, n)} for n in ([4] if shape[2] == 4 else [1, 4, 5])]
+    attrs = {"mode": mode, "coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    node = {"constants": {"scales": f32(1, 1, 2, 3)}, "order": ["x", "", "scales"], "flexible": {"x": shape}}
+    assert agree(model_of("Resize", feeds[0], **node, **attrs), *feeds).ops == 1
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_sizes_given_at_run_time(mode):
+    feeds = [{"x": noise(1, 2, 4, 5), "sizes": np.array(sizes)} for sizes in ([3, 9], [8, 5])]
+    agree(model_of("Resize", feeds[0], order=["x", "", "", "sizes"], axes=[2, 3], mode=mode), *feeds)
+
+
+def test_positions_beyond_what_fp16_counts():
+    feeds = [{"x": noise(1, 1, n)} for n in (3001, 5000)]
+    node = {"constants": {"scales": f32(1, 1, 0.7)}, "order": ["x", "", "scales"], "flexible": {"x": [1, 1, "n"]}}
+    agree(model_of("Resize", feeds[0], mode="linear", **node), *feeds, precision="fp16")
+
+
+def test_scales_given_at_run_time_are_refused():
+    with pytest.raises(UnsupportedError, match="'scales' is computed at run time"):
+        converted(model_of("Resize", {"x": noise(2, 2), "scales": f32(1, 2)}, order=["x", "", "scales"]))
