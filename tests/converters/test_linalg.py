@@ -42,7 +42,7 @@ def test_attention_scores_are_one_product():
 
 @pytest.mark.parametrize("equation", ["ij,jk", "ijk", "ij->ii", "ij->k", "i.j", "...ijk"])
 def test_an_equation_that_does_not_fit(equation):
-    with pytest.raises(InvalidError, match="does not suit|is not an equation"):
+    with pytest.raises(InvalidError, match=r"does not suit|is not an equation"):
         converted(model_of("Einsum", {"x": noise(2, 2)}, equation=equation))
 
 

@@ -20,10 +20,10 @@ def layer(op_type, times, ways=1, extras=(), **attrs):
     constants = {"w": noise(ways, rows, 3) / 2, "r": noise(ways, rows, 4) / 3, "b": noise(ways, 2 * rows)}
     constants |= {"p": noise(ways, 12)} if "peepholes" in extras and op_type == "LSTM" else {}
     feeds = [{"x": noise(time, 2, 3)} for time in times]
-    for given in feeds:
-        given |= {name: noise(ways, 2, 4, seed=i) for i, name in enumerate(states) if "state" in extras}
-        given |= {"lengths": i32(len(given["x"]), len(given["x"]) // 2)} if "lengths" in extras else {}
-        given |= {"r": constants["r"]} if "run-time weights" in extras else {}
+    for fed in feeds:
+        fed |= {name: noise(ways, 2, 4, seed=i) for i, name in enumerate(states) if "state" in extras}
+        fed |= {"lengths": i32(len(fed["x"]), len(fed["x"]) // 2)} if "lengths" in extras else {}
+        fed |= {"r": constants["r"]} if "run-time weights" in extras else {}
     constants = {name: array for name, array in constants.items() if name not in feeds[0]}
     names = ["x", "w", "r", "b", "lengths", *states, *["p"] * (op_type == "LSTM")]
     order = [name if name in constants or name in feeds[0] else "" for name in names]

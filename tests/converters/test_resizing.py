@@ -7,7 +7,14 @@ from mil_lower.graph.errors import UnsupportedError
 from tests.converters.single_node import PRECISIONS, agree, agree_on_images, ints, model_of, onnx_reference, quick
 from tests.support import converted, f32, noise
 
-COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
+COORDINATES = [
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+]
 ROUNDINGS = ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 SCALES = st.sampled_from([1 / 3, 0.5, 0.7, 1, 1.5, 2, 2.3, 3])
 
