@@ -184,7 +184,7 @@ def truncate_divide(x: Operand, y: Operand) -> Value:
         return floor_divide(x, y)
     # Dividing the magnitudes would go wrong on the least integer, whose own does not fit.
     floored = x // y
-    return floored + cast((floored * y != x) & ((x < 0) != (y < 0)), x.dtype)
+    return add(floored, cast((floored * y != x) & ((x < 0) != (y < 0)), x.dtype))
 
 
 def is_non_negative(x: Value) -> bool:

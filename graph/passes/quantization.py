@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Shape
-from mil_lower.graph.ops.compressed import compressed_node, folded, palette_codes
+from mil_lower.graph.ops.compressed import compressed_node, folded, palette_codes, scaled_codes
 from mil_lower.graph.ops.quantization import dequantize, integer_conv, integer_matmul, scaled_sum
 from mil_lower.graph.passes.algebra import ALGEBRA
 from mil_lower.graph.passes.folding import SHARED_LIMIT
 from mil_lower.graph.passes.patterns import PATTERNS
 from mil_lower.graph.rewrite import Replacement
-from mil_lower.graph.types import FLOAT16, FLOAT32, DType
+from mil_lower.graph.types import FLOAT16, FLOAT32, DType, with_dim
 
 
 @ALGEBRA.on(ops.cast)
@@ -27,12 +27,15 @@ def cast_of_compressed(x: Value, *, dtype: DType) -> Replacement:
 
 def _moved(x: Value, on_codes: Callable[[Value], Value], on_scale: Callable[[Value], Value | None]) -> Value | None:
     """Move the codes instead of what they stand for, unless that would store them twice."""
-    if (node := compressed_node(x)) is None or (x.uses > 1 and x.size > SHARED_LIMIT):
+    if (node := compressed_node(x)) is None:
         return None
     codes, *rest = node.operands
+    codes = on_codes(codes)
+    if x.uses > 1 and x.size > SHARED_LIMIT and codes.size > x.size / 1.5:
+        return None
     moved = [value if node.op is palette_codes else on_scale(value) for value in rest]
     parameters = [folded(value) for value in moved if value is not None]
-    return node.with_operands(folded(on_codes(codes)), *parameters)[0] if parameters else None
+    return node.with_operands(folded(codes), *parameters)[0] if parameters else None
 
 
 @ALGEBRA.on(ops.transpose)
@@ -68,6 +71,27 @@ def slice_of_compressed(x: Value, *, starts: Shape, sizes: Shape, steps: tuple[i
     if not dims.is_static(*starts, *sizes) or 0 in sizes:
         return None
     return _moved(x, lambda codes: ops.strided_slice(codes, starts, sizes, steps), on_scale)
+
+
+@ALGEBRA.on(ops.concatenate)
+def concatenation_of_compressed(*parts: Value, axis: int) -> Replacement:
+    """Parts that are quantized alike, with a scale for each position along the axis or one for them all."""
+    nodes = [node for part in parts if (node := compressed_node(part)) and node.op is scaled_codes]
+    if len(nodes) < len(parts) or any(part.uses > 1 and part.size > SHARED_LIMIT for part in parts):
+        return None
+    kinds = {(node.attrs["bits"], *(value.dtype for value in node.operands)) for node in nodes}
+    others = {with_dim(node.operands[1].shape, axis) for node in nodes}
+    # Scales along two axes would be blocks, which need a later target.
+    if len(kinds) > 1 or others != {(1,) * (parts[0].ndim - 1)}:
+        return None
+    if any(node.operands[1].size not in (1, node.output.shape[axis]) for node in nodes):
+        return None
+
+    def joined(values: Sequence[Value]) -> Value:
+        sizes = [with_dim(value.shape, axis, part.shape[axis]) for value, part in zip(values, parts, strict=True)]
+        return folded(ops.concatenate(list(map(ops.broadcast_to, values, sizes)), axis))
+
+    return nodes[0].with_operands(*map(joined, zip(*(node.operands for node in nodes), strict=True)))
 
 
 @PATTERNS.on(ops.matmul)

@@ -99,9 +99,12 @@ def _k_means(points: Array, counts: Array, k: int) -> Array:
     if len(points) <= k:
         return np.pad(points, (0, k - len(points)), mode="edge")
     # The best centres lie about as densely as the cube root of the data's density (Panter and Dite, 1951).
-    share = np.cumsum(np.cbrt(counts * np.gradient(points) ** 2))
+    worth = np.cbrt(counts * np.gradient(points) ** 2)
+    for _ in range(8):  # An outlier has no use for more than one.
+        worth = np.minimum(worth, worth.sum() / k)
+    share = np.cumsum(worth)
     places = np.searchsorted(share, (np.arange(k) + 0.5) / k * share[-1])
-    # An outlier can be worth several centres, but each must start on a point of its own.
+    # Each starts on a point of its own.
     spare = np.minimum(np.maximum.accumulate(places - np.arange(k)), len(points) - k)
     centres: Array = points[spare + np.arange(k)]
     mass, moment = (np.concatenate([[0], np.cumsum(terms)]) for terms in (counts, counts * points))

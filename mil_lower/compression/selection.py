@@ -12,6 +12,7 @@ from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
+from mil_lower.graph.ops import recurrent
 from mil_lower.graph.weights import Weight
 
 LEAST_SIZE = 2048  # Elements. Below this, scales and palettes eat most of the gain.
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 
 
 def find_weights(graph: Graph) -> dict[Weight, Layout]:
-    """The large float constants that products, convolutions and embedding lookups read."""
+    """The large float constants that products, convolutions, recurrent layers and embedding lookups read."""
     nodes = list(nested(graph.nodes))
     readers = defaultdict(list)
     for node in nodes:
@@ -48,6 +49,9 @@ def find_weights(graph: Graph) -> dict[Weight, Layout]:
 def _candidates(node: Node) -> Iterator[tuple[Value, Layout]]:
     if node.op in (ops.linear, ops.conv):
         yield node.operands[1], Layout(0, 1)
+    elif node.op in (recurrent.rnn, recurrent.gru, recurrent.lstm):
+        first = 3 if node.op is recurrent.lstm else 2
+        yield from ((value, Layout(0, 1)) for value in node.operands[first : first + 2])
     elif node.op is ops.conv_transpose:
         yield node.operands[1], Layout(1, 0)
     elif node.op is ops.take and node.operands[0].ndim == 2:

@@ -83,9 +83,10 @@ class _Coder:
             self.last.clear()
             array, bits = weight.load(), self.scheme.bits
             if not np.isfinite([array.min(), array.max()]).all():
+                which = repr(name) if name else f"of shape {list(weight.shape)}"
                 raise InvalidError(
-                    f"the weight {repr(name) if name else f'of shape {list(weight.shape)}'} holds an infinity or a NaN, "
-                    "so it cannot be compressed: name it or its node in --uncompressed"
+                    f"the weight {which} holds an infinity or a NaN, so it cannot be compressed: "
+                    "name it or its node in --uncompressed"
                 )
             self.last[weight] = palettize(array, bits) if self.scheme.palette else quantize(array, shape, bits)
         return self.last[weight]

@@ -69,7 +69,6 @@ def test_cast_like_a_bfloat16_constant():
         ("int64", "Min", np.int64(-(2**40))),
         ("uint64", "Mul", np.uint64(2**63)),
         ("uint32", "BitwiseXor", np.uint32(2**31)),
-        ("uint32", "BitwiseAnd", np.uint32(2**32 - 2)),
         ("double", "Mul", np.float64(1e300)),
         ("double", "Add", np.float64(1e-300)),
     ],

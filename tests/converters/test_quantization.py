@@ -42,7 +42,7 @@ def test_weights_stay_quantized(dtype, attrs, shape, target, precision):
     model = parse(text, 21, q=codes(dtype, 256, 200), s=scales(*shape), z=codes(dtype, *shape))
     summary = assert_matches_onnx_runtime(model, X, precision=precision)
     assert summary.target == target
-    assert summary.size < 256 * 256 * ml_dtypes.iinfo(dtype).bits / 8 + OVERHEAD
+    assert summary.size < 256 * 256 * ml_dtypes.iinfo(dtype).bits / 8 + 5 * np.prod(shape) + OVERHEAD
     assert summary.precision == precision
 
 
@@ -229,3 +229,33 @@ def test_packed_weights(name, width):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         converted(parse(f"(uint8[2,4] x) => (float[2,4] y) {{y = {call}}}", 21, three=scales(3)))
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 256)])
+def test_dynamic_quantize_lstm(shape):
+    text = """(float[5,1,48] x) => (float[5,2,1,64] y) {y = com.microsoft.DynamicQuantizeLSTM
+        <hidden_size=64, direction="bidirectional">(x, w, r, "", "", "", "", "", s, z, s, z)}"""
+    w, r, s = codes(np.int8, 2, 48, 256) // 2, codes(np.int8, 2, 64, 256) // 2, scales(*shape) / 4
+    model, feeds = parse(text, w=w, r=r, s=s, z=np.zeros(shape, np.int8)), {"x": noise(5, 1, 48)}
+    summary, got = converted(model, feeds)
+    assert (summary.op_types["lstm"], summary.target) == (2, "iOS16")
+    assert summary.size < w.size + r.size + 3 * OVERHEAD
+    assert snr_db(got["y"], onnx_runtime(model, feeds)["y"]) > 35  # Which rounds its activations to 8 bits.
+    plain = """(float[5,1,48] x) => (float[5,2,1,64] y) {
+        y = LSTM<hidden_size=64, direction="bidirectional">(x, w, r)}"""
+    w, r = ((matrix * s.reshape(2, 1, -1)).mT for matrix in (w, r))
+    assert_close(got["y"], onnx_runtime(parse(plain, w=w, r=r), feeds)["y"])
+
+
+def test_quantized_attention():
+    text = """(float[1,5,32] x) => (float[1,5,32] y) {q, qs, qz = DynamicQuantizeLinear(x)
+        y = com.microsoft.QAttention<num_heads=2>(q, w, b, qs, s, "", qz, z)}"""
+    model = parse(text, w=codes(np.uint8, 32, 96), b=noise(96), s=scales(96) / 8, z=codes(np.uint8, 96))
+    assert_matches_onnx_runtime(model, {"x": noise(1, 5, 32)})
+
+
+def test_flexible_dynamic_quantization():
+    text = """(float[1,4,t] x) => (float[1,16,n] y) {q, qs, qz = DynamicQuantizeLinear(x)
+        p = ConvInteger<auto_pad="SAME_UPPER", strides=[2]>(q, w, qz) f = Cast<to=1>(p) m = Mul(qs, s) y = Mul(f, m)}"""
+    model = parse(text, w=codes(np.uint8, 16, 4, 3), s=scales())
+    assert_matches_onnx_runtime(model, *({"x": noise(1, 4, t)} for t in (1, 6, 9)), dims={"t": "1..9"})

@@ -1,32 +1,30 @@
-"""The quantized ops of the domain `com.microsoft`, which ONNX Runtime's quantizers write."""
+"""The ops of the domain `com.microsoft` that have quantized weights and give floats."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from mil_lower.converters.onnx_import.registry import Ints, imports, require_constant, rule_for
+from mil_lower.converters.onnx_import.registry import Floats, Ints, imports, require_constant
+from mil_lower.converters.onnx_import.rules.fused import MICROSOFT
+from mil_lower.converters.onnx_import.rules.fused_attention import attention
 from mil_lower.converters.onnx_import.rules.quantization import (
     dequantize_blocks,
     dynamic_quantize_linear,
-    per_column,
-    quantize,
     real,
     real_product,
     zero_or,
 )
+from mil_lower.converters.onnx_import.rules.recurrent import lstm
 from mil_lower.converters.onnx_import.tensors import element_type_of
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import constant, is_known
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.ops.compressed import derived
-from mil_lower.graph.ops.quantization import scaled_sum
-from mil_lower.graph.types import Array, as_axis, with_dim
-
-MICROSOFT = "com.microsoft"
+from mil_lower.graph.ops.quantization import dequantize
+from mil_lower.graph.types import Array, with_dim
 
 
 def _unpacked(packed: Value, bits: int, shape: tuple[int, ...], name: str) -> Value:
@@ -131,130 +129,82 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(codes, b, scale, b_scale, zero, b_zero_point, bias)
 
 
-@imports("QGemm", domain=MICROSOFT)
-def qgemm(
-    a: Value,
-    a_scale: Value,
-    a_zero_point: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero_point: Value,
-    c: Value | None = None,
-    y_scale: Value | None = None,
-    y_zero_point: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    left, right = real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point, 0 if transB else 1)
-    y = ops.matmul(left, right, transpose_x=bool(transA), transpose_y=bool(transB))
-    y = alpha * (y if c is None else y + scaled_sum(c, per_column(a_scale), per_column(b_scale)))
-    return y if y_scale is None else _codes(y, y_scale, y_zero_point, a)
-
-
-def _codes(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
-    return quantize(y, per_column(scale), per_column(zero_or(zero, like)))
-
-
-def _standard(op_type: str, *inputs: Value, opset: int = 19, **attrs: Any) -> Any:
-    rule = rule_for("", op_type, opset)
-    assert rule is not None
-    found = rule(inputs, attrs, {"n_outputs": 1, "opset": opset})
-    return found[0] if isinstance(found, tuple) else found
-
-
-def _binary(op_type: str, function: Callable[[Value, Value], Value]) -> None:
-    @imports(op_type, domain=MICROSOFT)
-    def rule(
-        a: Value,
-        a_scale: Value,
-        a_zero_point: Value | None,
-        b: Value,
-        b_scale: Value,
-        b_zero_point: Value | None,
-        c_scale: Value,
-        c_zero_point: Value | None = None,
-    ) -> Value:
-        y = function(real(a, a_scale, a_zero_point), real(b, b_scale, b_zero_point))
-        return _codes(y, c_scale, c_zero_point, a)
-
-
-_binary("QLinearAdd", ops.add)
-_binary("QLinearMul", ops.multiply)
-
-
-@imports("QLinearSigmoid", domain=MICROSOFT)
-def sigmoid(x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value | None = None) -> Value:
-    return _codes(ops.sigmoid(real(x, x_scale, x_zero)), y_scale, y_zero, x)
-
-
-@imports("QLinearLeakyRelu", domain=MICROSOFT)
-def leaky_relu(
-    x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value | None = None, *, alpha: float = 0.01
-) -> Value:
-    return _codes(ops.leaky_relu(real(x, x_scale, x_zero), alpha), y_scale, y_zero, x)
-
-
-@imports("QLinearSoftmax", domain=MICROSOFT)
-def softmax(
-    x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value, *, axis: int = -1, opset: int
-) -> Value:
-    return _codes(_standard("Softmax", real(x, x_scale, x_zero), opset=opset, axis=axis), y_scale, y_zero, x)
-
-
-def _pooled(op_type: str, x: Value, channels_last: int, **attrs: Any) -> Value:
-    y: Value = _standard(op_type, ops.moveaxis(x, -1, 1) if channels_last else x, **attrs)
-    return ops.moveaxis(y, 1, -1) if channels_last else y
-
-
-@imports("QLinearGlobalAveragePool", domain=MICROSOFT)
-def global_average_pool(
-    x: Value, x_scale: Value, x_zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
-) -> Value:
-    return _codes(_pooled("GlobalAveragePool", real(x, x_scale, x_zero), channels_last), y_scale, y_zero, x)
-
-
-@imports("QLinearAveragePool", domain=MICROSOFT)
-def average_pool(
+@imports("QAttention", domain=MICROSOFT)
+def quantized_attention(
     x: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    y_scale: Value,
-    y_zero: Value | None = None,
+    weight: Value,
+    bias: Value,
+    input_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None = None,
+    input_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    past: Value | None = None,
     *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Value:
-    window = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
-    edges = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
-    y = _pooled("AveragePool", real(x, x_scale, x_zero), channels_last, **window, **edges)
-    return _codes(y, y_scale, y_zero, x)
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    n_outputs: int,
+) -> tuple[Value, ...]:
+    """No `do_rotary` or `past_present_share_buffer`, and no mask of rank 4 or of 3 * batch + 2 entries."""
+    return attention(
+        ops.cast(real(x, input_scale, input_zero_point), bias.dtype),
+        ops.cast(real(weight, weight_scale, weight_zero_point, 1), bias.dtype),
+        bias,
+        mask_index,
+        past,
+        num_heads=num_heads,
+        mask_filter_value=mask_filter_value,
+        scale=scale,
+        unidirectional=unidirectional,
+        n_outputs=n_outputs,
+    )
 
 
-@imports("QLinearConcat", domain=MICROSOFT)
-def concat(y_scale: Value, y_zero: Value, *inputs: Value, axis: int) -> Value:
-    if not inputs or len(inputs) % 3:
-        raise InvalidError("each part needs its codes, scale and zero point")
-    parts = [real(inputs[i], inputs[i + 1], inputs[i + 2]) for i in range(0, len(inputs), 3)]
-    return _codes(ops.concatenate(parts, as_axis(axis, parts[0].ndim)), y_scale, y_zero, y_zero)
-
-
-@imports("QLinearWhere", domain=MICROSOFT)
-def where(
-    condition: Value,
+@imports("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
     x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    y: Value,
-    y_scale: Value,
-    y_zero: Value,
-    z_scale: Value,
-    z_zero: Value,
-) -> Value:
-    return _codes(ops.where(condition, real(x, x_scale, x_zero), real(y, y_scale, y_zero)), z_scale, z_zero, x)
+    w: Value,
+    r: Value,
+    b: Value | None,
+    sequence_lens: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    p: Value | None,
+    w_scale: Value,
+    w_zero_point: Value,
+    r_scale: Value,
+    r_zero_point: Value,
+    *,
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+) -> tuple[Value, ...]:
+    """Only the weights are quantized. ONNX Runtime also rounds the input and the state to 8 bits at each step."""
+
+    def matrices(codes: Value, *parameters: Value) -> Value:
+        scale, zero = (ops.reshape(value, (codes.shape[0], 1, -1)) for value in parameters)
+        return dequantize(codes, scale, zero).mT
+
+    return lstm(
+        x,
+        matrices(w, w_scale, w_zero_point),
+        matrices(r, r_scale, r_zero_point),
+        b,
+        sequence_lens,
+        initial_h,
+        initial_c,
+        p,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+    )

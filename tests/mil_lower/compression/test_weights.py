@@ -139,6 +139,15 @@ def test_a_weight_that_two_functions_share_is_read_once(scheme, precision, tmp_p
     assert reads == ["a", "b"]
 
 
+def test_recurrent_weights():
+    text = "(float[5,1,128] x) => (float[5,1,1,64] y) {y = LSTM<hidden_size=64>(x, w, r)}"
+    model, feeds = parse(text, w=noise(1, 256, 128) / 11, r=noise(1, 256, 64) / 8), {"x": noise(5, 1, 128)}
+    summary, got = converted(model, feeds, weights="int8", precision="fp16")
+    assert "lstm" in summary.op_types
+    assert summary.size < 256 * 192 + 9000
+    assert snr_db(got["y"], onnx_runtime(model, feeds)["y"]) > 35
+
+
 def test_tables_of_rotations_are_not_weights():
     net, angles = g.Graph(), np.outer(np.arange(200), 0.8 ** np.arange(32))
     x, position = net.input("x", "float32", (3, 64)), net.input("position", "int32", (3,))
