@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from mil_lower.graph.errors import UnsupportedError
 from tests.converters.single_node import PRECISIONS, agree, agree_on_images, ints, model_of, onnx_reference, quick
-from tests.support import converted, f32, noise
+from tests.support import converted, f32, noise, parse
 
 COORDINATES = [
     "half_pixel",
@@ -89,3 +89,17 @@ def test_positions_beyond_what_fp16_counts():
 def test_scales_given_at_run_time_are_refused():
     with pytest.raises(UnsupportedError, match="'scales' is computed at run time"):
         converted(model_of("Resize", {"x": noise(2, 2), "scales": f32(1, 2)}, order=["x", "", "scales"]))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_scales_that_an_old_exporter_made_from_flexible_sizes(mode):
+    body = f"""
+        wanted = Shape(like) own = Shape(x) top = Cast<to=1>(wanted) bottom = Cast<to=1>(own)
+        scales = Div(top, bottom) y = Upsample<mode="{mode}">(x, scales)"""
+    model = parse(f"(float[1,2,n,4] x, float[1,2,m,8] like) => (float[1,2,m,8] y) {{{body}}}", opset=9)
+    agree(model, *({"x": noise(1, 2, n, 4), "like": noise(1, 2, m, 8)} for n, m in [(2, 5), (4, 7)]))
+
+
+def test_scales_as_an_attribute():
+    feeds = {"x": noise(1, 2, 3, 4)}
+    agree(model_of("Upsample", feeds, opset=7, scales=[1.0, 1.0, 2.0, 1.5]), feeds)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from mil_lower.converters.onnx_import.registry import Dims, Floats, Ints, imports, require_constant
-from mil_lower.graph import dims
-from mil_lower.graph.constants import as_dim, as_value
+from mil_lower.converters.onnx_import.registry import Dims, Floats, Ints, as_dims, imports, require_constant
+from mil_lower.graph import dims, ops
+from mil_lower.graph.constants import as_dim, as_value, constant, known
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.ops import resizing
 from mil_lower.graph.ops.resizing import Sampling, Stretch
-from mil_lower.graph.types import as_axes
+from mil_lower.graph.types import FLOAT32, as_axes, with_dim
 
 _MOST_SIZES_TRIED = 2**20
 
@@ -88,15 +91,45 @@ def resize(
     return resizing.resize(x, tuple(shape), tuple(stretches), how)
 
 
+def _sizes_behind(scales: Value, before: Dims) -> list[Dim] | None:
+    """The sizes that scales stand for, if an exporter made them by dividing those by the input's own."""
+    if (numbers := known(scales)) is not None:
+        return [_scaled(size, scale) for size, scale in zip(before, numbers.ravel().tolist(), strict=True)]
+    if node := scales.made_by(ops.concatenate):
+        ends = itertools.accumulate(part.size for part in node.operands)
+        found = [_sizes_behind(p, before[end - p.size : end]) for p, end in zip(node.operands, ends, strict=True)]
+        return None if None in found else [size for sizes in found for size in sizes or ()]
+    if not (node := scales.made_by(ops.divide)):
+        return None
+    new, old = (_whole_numbers(value) for value in node.operands)
+    return new if old and new and len(new) == len(old) and dims.same_shape(tuple(old), tuple(before)) else None
+
+
+def _whole_numbers(floats: Value) -> list[Dim] | None:
+    if (node := floats.made_by(ops.cast)) and node.operands[0].dtype.kind == "i":
+        return as_dims(node.operands[0], "scales", 1)
+    numbers = known(floats)
+    return None if numbers is None or (numbers % 1).any() else numbers.astype(int).ravel().tolist()
+
+
 @imports("Upsample", since=7)
 @imports("Resize", since=10)
-def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
-    """`scales` must be constant. Integers only with mode `nearest`."""
-    mode = "linear" if mode == "bilinear" else mode
-    if mode != "nearest" or min(scales, default=1) >= 1:
-        return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    # These opsets leave the rounding open. ONNX Runtime rounds down on the axes that grow, and up on the others.
-    for rounding, pick in (("ceil", min), ("floor", max)):
-        some = [pick(scale, 1.0) for scale in scales]
-        x = resize(x, None, some, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
-    return x
+def upsample(x: Value, scales: Any, *, mode: str = "nearest", opset: int) -> Value:
+    """`scales` must be constant, or sizes divided by the input's. Integers only with mode `nearest`."""
+    scales = scales if isinstance(scales, Value) else constant(scales, FLOAT32)
+    if scales.shape != (x.ndim,):
+        raise InvalidError(f"it needs one scale for each axis of {x.type}")
+    after = _sizes_behind(scales, x.shape)
+    numbers = require_constant(scales, "scales") if after is None else known(scales)
+    stretches = [Stretch()] * x.ndim if numbers is None else [Stretch(scale) for scale in numbers.tolist()]
+    how = Sampling("linear" if mode == "bilinear" else mode, "asymmetric", "floor")
+    shape = list(after or ())
+    # These opsets leave the rounding open. ONNX Runtime rounds up on the axes that shrink, which opset 9 forbids.
+    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
+        if mode == "nearest" and opset >= 10 and not dims.at_most(old, new):
+            if not dims.at_most(new, old):
+                raise UnsupportedError(f"its rounding depends on whether {old} grows to {new}: export with opset 11")
+            only = with_dim((Stretch(),) * x.ndim, axis, stretches[axis])
+            x = resizing.resize(x, with_dim(x.shape, axis, new), only, replace(how, rounding="ceil"))
+            stretches[axis] = Stretch()
+    return resizing.resize(x, tuple(shape), tuple(stretches), how)
