@@ -1,15 +1,20 @@
-"""One stage of a radix-2 FFT, with gates and twiddles that the caller supplies."""
+"""A radix-2 FFT and its stages, with gates and twiddles that the caller may supply."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import Operand
 from mil_lower.graph.core import Value
+from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.ops.elementwise import where
-from mil_lower.graph.ops.shapes import flip, reshape, split
-from mil_lower.graph.types import FLOATS
+from mil_lower.graph.ops.complex_numbers import view_as_complex, view_as_real
+from mil_lower.graph.ops.elementwise import cast, where
+from mil_lower.graph.ops.indexing import take
+from mil_lower.graph.ops.shapes import broadcast_to, flip, reshape, split
+from mil_lower.graph.types import COMPLEX64, FLOAT32, FLOATS, INT32, Array
 
 
 @composite(FLOATS)
@@ -39,3 +44,39 @@ def fft_butterfly_stage(
     turned = lower * tw_re + flip(lower, -1) * (tw_im * np.array([-1, 1]))
     ends = np.array([1, -1], state.dtype).reshape(2, 1, 1)
     return reshape(where(gate != 0, upper + turned * where(rev >= 0.5, -ends, ends), z), state.shape)
+
+
+def _stage_count(n: Dim) -> int:
+    if not isinstance(n, int) or n < 1 or n & (n - 1):
+        raise InvalidError(f"a radix-2 FFT needs a fixed length that is a power of two, not {n}: use fft() for others")
+    return n.bit_length() - 1
+
+
+def radix2_twiddles(n: int) -> Array:
+    """The twiddles with which `radix2_fft` is an FFT: complex [stages, n/2], a row for each stage."""
+    spans = 1 << np.arange(_stage_count(n))[:, None]
+    twiddles: Array = np.exp(-1j * np.pi * (np.arange(n // 2) % spans) / spans)
+    return twiddles
+
+
+def radix2_fft(z: Operand, *, gates: Operand = None, revs: Operand = None, twiddles: Operand = None) -> Value:
+    """An FFT of the last axis as bit reversal and butterfly stages. `fft` is cheaper, unless you replace a table.
+
+    Each table is an array or a value that broadcasts to [stages, n/2]: row s goes to `fft_butterfly_stage` s.
+    """
+    signal = cast(z, COMPLEX64)
+    n = signal.shape[-1] if signal.ndim else 0
+    stages = _stage_count(n)
+
+    def table(given: Operand, default: Operand) -> Value:
+        return broadcast_to(default if given is None else given, (stages, n // 2))
+
+    turns = table(twiddles, radix2_twiddles(n))
+    tables = [cast(rows, FLOAT32) for rows in (table(gates, 1), table(revs, 0), turns.real, turns.imag)]
+    bit_reversed = np.arange(2 * n, dtype=INT32).reshape([2] * (stages + 1)).transpose(*range(stages)[::-1], stages)
+    state = reshape(view_as_real(signal), (dims.product(signal.shape[:-1]), 2 * n))
+    state = take(state, bit_reversed.ravel(), 1, wraps=False)
+    for stage in range(stages):
+        gate, rev, tw_re, tw_im = (rows[stage] for rows in tables)
+        state = fft_butterfly_stage(state, gate, rev, tw_re, tw_im, stage, n)
+    return view_as_complex(reshape(state, (*signal.shape[:-1], 2 * n)))

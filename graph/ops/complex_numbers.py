@@ -10,7 +10,8 @@ from mil_lower.graph.constants import Operand, as_value
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import primitive
-from mil_lower.graph.ops.elementwise import cast, real_abs, sqrt
+from mil_lower.graph.ops.elementwise import cast, cos, maximum, minimum, real_abs, sin, sqrt, where
+from mil_lower.graph.ops.floats import arctan2
 from mil_lower.graph.ops.indexing import slice_axis
 from mil_lower.graph.ops.shapes import interleave, zeros
 from mil_lower.graph.types import COMPLEX64, FLOAT32, FLOATS, Array, Type, require_kind
@@ -75,5 +76,37 @@ def norm_sq_backward(z: Value, g: Value) -> Value:
     return make_complex(real(z) * g, imag(z) * g)
 
 
-def absolute(x: Value) -> Value:
-    return sqrt(norm_sq(x)) if x.dtype == COMPLEX64 else real_abs(x)
+def parts_of(x: Value) -> list[Value]:
+    """The real and imaginary parts as float32, or just the first if `x` is real."""
+    return [real(x), imag(x)] if x.dtype == COMPLEX64 else [cast(x, FLOAT32)]
+
+
+@composite(FLOATS, meaning=np.hypot, elementwise=True)
+def modulus(re: Value, im: Value) -> Value:
+    """√(re² + im²), with no square that could overflow or underflow."""
+    larger, smaller = maximum(real_abs(re), real_abs(im)), minimum(real_abs(re), real_abs(im))
+    ratio = where(smaller == larger, 1, smaller / larger)  # Two zeros or two infinities would give NaN.
+    return larger * sqrt(1 + ratio * ratio)
+
+
+def absolute(x: Operand) -> Value:
+    value = as_value(x)
+    return modulus(real(value), imag(value)) if value.dtype == COMPLEX64 else real_abs(value)
+
+
+def polar(magnitude: Operand, phase: Operand) -> Value:
+    """magnitude·exp(i·phase)."""
+    magnitude, phase = as_value(magnitude), cast(phase, FLOAT32)
+    return make_complex(magnitude * cos(phase), magnitude * sin(phase))
+
+
+def phase_of(re: Value, im: Value) -> Value:
+    # An imaginary part of -0 counts as 0: which of the two a device computes is not defined.
+    return arctan2(where(im == 0, 0, im), re)
+
+
+def angle(z: Operand) -> Value:
+    """The phase in radians. It is π all along the negative real axis, and 0 at zero."""
+    value = as_value(z)
+    re, im = real(value), imag(value)
+    return phase_of(where(re == 0, 0, re), im)
