@@ -52,11 +52,14 @@ def element_type_of(value: Value) -> ir.DataType:
 def constant_of(tensor: ir.TensorProtocol, model_path: Path | None) -> Value:
     """A constant that reads a large tensor only when its numbers are needed."""
     value = constant(_weight(tensor, model_path))
-    if value.dtype == tensor.dtype.numpy():
-        return value
-    marked = np.dtype(value.dtype, metadata={_WIDENED_FROM: tensor.dtype.value})
-    data = replace(value.data, dtype=marked) if isinstance(value.data, Weight) else np.asarray(value.data).view(marked)
-    return Value(value.type, data=data)
+    return value if value.dtype == tensor.dtype.numpy() else marked_as(value, tensor.dtype)
+
+
+def marked_as(value: Value, element_type: ir.DataType) -> Value:
+    """A constant for which `element_type_of` gives this type."""
+    dtype = np.dtype(value.dtype, metadata={_WIDENED_FROM: element_type.value})
+    data = replace(value.data, dtype=dtype) if isinstance(value.data, Weight) else np.asarray(value.data).view(dtype)
+    return Value(value.type, data=data, name=value.name)
 
 
 def _weight(tensor: ir.TensorProtocol, model_path: Path | None) -> Weight:

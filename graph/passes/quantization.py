@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import constant
+from mil_lower.graph.constants import constant, scalar
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Shape
 from mil_lower.graph.ops.compressed import compressed_node, folded, palette_codes, scaled_codes
@@ -104,22 +104,37 @@ def matmul_by_compressed(x: Value, y: Value, *, transpose_x: bool, transpose_y: 
     return None if turned is None else ops.linear(x, turned)
 
 
+def _integer_sum(x: Value) -> Value | None:
+    """The integer product, perhaps with a bias, that `x` is a cast of."""
+    if (node := x.made_by(ops.cast)) is None or x.dtype.kind != "f":
+        return None
+    total = node.operands[0]
+    terms = biased.operands if (biased := total.made_by(ops.add)) else [total]
+    return total if any(term.made_by(integer_matmul) or term.made_by(integer_conv) for term in terms) else None
+
+
 @PATTERNS.on(ops.multiply)
 def scaled_integer_product(x: Value, y: Value) -> Replacement:
-    """Quantizers write cast(integer product)·(input scale · weight scale)."""
+    """Quantizers write cast(integer product)·(input scale · weight scale), or multiply by each in turn."""
     for wide, scales in ((x, y), (y, x)):
-        if (node := wide.made_by(ops.cast)) is None or wide.dtype.kind != "f":
+        if (node := wide.made_by(scaled_sum)) and scalar(node.operands[2]) == 1 and node.operands[2].ndim == 0:
+            total, factors = node.operands[0], (node.operands[1], scales)
+        elif (found := _integer_sum(wide)) is None:
             continue
-        total = node.operands[0]
-        terms = sum_.operands if (sum_ := total.made_by(ops.add)) else [total]
-        if not any(term.made_by(integer_matmul) or term.made_by(integer_conv) for term in terms):
-            continue
-        if (product := scales.made_by(ops.multiply)) is None:
-            return scaled_sum(total, scales, constant(1, scales.dtype))
-        first, second = sorted(product.operands, key=lambda scale: scale.is_constant)
-        found = _float_product(total, first, second)
-        return scaled_sum(total, first, second) if found is None else found
+        elif product := scales.made_by(ops.multiply):
+            total, factors = found, (product.operands[0], product.operands[1])
+        else:
+            return scaled_sum(found, scales, constant(1, scales.dtype))
+        first, second = sorted(factors, key=lambda scale: (scale.is_constant, scale.size != 1))
+        direct = _float_product(total, first, second)
+        return scaled_sum(total, first, second) if direct is None else direct
     return None
+
+
+@PATTERNS.on(ops.divide)
+def divided_integer_product(x: Value, y: Value) -> Replacement:
+    total = _integer_sum(x)
+    return None if total is None else scaled_sum(total, 1 / y, constant(1, y.dtype))
 
 
 def _float_product(total: Value, x_scale: Value, weight_scale: Value) -> Value | None:

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from mil_lower.graph.errors import InvalidError, UnsupportedError
-from tests.support import assert_matches_onnx_runtime, converted, f32, i32, noise, parse
+from tests.support import TOLERANCE, assert_close, assert_matches_onnx_runtime, converted, f32, i32, noise, parse
 
 X = noise(2, 3, 4) * 3
 
@@ -119,3 +119,11 @@ def test_multinomial():
 def test_two_draws_are_not_merged():
     model = parse("(float[50] x) => (float[50] y) {a = RandomNormalLike(x) b = RandomNormalLike(x) y = Sub(a, b)}")
     assert converted(model, {"x": noise(50)})[1]["y"].any()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_bfloat16_model_takes_and_gives_float32(precision):
+    w, x = noise(64, 40).astype(ml_dtypes.bfloat16), noise(1, 64)
+    model = parse("(bfloat16[1,64] x) => (bfloat16[1,40] y) {y = MatMul(x, w)}", w=w)
+    got = converted(model, {"x": x}, precision=precision)[1]["y"]
+    assert_close(got, x @ w.astype(np.float32), TOLERANCE[precision])

@@ -115,10 +115,11 @@ def test_integer_convolution_is_exact(precision):
 
 
 @pytest.mark.parametrize("total", ["Identity(p)", "Add(p, bias)"])
-def test_scaling_an_integer_product_does_not_overflow_fp16(total):
-    text = f"""(uint8[3,256] x) => (float[3,8] y) {{
-        p = MatMulInteger(x, w) t = {total} f = Cast<to=1>(t) y = Mul(f, s)}}"""
-    model = parse(text, w=codes(np.uint8, 256, 8), s=scales(8) * np.float32(1e-5), bias=np.int32([90000]))
+@pytest.mark.parametrize("scaling", ["y = Mul(f, s)", "g = Mul(f, half) y = Mul(g, s)", "y = Div(f, large)"])
+def test_scaling_an_integer_product_does_not_overflow_fp16(total, scaling):
+    text = f"(uint8[3,256] x) => (float[3,8] y) {{p = MatMulInteger(x, w) t = {total} f = Cast<to=1>(t) {scaling}}}"
+    given = {"s": scales(8) * np.float32(1e-5), "half": f32(0.5), "large": f32(3000), "bias": np.int32([90000])}
+    model = parse(text, w=codes(np.uint8, 256, 8), **given)
     assert_matches_onnx_runtime(model, {"x": codes(np.uint8, 3, 256)}, precision="fp16")
 
 
@@ -259,3 +260,9 @@ def test_flexible_dynamic_quantization():
         p = ConvInteger<auto_pad="SAME_UPPER", strides=[2]>(q, w, qz) f = Cast<to=1>(p) m = Mul(qs, s) y = Mul(f, m)}"""
     model = parse(text, w=codes(np.uint8, 16, 4, 3), s=scales())
     assert_matches_onnx_runtime(model, *({"x": noise(1, 4, t)} for t in (1, 6, 9)), dims={"t": "1..9"})
+
+
+def test_a_4_bit_constant_that_is_cast_counts_as_its_new_type():
+    text = "(float[2] x) => (int8[2] y) {z = Cast<to=3>(narrow) y = QuantizeLinear(x, s, z)}"
+    model = parse(text, 21, narrow=np.array(1).astype(ml_dtypes.int4), s=np.float32(1))
+    assert converted(model, {"x": f32(-90, 90)})[1]["y"].tolist() == [-89, 91]

@@ -9,7 +9,7 @@ from functools import reduce
 import onnx_ir as ir
 
 from mil_lower.converters.onnx_import.registry import imports
-from mil_lower.converters.onnx_import.tensors import dtype_of, element_type_of, widened_dtype
+from mil_lower.converters.onnx_import.tensors import dtype_of, element_type_of, marked_as, widened_dtype
 from mil_lower.graph import ops
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
@@ -121,7 +121,8 @@ def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Val
     dtype, target = widened_dtype(to), ir.DataType(to)
     # `round_mode` concerns only FLOAT8E8M0, which has no fraction bits.
     if dtype == target.numpy() or not (target.is_floating_point() and target.mantissa_bitwidth):
-        return ops.cast(x, dtype_of(to))
+        y = ops.cast(x, dtype_of(to))
+        return y if element_type_of(y) == target else marked_as(y, target)
     lowest, most = int(math.log2(target.tiny)), float(target.max)
     near = round_to_format(ops.cast(x, dtype), fraction_bits=target.mantissa_bitwidth, lowest_exponent=lowest)
     if target == ir.DataType.BFLOAT16:  # It overflows just where fp32 does.

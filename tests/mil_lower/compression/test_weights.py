@@ -139,6 +139,13 @@ def test_a_weight_that_two_functions_share_is_read_once(scheme, precision, tmp_p
     assert reads == ["a", "b"]
 
 
+def test_sample_inputs_show_the_accuracy_lost(tmp_path):
+    summary = mil_lower.convert(model(), tmp_path / "m.mlpackage", weights="int4", inputs=FEEDS)
+    got = mil_lower.load(summary.package, runtime="simulator").predict(FEEDS)
+    assert f"{snr_db(got['y'], onnx_runtime(model(), FEEDS)['y']):.1f} dB" in str(summary)
+    assert summary.precision == "fp16"  # Calibration does not mistake that loss for fp16's.
+
+
 def test_recurrent_weights():
     text = "(float[5,1,128] x) => (float[5,1,1,64] y) {y = LSTM<hidden_size=64>(x, w, r)}"
     model, feeds = parse(text, w=noise(1, 256, 128) / 11, r=noise(1, 256, 64) / 8), {"x": noise(5, 1, 128)}
