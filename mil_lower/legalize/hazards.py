@@ -27,11 +27,11 @@ from mil_lower.legalize.magnitudes import (
 
 MASK = 1e4  # What a mask such as -3.4e38 becomes, so that several can be added (rule B5).
 
-_COMPARISONS = frozenset("equal not_equal less less_equal".split())
-_STEPS = _COMPARISONS | frozenset("floor ceil rint round_away floor_divide fmod argmax argmin top_k".split())
-_PERIODIC = frozenset("sin cos tan".split())
-_ROOTS = frozenset("sqrt rsqrt log power".split())
-_SATURATING = frozenset("softmax sigmoid exp".split())
+_COMPARISONS = {"equal", "not_equal", "less", "less_equal"}
+_STEPS = _COMPARISONS | {"floor", "ceil", "rint", "round_away", "floor_divide", "fmod", "argmax", "argmin", "top_k"}
+_PERIODIC = {"sin", "cos", "tan"}
+_ROOTS = {"sqrt", "rsqrt", "log", "power"}
+_SATURATING = {"softmax", "sigmoid", "exp"}
 
 FORMULA = "its formula needs fp32"
 RANGE = "a constant takes values outside fp16's range (rules B4, B5, B15)"
@@ -81,7 +81,7 @@ class _Planner:
 
     def _look_ahead(self, node: Node) -> None:
         name = node.op.name
-        if name in ("equal", "not_equal") and node.operands[0] is node.operands[1] or name == "isnan":
+        if (name in ("equal", "not_equal") and node.operands[0] is node.operands[1]) or name == "isnan":
             self.plan.keeps_infinities = True
         for value in floats(node.outputs):
             readers = self.readers[value]
@@ -168,12 +168,13 @@ class _Planner:
                 continue
             if found.huge and not (value.is_constant and _is_loose_bound(node, index)):
                 return RANGE
-            if found.tiny and name not in ADDITIVE and not only_moves(node):
-                if node.op.elementwise or (index < 2 and found.scale < (VANISHING if found.fixed else 1e-7)):
-                    return RANGE
+            vanishes = node.op.elementwise or (index < 2 and found.scale < (VANISHING if found.fixed else 1e-7))
+            if found.tiny and vanishes and name not in ADDITIVE and not only_moves(node):
+                return RANGE
         if name == "divide" and (smallest(node.operands[1]) or 1) < SMALLEST_NORMAL:
             return RANGE
-        if any(isinstance(attr, float) and LARGEST < abs(attr) < np.inf for attr in node.attrs.values()):
+        numbers = [attr for attr in node.attrs.values() if isinstance(attr, float) and name != "attend"]
+        if any(LARGEST < abs(number) < np.inf for number in numbers):
             return RANGE
         if name == "layer_norm" and node.attrs["epsilon"] < 1e-6 * 0.99 and not result.learned:
             return EPSILON  # After a product with weights, a row's variance is far above any such epsilon.
@@ -191,9 +192,7 @@ class _Planner:
         if reason is None:
             if name in ADDITIVE and result in self.rooted and any(map(_is_epsilon, node.operands)):
                 reason = EPSILON
-            elif _is_square(result) and any(map(_sums_squares, self.readers[result])):
-                reason = SQUARES
-            elif name == "reduce_sum" and result.dtype.kind == "f" and terms_summed(node) > LARGEST / 4:
+            elif _is_long_sum(node) or (_is_square(result) and any(map(_sums_squares, self.readers[result]))):
                 reason = SQUARES
             if reason:
                 self.wide[result] = reason
@@ -244,6 +243,10 @@ def _is_epsilon(value: Value) -> bool:
     return value.dtype.kind == "f" and value.size == 1 and (smallest(value) or 1) < VANISHING
 
 
+def _is_long_sum(node: Node) -> bool:
+    return node.op.name == "reduce_sum" and node.output.dtype.kind == "f" and terms_summed(node) > LARGEST / 4
+
+
 def _is_square(value: Value) -> bool:
     node = value.node
     return node is not None and node.op.name == "multiply" and node.operands[0] is node.operands[1]
@@ -261,4 +264,4 @@ def _is_loose_bound(node: Node, index: int) -> bool:
         return False
     lower = node.op.name == "maximum" or (node.op.name, index) == ("clip", 1)
     upper = node.op.name == "minimum" or (node.op.name, index) == ("clip", 2)
-    return bool(lower and (bound < LARGEST).all() or upper and (bound > -LARGEST).all())
+    return bool((lower and (bound < LARGEST).all()) or (upper and (bound > -LARGEST).all()))

@@ -18,13 +18,26 @@ HUGE = 6e4  # Just under fp16's limit, so that a mask of -65504 counts.
 SENTINEL = 1e30  # A number this large stands for infinity.
 
 # Ops go by name, so that one set can span families.
-PRODUCTS = frozenset("matmul linear conv conv_transpose attend lstm gru rnn".split())
-SUMS = frozenset("reduce_sum reduce_mean cumsum".split())
-ADDITIVE = frozenset("add subtract negative maximum minimum clip".split())
-EXTREMES = frozenset("reduce_max reduce_min max_pool maximum minimum clip relu top_k".split())
-BOUNDED = frozenset(
-    "sin cos tanh erf sigmoid hard_sigmoid softmax sign exp log arctan layer_norm rms_norm group_norm".split()
-)
+PRODUCTS = {"matmul", "linear", "conv", "conv_transpose", "attend", "lstm", "gru", "rnn"}
+SUMS = {"reduce_sum", "reduce_mean", "cumsum"}
+ADDITIVE = {"add", "subtract", "negative", "maximum", "minimum", "clip"}
+EXTREMES = {"reduce_max", "reduce_min", "max_pool", "maximum", "minimum", "clip", "relu", "top_k"}
+BOUNDED = {
+    "sin",
+    "cos",
+    "tanh",
+    "erf",
+    "sigmoid",
+    "hard_sigmoid",
+    "softmax",
+    "sign",
+    "exp",
+    "log",
+    "arctan",
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+}
 
 
 class Estimate(NamedTuple):
@@ -78,12 +91,12 @@ def estimate(node: Node, operands: Sequence[Estimate]) -> Estimate:
     learned = any(e.learned for e in operands) or (name in PRODUCTS and not counted and not fixed)
     ends = name in BOUNDED or (name in PRODUCTS and not counted)
     indexed = not ends and (counted or name == "cumsum" or any(e.indexed for e in operands))
-    fill = abs(node.attrs.get("fill") or 0)
+    fill = abs(node.attrs["fill"]) if name == "pad" else 0
     mask = any(e.mask for e in operands) or fill >= HUGE
-    if node.outputs[0].dtype.kind == "b" or name in BOUNDED or (mask and name in EXTREMES | PRODUCTS):
-        # The larger of two masks is a mask, but a maximum over masked data is data.
-        if not (name in ("maximum", "minimum", "clip") and not learned):
-            return Estimate(1.0, False, learned, counted and not ends, indexed, fixed)
+    # The larger of two masks is a mask, but a maximum over masked data is data.
+    unmasks = mask and name in EXTREMES | PRODUCTS and (learned or name not in ("maximum", "minimum", "clip"))
+    if node.outputs[0].dtype.kind == "b" or name in BOUNDED or unmasks:
+        return Estimate(1.0, False, learned, counted and not ends, indexed, fixed)
     scale = max(_scale(node, operands, counted), fill if math.isfinite(fill) else 0)
     return Estimate(min(scale, 1e100), mask, learned, counted and not fixed, indexed and not fixed, fixed)
 

@@ -16,10 +16,10 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.rewrite import Replacement, Rewriter, copy_results
 from mil_lower.graph.types import FLOAT16, FLOAT32, DType, Type
 from mil_lower.graph.weights import Weight
+from mil_lower.legalize.fp32_regions import connected_regions
 from mil_lower.legalize.halving import LARGEST, halved
 from mil_lower.legalize.hazards import Keep, Plan, floats, plan_precision
 from mil_lower.legalize.magnitudes import only_moves
-from mil_lower.legalize.fp32_regions import connected_regions
 from mil_lower.lowering.registry import decomposes
 
 

@@ -1,0 +1,1 @@
+"""Measuring, on sample inputs, which nodes need fp32."""

@@ -1,0 +1,39 @@
+"""`mil-lower verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import mil_lower
+from mil_lower.cli.common import F, Result, command
+
+
+def sample_flags(function: F) -> F:
+    min_snr = click.option(
+        "--min-snr", type=float, default=35, show_default=True, metavar="DB", help="What each float output must reach."
+    )
+    inputs = click.option(
+        "--inputs",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        callback=lambda context, parameter, given: given or None,
+        help="Sample inputs: an .npz with an array for each, or an .npy, picture or audio file for one. Repeatable.",
+    )
+    return inputs(min_snr(function))
+
+
+@command
+@click.argument("model")
+@click.argument("package")
+@sample_flags
+@click.option("--report", metavar="OUT.html", help="Write a page with the error along the graph and the size by layer.")
+@click.option("--kit", metavar="DIR", help="Write a folder with which anyone who has a Mac can check the package.")
+@click.option("--runtime", type=click.Choice(["auto", "simulator", "coreml"]), default="auto", show_default=True)
+def verify(model: str, package: str, **options: Any) -> Result:
+    """Compare PACKAGE with MODEL, and name the first node that diverges. Without --inputs, seeded ones are used."""
+    result = mil_lower.verify(model, package, **options)
+    written = {kind: options[kind] for kind in ("report", "kit") if options[kind]}
+    lines = [str(result), *(f"Wrote the {kind} to {path}" for kind, path in written.items())]
+    return Result(result.to_dict() | written, "\n".join(lines), int(not result.passed))

@@ -1,0 +1,1 @@
+"""Comparing a saved package with an independent run of its source model."""

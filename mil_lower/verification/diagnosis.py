@@ -1,0 +1,117 @@
+"""Naming the node at which a package leaves its source, and the likely cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from mil_lower.checks.program import Function, Op
+from mil_lower.graph.constants import known
+from mil_lower.graph.core import Node, Origin, Value, nested
+from mil_lower.graph.types import Array
+from mil_lower.legalize.halving import LARGEST, SMALLEST_NORMAL
+from mil_lower.legalize.magnitudes import PRODUCTS, SUMS, only_moves
+from mil_lower.simulator.constants import Constants
+from mil_lower.verification.results import Divergence
+from mil_lower.verification.subject import Subject
+from mil_lower.verification.tracing import Probe, Trace, span
+
+_CLEAN, _SUSPECT, _STEP = 25, 10, 12  # In dB: two levels above the goal, and the least fall that is one node's doing.
+_STEEP = {"log", "divide", "rsqrt", "sqrt", "power", "rms_norm", "layer_norm"}
+_CANCELLING = SUMS | PRODUCTS | {"add", "subtract"}
+_MEND = "Convert with --precision auto and --inputs."
+
+
+def diagnose(subject: Subject, function: Function, probes: Trace, failed: Value, min_snr: float) -> Divergence | None:
+    """Follows the worst operands back from `failed`, and picks the first sharp fall in SNR on that path."""
+    if failed not in probes:
+        failed = next((value for value, probe in probes.items() if probe.snr_db < min_snr), failed)
+    path = [probes[failed]] if failed in probes else []
+    while path and (before := span(path[0].value, probes)[1]):
+        path.insert(0, min(before, key=lambda probe: (probe.snr_db, probe.value.serial)))
+    levels = [min(probe.snr_db, min_snr + _CLEAN) for probe in path]
+    falls = [earlier - level for earlier, level in zip([min_snr + _CLEAN, *levels], levels, strict=False)]
+    sharp = [p for p, fall in zip(path, falls, strict=True) if fall >= _STEP and p.snr_db < min_snr + _SUSPECT]
+    gradual = [probe for probe in path if probe.snr_db < min_snr]
+    if not path:
+        return None
+    probe = (sharp or gradual or path[-1:])[0]
+    nodes, before = span(probe.value, probes)
+    ops = _ops_behind(function, probe.variable, {other.variable for other in before})
+    nodes = [node for node in nodes if node.origin] or nodes
+    main = next((node for node in reversed(nodes) if node.op.name in PRODUCTS), None)
+    main = main or next((node for node in reversed(nodes) if not only_moves(node)), nodes[-1])
+    half = probe.half or any(value.dtype == "fp16" for op in ops for value in op.outputs)
+    if changed := _changed_weight(subject, nodes, ops):
+        main, cause = changed, "weights"
+        detail = "The package holds other numbers than the model for a constant of this node. Convert it again."
+    elif half and (found := _fault_of_fp16(probe, nodes, before)):
+        cause, detail = found
+    elif subject.options.weights and (not sharp or any(op.type.startswith("constexpr") for op in ops)):
+        cause = "compression"
+        detail = f"The weights are {subject.options.weights}. Use more bits, or leave this layer uncompressed."
+    elif not sharp:
+        cause, detail = "rounding", f"Small errors add up, and pass the limit here. {_MEND if half else ''}".strip()
+    else:
+        cause, detail = "computation", "Its operands agree with the reference much better than its result."
+        detail += " If --precision fp32 mends that, the op magnifies rounding; if not," if half else " Most likely"
+        detail += " it was lowered wrongly: please report it."
+    origin = main.origin or Origin(main.op.name, probe.value.name or "")
+    others = dict.fromkeys(str(node.origin) for node in nodes if node.origin and node.origin != origin)
+    return Divergence(origin.name, origin.op_type, cause, detail, probe.snr_db, list(others))
+
+
+def _fault_of_fp16(probe: Probe, nodes: Sequence[Node], before: Sequence[Probe]) -> tuple[str, str] | None:
+    names = {node.op.name for node in nodes}
+    if probe.value.dtype.kind not in "fc":
+        return "rounding", f"Rounding to fp16 changes this decision. {_MEND}"
+    if names & _STEEP and any(other.half and other.flushed for other in before):
+        return "underflow", f"An operand has values under 1e-06, which fp16 rounds to zero or to a few bits. {_MEND}"
+    if probe.nans:
+        reach = f"Its result reaches {probe.peak:.3g}" if probe.peak > LARGEST else "A value in it grows too large"
+        return "overflow", f"{reach}, and fp16 ends at 65504. {_MEND}"
+    if 0 < probe.rms < SMALLEST_NORMAL / 4:
+        return "underflow", f"Its result is around {probe.rms:.3g}, and fp16 loses bits below 6.1e-05. {_MEND}"
+    largest = max((other.rms for other in before if other.value.dtype.kind == "f"), default=0)
+    if names & _CANCELLING and largest > 10 * probe.rms:
+        return "cancellation", f"Terms around {largest:.3g} cancel to {probe.rms:.3g}, which leaves few bits. {_MEND}"
+    return None
+
+
+def _ops_behind(function: Function, variable: str, stops: set[str]) -> list[Op]:
+    makers = {value.name: op for op in function.body.ops for value in op.outputs}
+    found: dict[Op, None] = {}
+    stack = [variable]
+    while stack:
+        if (name := stack.pop()) not in stops and (op := makers.get(name)) and op not in found:
+            inside = [inner for block in op.blocks for inner in block.walk()]
+            found |= dict.fromkeys([op, *inside])
+            stack += [value.name for each in (op, *inside) for value in each.operands()]
+    return list(found)
+
+
+def _changed_weight(subject: Subject, nodes: Sequence[Node], ops: Sequence[Op]) -> Node | None:
+    """The node with a constant that the package lacks, if the package has one of that size that the model lacks.
+
+    Numbers are compared in sorted order, so layout does not matter.
+    """
+    constants = Constants(subject.package)
+    literals = [
+        value.literal for op in ops for value in op.outputs if value.literal and value.dtype in ("fp16", "fp32")
+    ]
+    theirs = [np.sort(np.asarray(constants.decode(literal), np.float32), None) for literal in literals]
+    ours = [(node, np.sort(array, None)) for node in nested(nodes) for array in _weights(node)]
+    strays = [array for array in theirs if not any(_is_rounded(array, own) for _, own in ours)]
+    lacking = [(node, own) for node, own in ours if not any(_is_rounded(array, own) for array in theirs)]
+    return next((node for node, own in lacking if any(array.size == own.size for array in strays)), None)
+
+
+def _weights(node: Node) -> Iterator[Array]:
+    for value in node.operands:
+        if value.dtype.kind == "f" and (array := known(value)) is not None and (np.abs(array) < 6e4).all():
+            yield array.astype(np.float32)
+
+
+def _is_rounded(stored: Array, own: Array) -> bool:
+    return stored.size == own.size and bool(np.allclose(stored, own, rtol=2**-10, atol=2**-24))

@@ -1,0 +1,108 @@
+"""The HTML report: one page, with nothing to fetch."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from mil_lower.checks.program import read_functions
+from mil_lower.conversion.summary import format_size, summarize
+from mil_lower.graph.core import nested
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.destination import scratch_beside
+from mil_lower.package.manifest import Manifest
+from mil_lower.package.names import identifier
+from mil_lower.package.reading import SavedPackage
+from mil_lower.verification.checking import Check
+from mil_lower.verification.results import Verification
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 888, 14, 264  # The plot's frame, in the SVG's units.
+_LAYERS = 30
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    label: str
+    kind: str  # "fp16", "wide" or "culprit".
+
+
+def check_report_file(path: Path, package: SavedPackage) -> None:
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InvalidError(f"{path}: a report is a file whose name ends in .html")
+    if path.resolve().is_relative_to(package.path.resolve()):
+        raise InvalidError(f"{path} is inside the package: write the report outside {package.path}")
+
+
+def write_report(path: Path, result: Verification, check: Check) -> None:
+    package = check.subject.package
+    manifest = Manifest.of(package.spec)
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["size"] = format_size
+    template = resources.files("mil_lower.verification").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    page = environment.from_string(template).render(
+        name=package.path.name,
+        result=result,
+        summary=summarize(package.path, package.spec),
+        regions=manifest.fp32_regions if manifest else None,
+        layers=_layers(check),
+        case=check.focus[1].case,
+        frame=(_LEFT, _RIGHT, _TOP, _BOTTOM),
+        **_plot(check, result),
+    )
+    with scratch_beside(path) as scratch:
+        (scratch / "report").write_text(page, encoding="utf-8", errors="replace")
+        (scratch / "report").replace(path.resolve())
+
+
+def _plot(check: Check, result: Verification) -> dict[str, object]:
+    """An exact tensor lies on the top edge, and one with NaNs on the bottom edge."""
+    probes = list(check.probes.values())
+    finite = [probe.snr_db for probe in probes if math.isfinite(probe.snr_db)] + [result.min_snr]
+    low, high = max(min(0, math.floor(min(finite) / 20) * 20), -60), min(math.floor(max(finite) / 20) * 20 + 20, 160)
+    low, high = min(low, math.floor(result.min_snr)), max(high, math.ceil(result.min_snr), 20)
+
+    def height(snr: float) -> float:
+        return round(_BOTTOM - (min(max(snr, low), high) - low) / (high - low) * (_BOTTOM - _TOP), 1)
+
+    points, bad = [], result.first_bad_node
+    suspects = {f"{bad.op_type} '{bad.node}'", *bad.fused_with} if bad else set()
+    for number, probe in enumerate(probes):
+        origin = str(probe.value.node.origin) if probe.value.node else ""
+        kind = (
+            "culprit" if bad and origin in suspects and probe.snr_db == bad.snr_db else "fp16" if probe.half else "wide"
+        )
+        text = "exact" if probe.snr_db == math.inf else f"{probe.snr_db:.1f} dB"
+        x = round(_LEFT + (number + 0.5) / len(probes) * (_RIGHT - _LEFT), 1)
+        points.append(Point(x, height(probe.snr_db), f"{origin}: {text}", kind))
+    ticks = [(level, height(level)) for level in range(low, high + 1, 20 * math.ceil((high - low) / 200))]
+    return {"points": points, "ticks": ticks, "goal": height(result.min_snr)}
+
+
+def _layers(check: Check) -> list[tuple[str, int]]:
+    """Bytes of constants by the source node that first reads them, largest first. Functions share their weights."""
+    graphs = check.subject.source.functions.values()
+    origins = {identifier(n.origin.name): str(n.origin) for graph in graphs for n in nested(graph.nodes) if n.origin}
+    sizes: Counter[str] = Counter()
+    counted: set[object] = set()
+    for function in read_functions(check.subject.package.spec):
+        makers = {value.name: op for op in function.ops if op.is_constant for value in op.outputs}
+        for op in function.ops:
+            stack = [] if op.is_constant else [value for value in op.operands() if value.is_constant]
+            while stack:
+                value = stack.pop()
+                if value.literal is None:
+                    stack += makers[value.name].operands() if value.name in makers else []
+                    continue
+                stored = value.literal.blobFileValue
+                if (key := (stored.fileName, stored.offset) if stored.fileName else id(value)) not in counted:
+                    counted.add(key)
+                    sizes[origins.get(op.source, op.source)] += value.nbytes
+    largest, rest = sizes.most_common()[:_LAYERS], sizes.most_common()[_LAYERS:]
+    return largest + [(f"{len(rest):,} others", sum(size for _, size in rest))] * bool(rest)

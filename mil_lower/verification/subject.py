@@ -1,0 +1,179 @@
+"""A package paired with its source model, so that both take and give the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.sources import Source, read_source, survey
+from mil_lower.graph import dims
+from mil_lower.graph.core import Value
+from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.feeds import describe_range
+from mil_lower.graph.function import Graph
+from mil_lower.graph.types import Array
+from mil_lower.package.manifest import Manifest, Port, Signature
+from mil_lower.package.names import identifier
+from mil_lower.package.packing import pack, pack_inputs, unpack, unpack_outputs
+from mil_lower.package.reading import SavedPackage, damaged
+from mil_lower.package.signatures import function_description, signature_of
+from mil_lower.runtime.model import RUNTIMES
+from mil_lower.simulator.execution import Observer
+
+_LARGEST_OPEN_DIM = 2**20
+
+
+@dataclass(frozen=True)
+class Step:
+    """One prediction, under the source's names."""
+
+    label: str
+    function: str
+    inputs: Mapping[str, Array]
+    continues: bool = False  # From the state that the previous step left.
+    state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
+
+
+@dataclass
+class Subject:
+    package: SavedPackage
+    source: Source
+    options: Options
+    signatures: dict[str, Signature]
+    foreign: bool = False  # Another tool made the package.
+
+    def run(self, steps: Sequence[Step], runtime: str, observe: Observer | None = None) -> Iterator[dict[str, Array]]:
+        """The outputs of each step, and the states. `observe` sees the last step's tensors."""
+        engines: dict[str, Any] = {}
+        state = None
+        for step in steps:
+            signature = self.signatures[step.function]
+            if step.function not in engines:
+                named = self.function_name(step.function)
+                engines[step.function] = RUNTIMES[runtime](self.package, named)
+            engine = engines[step.function]
+            if signature.states and not (step.continues and state):
+                state = engine.make_state()
+            for port in signature.states:
+                if state and port.name in step.state:
+                    state.write_state(port.feature, pack(port, step.state[port.name]))
+            watching = {"observe": observe} if observe and step is steps[-1] else {}
+            found = engine.predict(self.packed(step), state, **watching)
+            if self.foreign:
+                results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
+            else:
+                results = unpack_outputs(signature, found)
+            for port in signature.states if state and "decoder" not in self.source.facts else ():
+                results[state_key(port.name)] = unpack(port, state.read_state(port.feature))
+            yield results
+
+    def function_name(self, function: str) -> str | None:
+        return function if self.package.spec.description.functions and not self.foreign else None
+
+    def packed(self, step: Step) -> dict[str, Any]:
+        return pack_inputs(self.signatures[step.function], step.inputs)
+
+
+def state_key(name: str) -> str:
+    return f"state {name}"
+
+
+def pair(model: Any, package: SavedPackage) -> Subject:
+    """Read `model` as it was read for `package`. Raises if their inputs and outputs do not correspond."""
+    if (manifest := Manifest.of(package.spec)) is None:
+        return _pair_foreign(model, package)
+    try:
+        options = Options.of(**manifest.options)
+    except TypeError as error:
+        raise damaged(package.path, f"its recorded options cannot be read ({error})") from None
+    try:
+        source = read_source(model, options)
+    except InvalidError as error:
+        survey(model, Options())  # Raises if the fault is the model's own.
+        raise not_its_own(package, f"the options that it was converted with do not fit: {error}") from None
+    if list(source.functions) != list(manifest.functions):
+        raise not_its_own(package, f"it has the functions {list(manifest.functions)}, not {list(source.functions)}")
+    for name, graph in source.functions.items():
+        signature = manifest.functions[name]
+        _require_alike(package, "inputs", signature.inputs, graph.inputs)
+        _require_alike(package, "states", signature.states, graph.states)
+        _require_alike(package, "outputs", signature.outputs, graph.outputs)
+    return Subject(package, source, options, manifest.functions)
+
+
+def not_its_own(package: SavedPackage, reason: str) -> InvalidError:
+    return InvalidError(f"{package.path} was not converted from this model: {reason}. Check both paths")
+
+
+def _require_alike(package: SavedPackage, kind: str, ports: Sequence[Port], values: Mapping[str, Value]) -> None:
+    def fits(port: Port, value: Value) -> bool:
+        sizes = zip(port.shape, value.shape, strict=False)
+        same = all(a == b for a, b in sizes if isinstance(a, int) and isinstance(b, int))
+        return same and port.dtype == value.dtype.name and len(port.shape) == value.ndim
+
+    if {port.name for port in ports} != set(values) or not all(fits(port, values[port.name]) for port in ports):
+        theirs = ", ".join(f"{port.name}: {port.dtype}{dims.show(tuple(port.shape))}" for port in ports)
+        ours = ", ".join(f"{name}: {value.type}" for name, value in values.items())
+        raise not_its_own(package, f"its {kind} are ({theirs}), and the model's are ({ours})")
+
+
+def _pair_foreign(model: Any, package: SavedPackage) -> Subject:
+    """Features are matched by name, or else by position, and they give the model's open dims their sizes."""
+    theirs, (_, description) = signature_of(package.spec), function_description(package.spec)
+    declared = _only_graph(survey(model, Options()), package)
+    features = {port.feature: port for port in theirs.inputs}
+    matched = {name: features[key] for name, key in _match(package, "inputs", declared.inputs, features).items()}
+    sizes: dict[str, str] = {}
+    for name, port in matched.items():
+        if port.image:
+            raise UnsupportedError(
+                f"input '{port.feature}' of {package.path} is an image, and only mil-lower's own packages record how "
+                "pixels become the model's tensor. Verify a package that takes an array"
+            )
+        for size, given in zip(declared.inputs[name].shape, port.shape, strict=False):
+            if isinstance(size, dims.Symbol):
+                spelled = theirs.dims.get(str(given), str(given))
+                sizes.setdefault(size.name, spelled.replace(str(dims.UNBOUNDED), str(_LARGEST_OPEN_DIM)))
+    options = Options(dims=sizes)
+    source = read_source(model, options)
+    graph = source.functions["main"]
+    signature = Signature()
+    for name, value in graph.inputs.items():
+        port = _port(name, matched[name].feature, value)
+        pairs = zip(port.carried, matched[name].shape, strict=False)
+        if len(port.carried) != len(matched[name].shape) or any(a != b for a, b in pairs if isinstance(b, int)):
+            shape = dims.show(tuple(matched[name].shape))
+            raise not_its_own(package, f"its input '{port.feature}' is {shape}, and the model's is {value.type}")
+        signature.inputs.append(port)
+        signature.dims |= {symbol.name: describe_range(symbol) for symbol in dims.symbols(value.shape)}
+    for kind, values, ports in (
+        ("output", graph.outputs, signature.outputs),
+        ("state", graph.states, signature.states),
+    ):
+        names = [feature.name for feature in getattr(description, kind)]
+        ports += [_port(name, key, values[name]) for name, key in _match(package, f"{kind}s", values, names).items()]
+    return Subject(package, source, options, {"main": signature}, foreign=True)
+
+
+def _only_graph(source: Source, package: SavedPackage) -> Graph:
+    if "main" not in source.functions:
+        raise not_its_own(package, "another tool made it, and a checkpoint has no fixed inputs to match it by")
+    return source.functions["main"]
+
+
+def _port(name: str, feature: str, value: Value) -> Port:
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return Port(name, feature, value.dtype.name, shape, shape or [1])
+
+
+def _match(package: SavedPackage, kind: str, ours: Any, theirs: Any) -> dict[str, str]:
+    names, features = list(ours), list(theirs)
+    found = {name: key for name in names for key in (f"{name}_workaround", identifier(name), name) if key in features}
+    rest = [name for name in names if name not in found], [key for key in features if key not in found.values()]
+    if len(rest[0]) != len(rest[1]) and (rest[0] or kind != "outputs"):
+        raise not_its_own(package, f"its {kind} are {features}, and the model's are {names}")
+    return found | dict(zip(*rest, strict=False))

@@ -1,0 +1,110 @@
+"""Comparing the tensors inside a package with the source's, which they are named after."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mil_lower.graph.core import Node, Value
+from mil_lower.graph.types import Array
+from mil_lower.package.names import identifier
+from mil_lower.simulator.registry import UndefinedError
+from mil_lower.verification.comparison import decibels
+from mil_lower.verification.reference import Reference
+from mil_lower.verification.subject import Step, Subject, state_key
+
+_HELD = 2**27  # Elements kept in all. A tensor over its share is sampled at even steps.
+_LEAST_SHARE = 2**14
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One of the source's tensors, as the package computes it."""
+
+    value: Value
+    variable: str  # Its name in the package.
+    snr_db: float
+    half: bool = False
+    peak: float = 0.0  # This and `rms` are the reference's.
+    rms: float = 0.0
+    nans: int = 0  # With infinities, where the reference has neither.
+    flushed: float = 0.0  # The share of elements that are too small for fp16 to hold well.
+
+
+Trace = dict[Value, Probe]  # In the order of the source graph.
+
+
+def trace(subject: Subject, reference: Reference, steps: Sequence[Step], variables: set[str]) -> Trace:
+    """Of the last step, in the simulator. `variables` are the names that the package's function defines."""
+    graph, signature = subject.source.functions[steps[-1].function], subject.signatures[steps[-1].function]
+    features = {port.feature for port in (*signature.inputs, *signature.outputs, *signature.states)}
+    named = [(identifier(value.name), value) for node in graph.nodes for value in node.outputs if value.name]
+    counts = Counter(variable for variable, _ in named)
+    inner = {key: value for key, value in named if counts[key] == 1 and key in variables and key not in features}
+    share = max(_HELD // (len(inner) + 1), _LEAST_SHARE)
+    held: dict[str, tuple[int, Array]] = {}
+    found: Trace = {}
+
+    def thinned(array: Array) -> Array:
+        return array.reshape(-1)[:: array.size // share | 1].copy()
+
+    def hold(name: str, array: Array) -> None:
+        held[name] = array.size, thinned(array)
+
+    def observe(variable: str, array: Array) -> None:
+        if (value := inner.get(variable)) is not None and held.get(value.name or "", (-1,))[0] == array.size:
+            found[value] = _probe(value, variable, thinned(array), held.pop(value.name or "")[1])
+
+    *_, wanted = reference.run(steps, {value.name for value in inner.values() if value.name}, hold)
+    ends = {port.name: (port.feature, graph.outputs[port.name]) for port in signature.outputs}
+    ends |= {state_key(name): ("", value) for name, value in graph.updates.items()}
+    with suppress(UndefinedError):  # What ran before that op may still show the cause.
+        *_, got = subject.run(steps, "simulator", observe)
+        for key, (variable, value) in ends.items():
+            if key in got and key in wanted and value not in found:
+                found[value] = _probe(value, variable, got[key].ravel(), wanted[key].ravel())
+    return {value: found[value] for node in graph.nodes for value in node.outputs if value in found}
+
+
+def _probe(value: Value, variable: str, got: Array, want: Array) -> Probe:
+    if got.size != want.size:
+        return Probe(value, variable, -math.inf)
+    half = got.dtype == np.float16
+    got, want = (
+        np.ascontiguousarray(part).view(np.float32) if part.dtype.kind == "c" else part for part in (got, want)
+    )
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    # A mask is limited on purpose (rule B5).
+    masked = (want <= -6e4) & (got <= -5e3) & (np.isfinite(got) | (want <= -1e30))
+    counted = np.isfinite(want) & ~masked
+    got, want = got[counted], want[counted]
+    size, nans = np.abs(want), int(np.sum(~np.isfinite(got)))
+    return Probe(
+        value,
+        variable,
+        -math.inf if nans else decibels(want, got - want),
+        half,
+        float(size.max(initial=0)),
+        math.sqrt(float(np.sum(size * size)) / max(size.size, 1)),
+        nans,
+        float(np.sum((size > 0) & (size < 1e-6))) / max(size.size, 1),
+    )
+
+
+def span(value: Value, probes: Trace) -> tuple[list[Node], list[Probe]]:
+    """The nodes between `value` and the nearest tensors before it that have probes, in order, and those probes."""
+    nodes: set[Node] = set()
+    before: Trace = {}
+    stack = [value]
+    while stack:
+        if (top := stack.pop()) is not value and top in probes:
+            before[top] = probes[top]
+        elif top.node is not None and top.node not in nodes:
+            nodes.add(top.node)
+            stack.extend(top.node.needs)
+    return sorted(nodes, key=lambda node: node.serial), list(before.values())

@@ -1,0 +1,82 @@
+"""`mil_lower.verify`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mil_lower.device.kit import Case, check_kit_folder, write_kit
+from mil_lower.graph.errors import InvalidError, UnsupportedError, about
+from mil_lower.package.packing import pack
+from mil_lower.package.reading import read_package
+from mil_lower.runtime.model import RUNTIMES
+from mil_lower.verification.checking import Check, Expectation, check_min_snr, expect
+from mil_lower.verification.reference import choose_reference
+from mil_lower.verification.report import check_report_file, write_report
+from mil_lower.verification.results import Verification
+from mil_lower.verification.samples import given_steps, seeded_steps
+from mil_lower.verification.subject import Subject, pair
+
+_SEEDED = "The inputs were seeded noise, which a model may treat unlike real data: pass --inputs for a surer result."
+
+
+def verify(
+    model: Any,
+    package: str | os.PathLike[str],
+    *,
+    inputs: Any = None,
+    min_snr: float = 35,
+    runtime: str = "auto",
+    report: str | os.PathLike[str] | None = None,
+    kit: str | os.PathLike[str] | None = None,
+) -> Verification:
+    """Compare a saved package with the model that it came from. docs/precision.md describes the result."""
+    check_min_snr(min_snr)
+    if runtime not in ("auto", *RUNTIMES):
+        raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
+    runtime = runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
+    saved = read_package(package)
+    if report is not None:
+        check_report_file(Path(report), saved)
+    if kit is not None:
+        check_kit_folder(kit)
+    with about(model):
+        subject = pair(model, saved)
+    reference, notes = choose_reference(model, subject.source, subject.options)
+    if inputs is None:
+        steps, skipped = seeded_steps(subject.source, subject.signatures, reference)
+        notes += skipped
+    else:
+        steps = given_steps(inputs, subject.source, subject.options, subject.signatures)
+    check = Check(subject, expect(subject, reference, steps, notes), min_snr, runtime)
+    with about(model):
+        check.require_kinship()
+    result = check.result()
+    if inputs is None and not result.passed:
+        result = replace(result, notes=[*result.notes, _SEEDED])
+    if report is not None:
+        write_report(Path(report), result, check)
+    if kit is not None:
+        write_kit(kit, saved, _cases(subject, check.expected), min_snr=min_snr)
+    return result
+
+
+def _cases(subject: Subject, expected: Expectation) -> list[Case]:
+    """The steps under the package's own names. Random outputs are left out, and so is the content of padded ones."""
+    cases = []
+    for step, results in zip(expected.steps, expected.results, strict=True):
+        if any(array.any() for array in step.state.values()):
+            raise UnsupportedError(f"a kit starts from zeroed state: leave {list(step.state)} out of the inputs")
+        wanted: dict[str, Any] = {}
+        for port in subject.signatures[step.function].outputs:
+            if port.name not in expected.random:
+                array = results[port.name]
+                wanted |= {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
+                wanted |= {} if port.counts else {port.feature: pack(port, array)}
+        cases.append(
+            Case(subject.packed(step), wanted, subject.function_name(step.function), step.continues, step.label)
+        )
+    return cases
