@@ -115,6 +115,7 @@ from mil_lower.graph.ops.bitwise import (
     left_shift,
     right_shift,
 )
+from mil_lower.graph.ops.einsum import einsum
 from mil_lower.graph.ops.floats import (
     arccosh,
     arcsinh,
@@ -180,6 +181,7 @@ __all__ = [
     "cumsum",
     "dim",
     "divide",
+    "einsum",
     "elu",
     "equal",
     "erf",

@@ -11,7 +11,7 @@ import pytest
 
 import mil_lower
 from mil_lower.graph.types import DTYPES
-from tests.converters.known_misses import KNOWN_MISSES
+from tests.converters.known_misses import BEYOND_FP32, REFUSED
 from tests.support import converted
 
 # Inputs that the tests feed at run time, but that exporters write as constants.
@@ -67,7 +67,8 @@ def collect():
         feeds = {name: array for name, array in given.items() if name not in fixed}
         if all(map(is_carried, [*feeds.values(), *want.values()])):
             graph.initializer.extend(onnx.numpy_helper.from_array(given[name], name) for name in sorted(fixed))
-            yield pytest.param(test, feeds, want, id=test.name)
+            marks = [pytest.mark.xfail(raises=AssertionError, reason="beyond fp32")] * (test.name in BEYOND_FP32)
+            yield pytest.param(test, feeds, want, id=test.name, marks=marks)
 
 
 TESTS = list(collect())
@@ -78,8 +79,8 @@ def test_node(test, feeds, want):
     def run():
         return converted(test.model, feeds, shapes={name: array.shape for name, array in feeds.items()})[1]
 
-    if test.name in KNOWN_MISSES:
-        with pytest.raises(mil_lower.UnsupportedError, match=KNOWN_MISSES[test.name]):
+    if test.name in REFUSED:
+        with pytest.raises(mil_lower.UnsupportedError, match=REFUSED[test.name]):
             run()
         return
     got = run()
@@ -96,4 +97,4 @@ def test_node(test, feeds, want):
 
 
 def test_the_known_misses_are_real_tests():
-    assert set(KNOWN_MISSES) <= {param.id for param in TESTS}
+    assert {*REFUSED, *BEYOND_FP32} <= {param.id for param in TESTS}
