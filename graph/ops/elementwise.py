@@ -108,7 +108,7 @@ subtract = _elementwise("subtract", NUMBERS, np.subtract, operator.sub)
 multiply = _elementwise("multiply", NUMBERS, np.multiply, operator.mul)
 divide = _elementwise("divide", INEXACT, np.divide)
 floor_divide = _elementwise("floor_divide", REALS, np.floor_divide, dims.floor_div)
-power = _elementwise("power", REALS, _power)
+power = _elementwise("power", NUMBERS, _power)
 maximum = _elementwise("maximum", REALS, np.maximum, dims.maximum)
 minimum = _elementwise("minimum", REALS, np.minimum, dims.minimum)
 
@@ -118,11 +118,11 @@ sign = _elementwise("sign", REALS, np.sign)
 floor = _elementwise("floor", FLOATS, np.floor)
 ceil = _elementwise("ceil", FLOATS, np.ceil)
 rint = _elementwise("rint", FLOATS, np.rint)
-sqrt = _elementwise("sqrt", FLOATS, np.sqrt)
+sqrt = _elementwise("sqrt", INEXACT, np.sqrt)
 exp = _elementwise("exp", INEXACT, np.exp)
-log = _elementwise("log", FLOATS, np.log)
-sin = _elementwise("sin", FLOATS, np.sin)
-cos = _elementwise("cos", FLOATS, np.cos)
+log = _elementwise("log", INEXACT, np.log)
+sin = _elementwise("sin", INEXACT, np.sin)
+cos = _elementwise("cos", INEXACT, np.cos)
 tan = _elementwise("tan", FLOATS, np.tan)
 arcsin = _elementwise("arcsin", FLOATS, np.arcsin)
 arccos = _elementwise("arccos", FLOATS, np.arccos)
@@ -166,7 +166,7 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@composite(FLOATS, elementwise=True)
+@composite(INEXACT, elementwise=True)
 def rsqrt(x: Value) -> Value:
     return 1 / sqrt(x)
 
