@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 import mil_lower.converters.onnx_import.rules  # noqa: F401
 from mil_lower.converters.onnx_import.functions import standard_body
 from mil_lower.converters.onnx_import.registry import rule_for
 from mil_lower.converters.onnx_import.tensors import constant_of
-from mil_lower.converters.onnx_import.validity import check_attributes, check_node
+from mil_lower.converters.onnx_import.validity import check_attributes, check_header, check_node
 from mil_lower.graph import limits
 from mil_lower.graph.core import Origin, Value, located
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
@@ -109,8 +110,12 @@ class Importer:
         domain = "" if node.domain == "ai.onnx" else node.domain
         opset = scope.opsets.get(domain, 1)
         rule = rule_for(domain, node.op_type, opset)
+        check_attributes(node.op_type, opset, domain, attrs)
         if rule is None:
-            body = standard_body(node, attrs, inputs, opset)
+            try:
+                body = standard_body(node, attrs, inputs, opset)
+            except onnx.shape_inference.InferenceError as error:
+                raise InvalidError(f"it is not valid ONNX: {error}") from None
             if isinstance(body, ir.Function):
                 return self._call(body, inputs, attrs, scope, caller=origin)
             if body is None:
@@ -119,7 +124,6 @@ class Importer:
                 )
         if rule is None or any(value is MISSING for value in inputs):
             raise Refused
-        check_attributes(node.op_type, opset, domain, attrs)
         values = {name: self._attribute(attr, scope) for name, attr in attrs.items()}
         try:
             found = rule(inputs, values, {"n_outputs": len(node.outputs), "opset": opset, "node": node})
@@ -153,7 +157,7 @@ class Importer:
 
     def _constant(self, tensor: ir.TensorProtocol) -> Value:
         if id(tensor) not in self.constants:
-            limits.check_tensor(tuple(tensor.shape.numpy()), f"tensor '{tensor.name}'")
+            check_header(tensor)
             self.constants[id(tensor)] = constant_of(tensor, self.path)
             self.model.meta.setdefault("kept", []).append(tensor)  # So that its id is not reused.
         return self.constants[id(tensor)]

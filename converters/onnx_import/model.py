@@ -79,9 +79,11 @@ def _refusal(reason: str, origins: list[Origin]) -> str:
 
 def _declared(value: ir.Value, notes: GraphNotes) -> tuple[DType, Shape | None]:
     with located(Origin("input", value.name or "")):
-        if not isinstance(value.type, ir.TensorType):
+        # An optional input becomes a required one.
+        type = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        if not isinstance(type, ir.TensorType):
             raise UnsupportedError("it is not a tensor, and Core ML carries nothing else")
-        dtype = dtype_of(value.type.dtype)
+        dtype = dtype_of(type.dtype)
     if value.shape is None:
         return dtype, None
     shape = []

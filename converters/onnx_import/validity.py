@@ -1,4 +1,4 @@
-"""ONNX's own opinion of a node, which tells an invalid model from a fault in a rule."""
+"""Whether a node or a tensor is valid ONNX, which tells a wrong model from a fault in a rule."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mil_lower.graph import limits
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 
@@ -25,16 +26,27 @@ def _schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
 @cache
 def _attribute_types(op_type: str, opset: int, domain: str) -> dict[str, int]:
     schema = _schema(op_type, opset, domain)
-    return {name: int(attribute.type) for name, attribute in schema.attributes.items()} if schema else {}
+    return {name: int(attribute.type.value) for name, attribute in schema.attributes.items()} if schema else {}
 
 
 def check_attributes(op_type: str, opset: int, domain: str, attrs: Mapping[str, ir.Attr]) -> None:
     types = _attribute_types(op_type, opset, domain)
     for name, attr in attrs.items():
         expected = ir.AttributeType(types.get(name, attr.type))
+        if attr.value is None:
+            raise InvalidError(f"attribute '{name}' has no type or no value")
         # ONNX's text format leaves 1 an integer even where a float is meant.
-        if attr.value is None or attr.type.name not in (expected.name, expected.name.replace("FLOAT", "INT")):
+        if attr.type.name not in (expected.name, expected.name.replace("FLOAT", "INT")):
             raise InvalidError(f"attribute '{name}' must be {expected.name}, not {attr.type.name}")
+
+
+def check_header(tensor: ir.TensorProtocol) -> None:
+    """A tensor's type and shape, before any of its data is read."""
+    try:
+        _, shape = tensor.dtype, tuple(tensor.shape.numpy())
+    except ValueError as error:
+        raise InvalidError(f"tensor '{tensor.name}' is not valid: {error}") from None
+    limits.check_tensor(shape, f"tensor '{tensor.name}'")
 
 
 def check_node(node: ir.Node, opset: int, domain: str, attrs: Mapping[str, ir.Attr], inputs: Sequence[Any]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mil_lower.apple import MIL_pb2
+from mil_lower.compression.savings import bytes_saved
 from mil_lower.legalize.fp32_regions import Fp32Region
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Manifest, Signature
@@ -42,6 +43,7 @@ class Summary:
     precision: str  # "fp16", "fp32" or "mixed".
     target: str  # The oldest iOS that loads it.
     macos: str
+    bytes_saved: int = 0  # By compressing the weights.
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     fp32_regions: list[Fp32Region] = field(default_factory=list)
@@ -62,10 +64,12 @@ class Summary:
         ]
         width = max((len(name) for _, name, _ in rows), default=0)
         facts = f"{self.ops:,} ops, {format_size(self.size)}, {self.precision}, {self.target} / {self.macos} or later"
+        share = self.bytes_saved / (self.bytes_saved + self.size)
         hidden = len(self.fp32_regions) - _MOST_REGIONS
         lines = [
             *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
             facts,
+            *[f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] * (self.bytes_saved > 0),
             *(f"fp32    {region}" for region in self.fp32_regions[:_MOST_REGIONS]),
             *[f"fp32    and {hidden} more"] * (hidden > 0),
             *(f"{key}: {' '.join(text.split())}" for key, text in self.metadata.items()),
@@ -111,6 +115,7 @@ def summarize(path: Path, spec: Any) -> Summary:
         notes.append("Core ML holds state only as fp16 (rule A10), so it is rounded between calls.")
     return Summary(
         *(str(path), inputs, outputs, states, len(operations), dict(op_types.most_common()), size, precision, *systems),
+        bytes_saved=bytes_saved(spec),
         metadata={key: text for key, name in METADATA_FIELDS.items() if (text := getattr(description.metadata, name))},
         notes=notes,
         fp32_regions=[
@@ -129,7 +134,7 @@ def _notes(signature: Signature) -> Iterator[str]:
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
     if classifier := signature.classifier:
         how = "a softmax of" if classifier.softmax else "taken unchanged from"
-        yield f"The probabilities are {how} the output {classifier.scores}."
+        yield f"The probabilities are {how} the output '{classifier.scores}'."
 
 
 def _operations(block: Any) -> Iterator[Any]:

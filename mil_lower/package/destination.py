@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mil_lower.graph.errors import InvalidError
@@ -73,21 +73,27 @@ def scratch_beside(path: Path) -> Iterator[Path]:
         parent.mkdir(parents=True, exist_ok=True)
         _remove_stale(parent)
         try:
-            with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent) as scratch, _opened(Path(scratch)) as lock:
-                with suppress(OSError):  # Without locks, nothing is ever taken for stale.
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                yield Path(scratch)
+            with ExitStack() as stack:
+                yield _locked_scratch(parent, stack)
         finally:
             for folder in made:
                 with suppress(OSError):  # It is not empty, so the work ended well.
                     folder.rmdir()
 
 
+def _locked_scratch(parent: Path, stack: ExitStack) -> Path:
+    """The lock tells other processes that the folder is in use. Until it is held, one may take the folder for stale."""
+    while True:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, parent)))
+        with suppress(OSError):  # On a file system without locks, nothing is ever taken for stale.
+            fcntl.flock(stack.enter_context(_opened(scratch)), fcntl.LOCK_EX)
+        if scratch.exists():
+            return scratch
+
+
 def _remove_stale(parent: Path) -> None:
     for scratch in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
         with suppress(OSError), _opened(scratch) as lock:
-            if not any(scratch.iterdir()):  # Its owner may not have locked it yet.
-                continue
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for old in scratch.glob("old/*"):  # The kill came between two renames.
                 if not os.path.lexists(parent / old.name):

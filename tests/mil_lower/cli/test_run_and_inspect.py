@@ -1,0 +1,89 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import mil_lower
+from mil_lower import graph as g
+from mil_lower.apple import Model_pb2
+from mil_lower.cli import cli
+from mil_lower.package.reading import read_package
+from mil_lower.package.swift import swift_example
+from tests.support import f32, parse
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(cli, arguments)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_outputs_are_saved_under_any_name():
+    net, names = g.Graph(), ["file", "allow_pickle", "/head/é 1:0"]
+    x = net.input("x", "float32", (2,))
+    for index, name in enumerate(names):
+        net.output(name, x + index)
+    mil_lower.convert(net, "m.mlpackage")
+    np.savez("in.npz", x=f32(1, 2))
+    assert "file: float32[2] = [1., 2.]" in command("run", "m.mlpackage", "--inputs", "in.npz", "-o", "a/o.npz").stdout
+    with np.load("a/o.npz") as saved:
+        assert [saved[name].tolist() for name in names] == [[1, 2], [2, 3], [3, 4]]
+
+    assert "holds the inputs" in command("run", "m.mlpackage", "--inputs", "in.npz", "-o", "in.npz", status=2).stderr
+    assert "takes x: float32[2]" in command("run", "m.mlpackage", status=2).stderr
+    assert "its functions are main" in command("run", "m.mlpackage", "--function", "f", status=2).stderr
+
+
+def test_an_image_classifier_from_flags_to_swift(tmp_path):
+    onnx.save(parse("(float[1, 3, 2, 2] x) => (float[1, 3, 1, 1] y) {y = GlobalAveragePool(x)}"), "m.onnx")
+    (tmp_path / "labels.txt").write_text("blue\ngreen\nred\n")
+    Image.new("RGB", (2, 2), (255, 0, 0)).save("red.png")
+    image = ["--image", "x=BGR", "--mean", "[1, 0, 0]", "--std", "x=1/2", "--labels", "labels.txt"]
+    metadata = ["--author", "Zoë", "--licence", "MIT", "--model-version", "1.2", "--description", "Tells colours."]
+    summary = command("convert", "m.onnx", *image, *metadata, "--precision", "fp32").stdout
+    assert "CVPixelBuffer BGR 2x2" in summary and "(pixel / 255 - [1, 0, 0]) / [0.5, 0.5, 0.5]" in summary
+    saved = read_package("m.mlpackage").spec.description.metadata
+    assert [saved.author, saved.license, saved.versionString, saved.shortDescription] == metadata[1::2]
+
+    # The scores are -2, 0 and 2.
+    shown = command("run", "m.mlpackage", "--inputs", "red.png", "-o", "out.npz").stdout
+    assert "classLabel: red\n  classLabel_probs:\n    0.8668  red\n    0.1173  green\n    0.0159  blue" in shown
+    with np.load("out.npz") as out:
+        assert (out["classLabel"], out["classLabel_probs"]["label"].tolist()) == ("red", ["blue", "green", "red"])
+
+    swift = json.loads(command("inspect", "m.mlpackage", "--swift", "--json").stdout)["swift"]
+    assert 'inputDescriptionsByName["x"]!.imageConstraint!' in swift
+    assert 'featureValue(for: "classLabel")!.stringValue' in swift
+    assert "--image INPUT too" in command("convert", "m.onnx", "--mean", "1", status=2).stderr
+    assert "needs an .mlpackage" in command("inspect", "m.onnx", "--swift", status=2).stderr
+
+
+def test_swift_shares_state_between_functions_and_keeps_names_as_text(tmp_path):
+    spec = Model_pb2.Model(specificationVersion=9)
+    for name in ("prefill", 'de"code\n\\(exit(1))'):
+        function = spec.description.functions.add(name=name)
+        array = function.input.add(name="ids").type.multiArrayType
+        array.shape[:], array.dataType = [1, 8], array.INT32
+        function.state.add(name="cache").type.stateType.arrayType.shape.append(4)
+    swift = swift_example(tmp_path / 'a "b".mlpackage', spec)
+    assert r'forResource: "a \"b\""' in swift
+    assert r'configuration2.functionName = "de\"code\u{a}\\(exit(1))"' in swift
+    assert "MLMultiArray(shape: [1, 8], dataType: .int32)" in swift
+    assert (swift.count("makeState()"), swift.count("using: state1)")) == (1, 2)
+
+
+def test_inspect_notices_a_cut_weight_file():
+    net = g.Graph()
+    net.output("y", net.input("x", "float32", (100,)) * np.arange(100))
+    mil_lower.convert(net, "m.mlpackage")
+    weights = read_package("m.mlpackage").weights_dir / "weight.bin"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert "weight.bin is cut short" in command("inspect", "m.mlpackage", status=2).stderr
