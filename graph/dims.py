@@ -54,7 +54,10 @@ def dim(name: str, low: int = 1, high: int | None = None, *, choices: Sequence[i
         low, high = min(sizes), max(sizes)
     high = UNBOUNDED if high is None else high
     if not 1 <= low <= high <= UNBOUNDED:
-        raise InvalidError(f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3)")
+        hint = ". For a decoder's empty past, start from one masked position (docs/language-models.md)" * (low == 0)
+        raise InvalidError(
+            f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3){hint}"
+        )
     return low if low == high else Symbol(name, low, high, sizes)
 
 
@@ -160,6 +163,8 @@ def bounds(size: Dim) -> tuple[int, int]:
 def _bounds(size: Dim) -> tuple[int, int]:
     if not size.is_Symbol and (table := _table(size)) is not None:
         return int(table.min()), int(table.max())
+    if not size.is_Symbol and (found := _bounds_of_lines(size)) is not None:
+        return found
 
     def combine(step: str, a: tuple[int, int], b: tuple[int, int]) -> tuple[int, int]:
         others = b
@@ -169,6 +174,28 @@ def _bounds(size: Dim) -> tuple[int, int]:
         return min(corners), max(corners)
 
     return interpret(size, lambda s: (s, s) if isinstance(s, int) else (s.low, s.high), combine)
+
+
+def _bounds_of_lines(size: Dim) -> tuple[int, int] | None:
+    """Exact bounds of clamped lines in one symbol, however wide its range: far from 0 they no longer bend."""
+
+    def combine(step: str, a: tuple[float, int], b: tuple[float, int]) -> tuple[float, int]:
+        """The degree, and a bound on the offset of every piece."""
+        if step == "mul":
+            return a[0] + b[0], a[1] * b[1]
+        return math.inf if step == "floor_div" else max(a[0], b[0]), a[1] + b[1]
+
+    if len(names := symbols(size)) != 1:
+        return None
+    degree, reach = interpret(size, lambda leaf: (0.0, abs(leaf)) if isinstance(leaf, int) else (1.0, 0), combine)
+    if degree > 1 or reach > _MOST_POINTS:
+        return None
+    low, high = names[0].low, names[0].high
+    points = np.clip(np.concatenate([[low, high], np.arange(-reach - 1, reach + 2)]), low, high)
+    table = interpret(
+        size, lambda leaf: leaf if isinstance(leaf, int) else points, lambda op, a, b: _ON_ARRAYS[op](a, b)
+    )
+    return int(np.min(table)), int(np.max(table))
 
 
 def affine(size: Dim) -> tuple[Symbol, int, int] | None:

@@ -65,13 +65,19 @@ class Loop:
     def _iterate(self, count: Value, values: Sequence[Value]) -> tuple[Value, list[Value], list[Value]]:
         # As a bounded dim, the iteration number gives slices such as x[i : i + 1] a known size.
         most = UNBOUNDED if self.trips is None else min(dims.bounds(self.trips)[1], UNBOUNDED)
-        index = as_dim(count, 0, max(most - 1, 0))
+        index = number = as_dim(count, 0, max(most - 1, 0))
         if self.trips is not None and not dims.depends_on_data(self.trips):
             index = dims.minimum(index, dims.maximum(self.trips - 1, 0))
         go, state, rows = self.step(sizes(index), nest(self.state, values))
         if outline(state) != outline(self.state):
             raise Unrollable("a sequence changes length in a loop whose number of iterations is not fixed")
-        return ops.reshape(go, ()), tensors(state), rows
+        # ONNX wants the rows alike, and x[i : i + 1] is taken to stay within x. A run that breaks either one fails.
+        rows = [ops.reshape(row, dims.substitute(row.shape, {number: 0})) for row in rows]
+        kept = [
+            ops.reshape(v, [1 if dims.symbols(n) == [number] and dims.bounds(n) == (0, 1) else n for n in v.shape])
+            for v in tensors(state)
+        ]
+        return ops.reshape(go, ()), kept, rows
 
     def _probe(self, initial: Sequence[Value]) -> tuple[Region, bool]:
         """One iteration, and whether only the limit can end the loop."""

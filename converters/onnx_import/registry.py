@@ -42,6 +42,7 @@ class Rule:
 
     def __call__(self, inputs: Sequence[Any], attrs: Mapping[str, Any], extras: Mapping[str, Any]) -> Any:
         parameters = self.signature.parameters
+        extras = {name: extra for name, extra in extras.items() if name != "opset" or name not in attrs}
         if unknown := [name for name in attrs if name not in parameters or name in extras]:
             raise UnsupportedError(f"attribute '{unknown[0]}' is not supported")
         try:

@@ -37,7 +37,7 @@ def filled_shape(shape: Shape) -> Shape:
 
 @composite(infer=lambda x: Type(x.dtype, filled_shape(x.shape)), meaning=lambda x: np.resize(x, filled_shape(x.shape)))
 def fill(x: Value) -> Value:
-    """The filled form of `x`. It stays in the graph only after an op that has no rule here, and so must not be empty."""
+    """The filled form of `x`. It stays in the graph only after an op with no rule here, which must not be empty."""
     return ops.reshape(x, filled_shape(x.shape))
 
 

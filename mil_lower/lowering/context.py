@@ -18,6 +18,7 @@ from mil_lower.graph.types import INT32, DType
 from mil_lower.graph.weights import Weight
 
 MIL_DTYPES = {"bool": "bool", "int32": "int32", "float16": "fp16", "float32": "fp32"}
+_LONGEST_VECTOR = 2**16
 
 
 class Context:
@@ -69,8 +70,13 @@ def const(data: Any, dtype: DType | None = None) -> Var:
 
 def _stand_in(weight: Weight) -> Var:
     """A constant of the right type that takes no memory. The package writer streams the real numbers."""
-    var = mb.const(val=np.broadcast_to(np.zeros((), weight.dtype), weight.shape))
-    var._sym_val = None  # Or the builder would compute with the zeros.
+    # Some type rules read a bias's numbers. None reads the parts of a compressed weight, which are costly to load.
+    compressed = (node := getattr(active.get(), "node", None)) is not None and not node.op.foldable
+    if len(weight.shape) == 1 and weight.size <= _LONGEST_VECTOR and not compressed:
+        var = mb.const(val=weight.load())
+    else:
+        var = mb.const(val=np.broadcast_to(np.zeros((), weight.dtype), weight.shape))
+        var._sym_val = None  # Or the builder would compute with the zeros.
     active.get().weights[var] = weight
     return var
 

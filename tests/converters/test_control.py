@@ -16,7 +16,8 @@ def model(text, **more):
 
 def branches(then, otherwise, shape="n,3"):
     return model(f"""(float[{shape}] x, bool c) => (float[?,?] y) {{
-        y = If <then_branch = a () => (float[?,?] p) {{{then}}}, else_branch = b () => (float[?,?] q) {{{otherwise}}}> (c)
+        y = If <then_branch = a () => (float[?,?] p) {{{then}}},
+                else_branch = b () => (float[?,?] q) {{{otherwise}}}> (c)
     }}""")
 
 
@@ -118,7 +119,8 @@ def test_scan_outputs_without_a_trip_count_are_refused():
 
 def test_a_branch_inside_a_loop():
     body = """d = Identity(c) t = ReduceSum<keepdims=0>(v) e = Constant<value_float=0.0>() up = Less(t, e)
-        w = If <then_branch = p () => (float[2] r) {r = Abs(v)}, else_branch = q () => (float[2] s) {s = Sub(x, v)}> (up)
+        w = If <then_branch = p () => (float[2] r) {r = Abs(v)},
+                else_branch = q () => (float[2] s) {s = Sub(x, v)}> (up)
         row = Identity(w)"""
     assert_matches_onnx_runtime(looping(body), {"x": f32(-3, 1), "m": np.array(4)})
 

@@ -9,7 +9,7 @@ from mil_lower.graph.errors import UnsupportedError
 from tests.support import assert_matches_onnx_runtime, converted, f32, noise, parse
 
 INTS = {"zero": [0], "one": [1], "two": [2], "three": [3], "last": [-1], "end": [2**63 - 1], "i0": 0, "i1": 1, "i2": 2}
-FLOATS = {"f0": 0, "f1": 1, "half": 0.5, "third": 0.3, "f3": 3}
+FLOATS = {"f0": 0, "f1": 1, "half": 0.5, "third": 0.3, "f3": 3, "off_on": [-1, 2]}
 
 
 def model(inputs, body, output="float[] y", **more):
@@ -19,14 +19,15 @@ def model(inputs, body, output="float[] y", **more):
     return parse(f"({inputs}) => ({output}) {{{body}}}", **constants, **more)
 
 
+THROUGH_FLOATS = "s = Shape(x) f = Cast<to=1>(s) h = {} c = Ceil(h) n = Cast<to=7>(c) y = Slice(x, o, n)"
 FLEXIBLE = {
     "reshape-by-shape": "s = Shape(x) a = Gather(s, zero) n = Concat<axis=0>(two, a, last) y = Reshape(x, n)",
     "range": "s = Shape(x) a = Gather(s, i0) r = Range(i1, a, i2) g = Gather(x, r) y = Concat<axis=0>(x, g)",
     "range-down": "s = Shape(x) a = Gather(s, i0) n = Neg(i2) r = Range(a, i0, n) y = Cast<to=1>(r)",
     "range-of-floats": "s = Size(x) f = Cast<to=1>(s) y = Range(f0, f, half)",
     "range-of-inexact-floats": "s = Size(x) f = Cast<to=1>(s) y = Range(f0, f, third)",
-    "size-through-floats": "s = Shape(x) f = Cast<to=1>(s) h = Div(f, f3) c = Ceil(h) n = Cast<to=7>(c) y = Slice(x, o, n)",
-    "size-through-inexact-floats": "s = Shape(x) f = Cast<to=1>(s) h = Mul(f, third) c = Ceil(h) n = Cast<to=7>(c) y = Slice(x, o, n)",
+    "size-through-floats": THROUGH_FLOATS.format("Div(f, f3)"),
+    "size-through-inexact-floats": THROUGH_FLOATS.format("Mul(f, third)"),
     "shift-through-an-empty-slice": "a = Slice(x, one, end) b = Slice(x, zero, one) y = Concat<axis=0>(a, b)",
     "sum-of-an-empty-slice": "a = Slice(x, three, end) y = ReduceSum(a, zero)",
     "split-unevenly": "a, b = Split<num_outputs=2>(d) y = Concat<axis=0>(b, a)",
@@ -38,7 +39,7 @@ FLEXIBLE = {
     "top-half": "s = Shape<end=1>(d) k = Div(s, two) y, i = TopK<axis=0>(d, k)",
     "tile-by-shape": "s = Shape(x) y = Tile(x, s)",
     "center-crop-pad": "y = CenterCropPad<axes=[0]>(x, three)",
-    "one-hot": "s = Shape<end=1>(x) a = ArgMin<keepdims=0>(x) v = Constant<value_floats=[-1.0, 2.0]>() y = OneHot(a, s, v)",
+    "one-hot": "s = Shape<end=1>(x) a = ArgMin<keepdims=0>(x) y = OneHot(a, s, off_on)",
 }
 
 
@@ -46,9 +47,6 @@ FLEXIBLE = {
 @pytest.mark.parametrize("sizes", ["1..7", "1,4,7"])
 def test_flexible_dims(name, sizes):
     source = model("float[t,4] x", f"d = Concat<axis=0>(x, x, w) {FLEXIBLE[name]}", o=np.array([0, 0]), w=noise(2, 4))
-    if name == "top-half":  # Without ties, whose order is open.
-        source.graph.node[0].input[1] = "negated"
-        source.graph.node.insert(0, model("float x", "negated = Neg(x)").graph.node[0])
     assert_matches_onnx_runtime(source, *[{"x": noise(t, 4)} for t in (1, 4, 7)], dims={"t": sizes})
 
 
@@ -60,11 +58,12 @@ def test_shape_arithmetic_cancels():
 
 
 PICKED = "m = ReduceMax<keepdims=0>(x, one) c = Greater(m, f0) p = Compress<axis=0>(x, c)"
+PLACES = "r = Relu(x) n = NonZero(r) t = Transpose(n)"
 ON_DATA = {
     "compress": "y = Neg(p)",
     "non-zero": "r = Relu(x) n = NonZero(r) y = Cast<to=1>(n)",
-    "gather-non-zero": "r = Relu(x) n = NonZero(r) t = Transpose(n) y = GatherND(x, t)",
-    "scatter-non-zero": "r = Relu(x) n = NonZero(r) t = Transpose(n) g = GatherND(x, t) e = Exp(g) y = ScatterND(x, t, e)",
+    "gather-non-zero": f"{PLACES} y = GatherND(x, t)",
+    "scatter-non-zero": f"{PLACES} g = GatherND(x, t) e = Exp(g) y = ScatterND(x, t, e)",
     "sum": "e = Exp(p) y = ReduceSum(e, zero)",
     "max": "y = ReduceMax(p, zero)",
     "product": "t = Transpose(p) e = Exp(p) y = MatMul(t, e)",

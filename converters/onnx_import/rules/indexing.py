@@ -20,6 +20,12 @@ def slice_(x: Value, starts: Dims, ends: Dims, axes: Ints | None = None, steps: 
     if not len(starts) == len(ends) == len(axes) == len(steps):
         raise InvalidError("starts, ends, axes and steps differ in length")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if step < 0:
+            # Unlike Python, ONNX clamps the start to the first element. The largest end means "all the way", as it
+            # does to ONNX Runtime.
+            length = x.shape[as_axis(axis, x.ndim)]
+            start = None if dims.at_most(length, start) else dims.maximum(ops.from_end(start, length), 0)
+            end = None if end in (2**31 - 1, 2**63 - 1) else end
         x = ops.slice_axis(x, axis, start, end, step)
     return x
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mil_lower.apple import Var, mb
@@ -19,7 +20,14 @@ def cond(condition: Var, *, then: Region, otherwise: Region) -> Any:
 
 @lowers(ops.while_loop)
 def while_loop(*carried: Var, test: Region, body: Region) -> Any:
-    run = active.get().run
-    return mb.while_loop(
-        _cond=lambda *values: run(test, values), _body=lambda *values: run(body, values), loop_vars=carried
-    )
+    def block(region: Region) -> Callable[..., list[Var]]:
+        return lambda *values: _unknown(active.get().run(region, _unknown(values)))
+
+    return mb.while_loop(_cond=block(test), _body=block(body), loop_vars=carried)
+
+
+def _unknown(values: Sequence[Var]) -> list[Var]:
+    """The builder would compute with a loop's first values as if they never changed."""
+    for var in values:
+        var._sym_val = None
+    return list(values)

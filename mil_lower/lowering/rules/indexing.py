@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.op import sizes as sizes_op
 from mil_lower.graph.rewrite import Replacement
-from mil_lower.graph.types import BOOL, INT32
-from mil_lower.lowering.context import const, current_node, sizes
+from mil_lower.graph.types import BOOL, INT32, with_dim
+from mil_lower.lowering.context import const, current_node, reshaped, sizes
 from mil_lower.lowering.registry import decomposes, lowers
 
 # `mode` is always passed: MIL's default is to add (rule B26).
@@ -75,6 +76,17 @@ def scatter_one(x: Value, indices: Value, updates: Value, **attrs: Any) -> Repla
     return ops.scatter_nd(x, indices[None], updates[None], **attrs) if indices.ndim == 1 else None
 
 
+@decomposes(ops.scatter_along_axis)
+def scatter_into_a_vector(x: Value, indices: Value, updates: Value, *, axis: int, **attrs: Any) -> Replacement:
+    """The builder wants the other axes visibly equal, which flexible ones seldom are."""
+    if dims.is_static(*with_dim(x.shape, axis), *with_dim(indices.shape, axis)):
+        return None
+    places = [ops.cast(indices, INT32) if i == axis else ops.positions(indices.shape, i) for i in range(x.ndim)]
+    flat = reduce(ops.add, (place * dims.product(x.shape[i + 1 :]) for i, place in enumerate(places)))
+    vectors = (ops.reshape(value, (value.size,)) for value in (x, flat, updates))
+    return ops.reshape(ops.scatter_along_axis.bind(*vectors, axis=0, **attrs), x.shape)
+
+
 @lowers(ops.take)
 def take(x: Var, indices: Var, *, axis: int, wraps: bool) -> Var:
     return mb.gather(x=x, indices=indices, axis=const(axis))
@@ -98,6 +110,10 @@ def scatter_nd(x: Var, indices: Var, updates: Var, *, combine: str, wraps: bool)
 @lowers(ops.scatter_along_axis)
 def scatter_along_axis(x: Var, indices: Var, updates: Var, *, axis: int, combine: str, wraps: bool) -> Var:
     mode = const(_MODES[combine])
+    if x.rank > 1:  # The builder may have lost track of the other axes, which are fixed.
+        x, indices = (
+            reshaped(var, value.shape) for var, value in zip((x, indices), current_node().operands, strict=False)
+        )
     return mb.scatter_along_axis(data=x, indices=indices, updates=updates, axis=const(axis), mode=mode)
 
 

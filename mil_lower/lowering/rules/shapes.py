@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from mil_lower.apple import Var, mb
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
@@ -72,8 +74,9 @@ def arange_of_floats(*, count: Dim, dtype: DType) -> Replacement:
 
 @lowers(ops.arange)
 def arange(*, count: Dim, dtype: DType) -> Var:
-    end = const(count) if isinstance(count, int) else reshaped(size(count), ())
-    return mb.range_1d(start=const(0), end=end, step=const(1))
+    if isinstance(count, int):
+        return const(np.arange(count), INT32)
+    return mb.range_1d(start=const(0), end=reshaped(size(count), ()), step=const(1))
 
 
 @lowers(ops.concatenate)
@@ -123,7 +126,7 @@ def _slice_forwards(x: Var, shape: Shape, starts: Shape, counts: Shape, steps: S
     if set(steps) == {1} and not dims.is_static(*begins, *ends):  # This form keeps fixed sizes known.
         lengths = [-1 if whole and not isinstance(n, int) else n for whole, n in zip(to_end, counts, strict=True)]
         return mb.slice_by_size(x=x, begin=sizes(starts), size=sizes(lengths))
-    return mb.slice_by_index(
+    cut = mb.slice_by_index(
         x=x,
         begin=sizes(begins),
         end=sizes(ends),
@@ -132,3 +135,6 @@ def _slice_forwards(x: Var, shape: Shape, starts: Shape, counts: Shape, steps: S
         end_mask=const(to_end),
         squeeze_mask=const([False] * len(shape)),
     )
+    # With run-time positions the builder forgets the fixed dims, which the type rules of some later ops need.
+    forgot = any(isinstance(n, int) and not isinstance(m, int) for n, m in zip(counts, cut.shape, strict=True))
+    return reshaped(cut, counts) if forgot else cut
