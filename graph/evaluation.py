@@ -10,7 +10,6 @@ import numpy as np
 from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Region, Value, located, walk
 from mil_lower.graph.dims import Symbol
-from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.graph.weights import Weight
 
@@ -52,10 +51,7 @@ class Evaluator:
             self.sizes |= {s: int(self._array(s.source).item()) for s in node.symbols if s.source is not None}
             attrs = {name: self._attribute(attr) for name, attr in attrs.items()}
         with located(node.origin):
-            try:
-                results = node.op.compute([*map(self._array, node.operands)], attrs, [v.dtype for v in node.outputs])
-            except IndexError as error:
-                raise InvalidError(str(error)) from None
+            results = node.op.compute([*map(self._array, node.operands)], attrs, [v.dtype for v in node.outputs])
         self.arrays.update(zip(node.outputs, results, strict=True))
 
     def _attribute(self, attr: Any) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Region, Value
-from mil_lower.graph.errors import Error
+from mil_lower.graph.errors import Error, InvalidError
 from mil_lower.graph.types import FLOAT16, FLOAT32, INT64, Array, DType, Type
 from mil_lower.graph.weights import SMALL
 
@@ -74,7 +75,7 @@ class Op(Generic[P, R]):
         """The results on arrays. Half floats are computed in fp32 and rounded once."""
         if not self.moves:
             arrays = [array.astype(FLOAT32) if array.dtype == FLOAT16 else array for array in arrays]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _indices_checked():
             found = self.meaning(*arrays, **attrs)
             found = found if isinstance(found, tuple | list) else [found]
             return [np.asarray(array, dtype) for array, dtype in zip(found, dtypes, strict=True)]
@@ -96,8 +97,17 @@ class Op(Generic[P, R]):
         rule = self.on_dims or (self.meaning if self.moves and self.body is None else None)
         if rule is None or (self.indices is not None and arrays[self.indices].dtype == object):
             return ()
-        found = rule(*[a if i == self.indices else a.astype(object) for i, a in enumerate(arrays)], **attrs)
+        with _indices_checked():
+            found = rule(*[a if i == self.indices else a.astype(object) for i, a in enumerate(arrays)], **attrs)
         return () if found is None else (sizes(found, types[0].dtype),)
+
+
+@contextmanager
+def _indices_checked() -> Iterator[None]:
+    try:
+        yield
+    except IndexError as error:
+        raise InvalidError(str(error)) from None
 
 
 def _is_small(shape: dims.Shape) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx
 
+import mil_lower.converters.onnx_export.fourier
 import mil_lower.converters.onnx_export.rules  # noqa: F401
 from mil_lower.converters.graph_file import DOMAIN, GraphNotes
 from mil_lower.converters.onnx_export.writer import RULES, Writer, value_info

@@ -9,7 +9,6 @@ import numpy as np
 from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Value, located
-from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.rewrite import Replacement, rewrite
 from mil_lower.graph.types import Array
@@ -51,10 +50,7 @@ def _deferred(node: Node, index: int) -> Value:
     def load() -> Array:
         arrays = [source.load() if isinstance(source, Weight) else source for source in sources]
         with located(origin):
-            try:
-                return op.compute(arrays, attrs, dtypes)[index]
-            except IndexError as error:
-                raise InvalidError(str(error)) from None
+            return op.compute(arrays, attrs, dtypes)[index]
 
     keys = [(s.dtype, s.shape, s.tobytes()) if isinstance(s, np.ndarray) else s for s in sources]
     depth = 1 + max((source.depth for source in sources if isinstance(source, Weight)), default=0)
