@@ -10,7 +10,7 @@ import numpy as np
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim, Shape
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import same_dtype, unify, where
 from mil_lower.graph.ops.indexing import take
@@ -87,6 +87,10 @@ def _conv(
 
 def _operands(x: Value, weight: Value, bias: Value | None, groups: int) -> list[Value]:
     operands = unify(x, weight, *([] if bias is None else [bias]))
+    if not dims.is_static(*operands[1].shape):
+        raise UnsupportedError(
+            f"a weight must have a fixed shape, not {operands[1].type}: pin it with --shape or --dim"
+        )
     if operands[1].ndim != x.ndim or groups < 1:
         raise InvalidError(f"a weight of {operands[1].type} in {groups} groups does not suit {x.type}")
     return operands
@@ -136,7 +140,8 @@ def _conv_transpose(
     )
     for tap, index in taps(weight.shape[2:], x.shape[2:], strides, dilations):
         total[index] += (np.ascontiguousarray(grouped[tap].mT) @ columns).reshape(len(x), -1, *x.shape[2:])
-    return _add_bias(total[(..., *(slice(a, n - b) for n, (a, b) in zip(whole, pads, strict=True)))], bias)
+    kept: Any = (..., *(slice(a, n - b) for n, (a, b) in zip(whole, pads, strict=True)))
+    return _add_bias(total[kept], bias)
 
 
 @primitive(_conv_transpose_type, _conv_transpose)

@@ -30,7 +30,7 @@ _MOST_UNROLLED_SAMPLES = 4
 
 def _over_samples(step: Callable[[Value, Value, Value], Value], total: Value, rows: Value, columns: Value) -> Value:
     """Replace the total by `step(total, row, column)` for each cell of a grid whose size is known at run time."""
-    height, width = (maximum(cast(count.max(), INT32), 1).reshape(1) for count in (rows, columns))
+    height, width = (cast(maximum(count.max(), 1), INT32).reshape(1) for count in (rows, columns))
 
     def body(i: Value, total: Value) -> list[Value]:
         return [i + 1, step(total, cast(i // width, FLOAT32), cast(i % width, FLOAT32))]

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from tests.converters.single_node import PRECISIONS, agree, agree_on_images, ints, model_of, onnx_reference, quick
-from tests.support import assert_matches_onnx_runtime, noise, parse
+from tests.support import assert_matches_onnx_runtime, converted, noise, parse
 
 AUTO_PADS = st.sampled_from(["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
 
@@ -95,3 +96,22 @@ def test_causal_conv_of_any_length():
     node = {"constants": {"w": noise(3, 1, 3), "b": noise(3)}, "order": ["x", "w", "b", "past"], "outputs": 2}
     model = model_of("CausalConvWithState", feeds[0], flexible={"x": [2, 3, "n"]}, opset=29, dilation=2, **node)
     agree(model, *feeds, reference=onnx_reference)
+
+
+@pytest.mark.parametrize("attrs", [{"kernel_shape": [2]}, {"pads": [1, 1, 1]}, {"strides": [0]}])
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_attributes_that_do_not_fit(op_type, attrs):
+    with pytest.raises(InvalidError, match=r"kernel_shape|stride"):
+        converted(model_of(op_type, {"x": noise(1, 2, 5)}, constants={"w": noise(2, 2, 3)}, **attrs))
+
+
+def test_a_weight_of_flexible_shape_is_refused():
+    model = model_of(
+        "CausalConvWithState",
+        {"x": noise(1, 2, 5), "w": noise(2, 1, 3)},
+        flexible={"w": ["c", 1, 3]},
+        outputs=2,
+        opset=29,
+    )
+    with pytest.raises(UnsupportedError, match="fixed shape"):
+        converted(model, dims={"c": "1..4"})

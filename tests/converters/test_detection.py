@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.converters.single_node import PRECISIONS, agree, agree_on_images, model_of, quick
-from tests.support import f32, noise
+from tests.support import f32, noise, parse
 
 
 def boxes(*shape, extent, seed=0):
@@ -65,3 +65,17 @@ def test_suppression_of_a_real_detectors_boxes_stays_small():
     feeds = {"boxes": boxes(1, 8400, extent=640), "scores": noise(1, 8, 8400)}
     constants = {"limit": np.array([100]), "overlap": f32(0.45), "least": f32(2)}
     assert agree(model_of("NonMaxSuppression", feeds, constants=constants), feeds, precision="fp16").ops < 120
+
+
+def test_pooling_over_the_boxes_that_survive_even_if_none_do():
+    model = parse(
+        """(float[1,30,4] b, float[1,1,30] s, float[1,3,9,9] x) => (float[n,3,2,2] y)
+        <int64[1] limit={5}, float[1] overlap={0.3}, float[1] least={0.5}, int64 two={2}, int64 zero={0}> {
+            rows = NonMaxSuppression(b, s, limit, overlap, least)
+            picks = Gather<axis=1>(rows, two) images = Gather<axis=1>(rows, zero)
+            every = Gather(b, zero) kept = Gather(every, picks)
+            y = RoiAlign<output_height=2, output_width=2>(x, kept, images)
+        }"""
+    )
+    feeds = {"b": boxes(1, 30, extent=9), "x": noise(1, 3, 9, 9)}
+    agree(model, *(feeds | {"s": noise(1, 1, 30) + shift} for shift in (0, -9)))

@@ -17,6 +17,8 @@ def window_pads(
 ) -> list[Sequence[Dim]]:
     """`pads` or `auto_pad` as a (before, after) pair for each axis of space."""
     rank = x.ndim - 2
+    if (pads and len(pads) != 2 * rank) or min(strides or [1]) < 1:
+        raise InvalidError(f"{x.type} needs two pads and one positive stride for each axis of space")
     if auto_pad in ("NOTSET", "", "VALID"):
         flat = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
         return list(zip(flat[: len(flat) // 2], flat[len(flat) // 2 :], strict=False))
@@ -32,6 +34,12 @@ def window_pads(
     return pairs
 
 
+def _kernel(w: Value, kernel_shape: Ints | None) -> Ints:
+    if kernel_shape and (len(kernel_shape) != w.ndim - 2 or not all(map(dims.may_equal, kernel_shape, w.shape[2:]))):
+        raise InvalidError(f"kernel_shape {list(kernel_shape)} is not that of the weight {w.type}")
+    return w.shape[2:]
+
+
 @imports("Conv")
 def conv(
     x: Value,
@@ -45,7 +53,7 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    pairs = window_pads(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    pairs = window_pads(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
     return ops.conv(x, w, b, strides=strides, pads=pairs, dilations=dilations, groups=group)
 
 
@@ -67,7 +75,7 @@ def conv_transpose(
     rank = x.ndim - 2
     whole = ops.conv_transpose(x, w, strides=strides, dilations=dilations, groups=group).shape[2:]
     extras = output_padding or [0] * rank
-    pairs = window_pads(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    pairs = window_pads(x, _kernel(w, kernel_shape), strides, dilations, pads, auto_pad)
     if len(extras) != rank or len(pairs) != rank or len(output_shape or extras) not in (rank, x.ndim):
         raise InvalidError(f"pads, output_padding and output_shape must suit {rank} axes of space")
     if output_shape or auto_pad.startswith("SAME"):
@@ -118,7 +126,9 @@ def deform_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    window = ops.window_attrs(x, strides, window_pads(x, w.shape[2:], strides, dilations, pads, "NOTSET"), dilations)
+    window = ops.window_attrs(
+        x, strides, window_pads(x, _kernel(w, kernel_shape), strides, dilations, pads, "NOTSET"), dilations
+    )
     counts = ops.conv(x, w, groups=group, **window).shape[2:]
     columns = deformed_columns(x, offset, w.shape[2:], offset_group, **window)
     if mask is not None:

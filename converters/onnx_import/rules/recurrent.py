@@ -79,15 +79,17 @@ def _layer(
     usual: Sequence[str],
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
-    shared: tuple[Floats, Floats, Sequence[str], float | None, str, int],
+    shared: tuple[int | None, Floats, Floats, Sequence[str], float | None, str, int],
 ) -> tuple[Value, ...]:
     """What the three ops share. `order` gives ONNX's position of each gate, and `usual` the default activations."""
-    (x, w, r, b, lengths), (alphas, betas, activations, clip, direction, layout) = inputs, shared
+    (x, w, r, b, lengths), (hidden, alphas, betas, activations, clip, direction, layout) = inputs, shared
     if direction not in _DIRECTIONS:
         raise InvalidError(f"direction '{direction}' is not defined")
     ways, gates = _DIRECTIONS[direction], len(order)
     if {x.ndim, w.ndim, r.ndim} != {3} or r.shape[:2] != (len(ways), gates * r.shape[2]) or w.shape[:2] != r.shape[:2]:
         raise InvalidError(f"X {x.type}, W {w.type} and R {r.type} do not make a {direction} layer")
+    if hidden not in (None, r.shape[2]) or (b is not None and b.shape != (len(ways), 2 * r.shape[1])):
+        raise InvalidError(f"hidden_size or B does not match R {r.type}")
     names = [name.lower() for name in activations or [*usual] * len(ways)]
     if len(names) < len(usual) * len(ways):
         raise InvalidError(f"it needs {len(usual) * len(ways)} activations, not {len(names)}")
@@ -162,7 +164,7 @@ def rnn(
             return recurrent.rnn(way.x, way.state[0], way.weight, way.recurrence, bias)
         return way.loop(recurrent.rnn_step, bias)
 
-    shared = (activation_alpha, activation_beta, activations, clip, direction, layout)
+    shared = (hidden_size, activation_alpha, activation_beta, activations, clip, direction, layout)
     return _layer(run, [0], ["tanh"], (x, w, r, b, sequence_lens), [initial_h], shared)
 
 
@@ -190,7 +192,7 @@ def gru(
             return recurrent.gru(way.x, way.state[0], way.weight, way.recurrence, bias, late_bias)
         return way.loop(recurrent.gru_step, bias, late_bias=late_bias)
 
-    shared = (activation_alpha, activation_beta, activations, clip, direction, layout)
+    shared = (hidden_size, activation_alpha, activation_beta, activations, clip, direction, layout)
     return _layer(run, [1, 2, 0], ["sigmoid", "tanh"], (x, w, r, b, sequence_lens), [initial_h], shared)
 
 
@@ -221,6 +223,6 @@ def lstm(
         peepholes = [] if p is None else [ops.split(p[way.index], 3)[position] for position in (0, 2, 1)]
         return way.loop(recurrent.lstm_step, bias, peepholes=peepholes, coupled=bool(input_forget))
 
-    shared = (activation_alpha, activation_beta, activations, clip, direction, layout)
+    shared = (hidden_size, activation_alpha, activation_beta, activations, clip, direction, layout)
     usual = ["sigmoid", "tanh", "tanh"]
     return _layer(run, [0, 2, 1, 3], usual, (x, w, r, b, sequence_lens), [initial_h, initial_c], shared)

@@ -7,7 +7,6 @@ from typing import Any
 from mil_lower.apple import Var, mb
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
-from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.ops.convolution import Steps
 from mil_lower.graph.ops.padding import Widths
@@ -38,8 +37,6 @@ def run_time_weight(x: Value, weight: Value, *bias: Value, groups: int, **attrs:
     """MIL takes one only without dilation (rule A11), and Apple tests it only with one or two axes of space."""
     kernel = weight.shape[2:]
     if x.ndim > 5 or (x.ndim == 5 and not is_stored(weight)):
-        if not dims.is_static(*kernel):
-            raise UnsupportedError(f"the kernel {dims.show(kernel)} must have a fixed size")
         columns = ops.unfold(x, ops.window_places(x.shape[2:], kernel, **attrs))
         return ops.conv_of_columns(columns, weight, groups, ops.window_counts(x.shape[2:], kernel, **attrs))
     if is_stored(weight) or set(attrs["dilations"]) == {1}:
