@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,8 +121,9 @@ def _settings(n_fft: int, hop: int | None, win_length: int | None, window: Any) 
     """The hop, and the window in the middle of `n_fft` samples: an array unless it is computed at run time."""
     if dims.symbols((n_fft, hop, win_length)):
         raise UnsupportedError(f"an STFT needs a fixed n_fft, hop and win_length, not {n_fft}, {hop} and {win_length}")
-    hop = operator.index(n_fft // 4 if hop is None else hop)
-    size = operator.index(n_fft if win_length is None else win_length)
+    n_fft = dims.normalize(n_fft)
+    hop = dims.normalize(n_fft // 4 if hop is None else hop)
+    size = dims.normalize(n_fft if win_length is None else win_length)
     if hop < 1 or not 1 <= size <= n_fft:
         raise InvalidError(f"an STFT needs hop >= 1 and 1 <= win_length <= n_fft, not {hop}, {size} and {n_fft}")
     if isinstance(window, str):

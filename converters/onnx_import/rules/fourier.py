@@ -77,9 +77,7 @@ def stft(
         raise InvalidError(f"the frame length must be positive, not {frame_length}")
     if window is not None and window.shape != (frame_length,):
         raise InvalidError(f"the window is {window.type}, but the frame length is {frame_length}")
-    values = np.ones(frame_length) if window is None else known(window)
-    taper = values if values is not None else window
-    assert taper is not None
+    taper = np.ones(frame_length) if window is None else window if (values := known(window)) is None else values
     return ops.swapaxes(_joined(short_time_parts(parts, taper, frame_step, bool(onesided))), 1, 2)
 
 
@@ -131,11 +129,11 @@ def mel_weight_matrix(
     """Every input must be a constant."""
     if min(num_mel_bins, dft_length, sample_rate) < 1:
         raise InvalidError(f"the sizes {num_mel_bins} and {dft_length} and the rate {sample_rate} must be positive")
-    # ONNX spaces the corners of the triangles evenly in mels, one step short of the upper edge, and floors them to bins.
+    # ONNX spaces the corners evenly in mels, up to one step short of the upper edge, and floors them to bins.
     bins = np.arange(dft_length // 2 + 1)[:, None]
-    if not 0 <= lower_edge_hertz <= upper_edge_hertz < len(bins) * sample_rate / (dft_length + 1):
+    if not 0 <= lower_edge_hertz <= upper_edge_hertz <= len(bins) * sample_rate / (dft_length + 1):
         raise InvalidError(f"{lower_edge_hertz} to {upper_edge_hertz} Hz is not within half the rate of {sample_rate}")
-    mels = np.linspace(*np.log1p(np.array([lower_edge_hertz, upper_edge_hertz]) / 700), num_mel_bins + 2, False)
+    mels = np.linspace(np.log1p(lower_edge_hertz / 700), np.log1p(upper_edge_hertz / 700), num_mel_bins + 2, False)
     hertz = np.maximum(700 * np.expm1(mels), lower_edge_hertz)
     corners = (dft_length + 1) * hertz // sample_rate
     left, centre, right = corners[:-2], corners[1:-1], corners[2:]
