@@ -73,21 +73,12 @@ _DEFAULTS: dict[str, DType] = {"b": np.dtype(bool), "i": INT32, "u": INT32, "f":
 
 
 def is_known(value: Value) -> bool:
-    """Whether the value follows from constants alone."""
-    stack, seen = [value], set()
-    while stack:  # Stops at the first parameter, so it is cheap on values that depend on inputs.
-        if (node := (top := stack.pop()).node) is None:
-            if not top.is_constant:
-                return False
-        elif node not in seen:
-            seen.add(node)
-            stack.extend(reversed(node.needs))
-    return all(node.op.pure and all(s.source is not None for s in node.symbols) for node in nested(walk([value])))
+    return value.is_known
 
 
 def known(value: Value) -> Array | None:
     """The numbers of a value that follows from constants alone, however large. Otherwise None."""
-    if not is_known(value):
+    if not value.is_known:
         return None
     limits.check_computable(nested(walk([value])))
     return Evaluator({}).run([value])[0]

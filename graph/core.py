@@ -83,6 +83,11 @@ class Value(Operators):
     def is_constant(self) -> bool:
         return self.data is not None
 
+    @property
+    def is_known(self) -> bool:
+        """Whether it follows from constants alone."""
+        return self.data is not None if self.node is None else self.node.is_known
+
     def made_by(self, op: AnyOp) -> Node | None:
         """This value's node, if it is a use of `op`."""
         return self.node if self.node is not None and self.node.op is op else None
@@ -94,7 +99,7 @@ class Value(Operators):
 class Node:
     """One use of an op. Attributes are hashable: numbers, strings, dtypes, dims, regions and tuples of them."""
 
-    __slots__ = ("attrs", "needs", "op", "operands", "origin", "outputs", "regions", "serial", "symbols")
+    __slots__ = ("attrs", "is_known", "needs", "op", "operands", "origin", "outputs", "regions", "serial", "symbols")
 
     def __init__(self, op: AnyOp, operands: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type]) -> None:
         self.op, self.operands, self.attrs = op, tuple(operands), attrs
@@ -105,6 +110,9 @@ class Node:
         if self.symbols or self.regions:
             self.needs += tuple(symbol.source for symbol in self.symbols if symbol.source is not None)
             self.needs += tuple(value for region in self.regions for value in region.captures)
+        self.is_known: bool = all(value.is_known for value in self.needs) and all(
+            node.op.pure and all(symbol.source is not None for symbol in node.symbols) for node in nested([self])
+        )
         self.serial = next_serial()
         self.outputs = tuple(Value(type, self) for type in types)
 

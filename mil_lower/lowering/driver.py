@@ -43,6 +43,12 @@ def lower(functions: Mapping[str, Graph]) -> Lowered:
     return lowered
 
 
+class _Function(ct.converters.mil.mil.Function):  # type: ignore[misc, name-defined]
+    def _propagate_nonreplaceable_vars(self) -> None:
+        """For passes that we do not run, the builder lists on each value all the compressed constants before it.
+        That is quadratic, so we drop the lists as they are made."""
+
+
 class _FunctionBuilder:
     def __init__(self, graph: Graph, weights: dict[Var, Weight], multifunction: bool) -> None:
         self.graph = graph
@@ -59,7 +65,7 @@ class _FunctionBuilder:
         } | {name: mb.state_tensor_placeholder(value.shape, dtype=types.fp16) for name, value in graph.states.items()}
         token = active.set(context)
         try:
-            with mil.Function(placeholders, opset_version=ct.target(ct.target[f"iOS{target.get()}"])) as function:
+            with _Function(placeholders, opset_version=ct.target[f"iOS{target.get()}"]) as function:
                 context.inputs = list(graph.inputs.values())
                 context.vars.update({value: function.inputs[name] for name, value in graph.inputs.items()})
                 state = StateWriter(graph, function.inputs, context)
@@ -101,6 +107,7 @@ class _FunctionBuilder:
         for value, var in zip(node.outputs, results, strict=True):
             _check(node, value, var)
             self.context.vars[value] = var
+            var.nonreplaceable_vars_upstream = set()
             if value.name:
                 self.names.setdefault(var, value.name)
         new = [var.op for var in results]
