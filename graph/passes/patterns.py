@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import scalar
@@ -151,3 +152,15 @@ def bias(x: Value, y: Value) -> Replacement:
         if _can_absorb(product, extra, shape):
             return node.with_operands(*node.operands, ops.reshape(extra, shape[:1]))
     return None
+
+
+@PATTERNS.on(ops.conv)
+def conv_of_padded(x: Value, *weights: Value, pads: Any, **attrs: Any) -> Replacement:
+    """TensorFlow's exporters write a conv's padding as a node of its own."""
+    node = x.made_by(ops.pad)
+    if node is None or (node.attrs["mode"], node.attrs["fill"]) != ("constant", 0) or node.symbols:
+        return None
+    if node.attrs["widths"][:2] != ((0, 0), (0, 0)):
+        return None
+    joined = tuple((a + c, b + d) for (a, b), (c, d) in zip(node.attrs["widths"][2:], pads, strict=True))
+    return ops.conv.bind(node.operands[0], *weights, pads=joined, **attrs)

@@ -43,6 +43,10 @@ def tanh_gelu(x, cube):
         (lambda x: tanh_gelu(x, x * x * x), ["gelu"]),
         (lambda x: x * g.sigmoid(x), ["silu"]),
         (lambda x: BIAS + x @ W, ["linear"]),
+        (
+            lambda x: g.conv(g.pad(x[None], [(0, 0), (0, 0), (0, 2)]), noise(2, 3, 3), pads=[(1, 1)]),
+            ["reshape", "conv"],
+        ),
         (lambda x: g.log(g.softmax(x)), ["log_softmax"]),
         (lambda x: g.exp(x) + g.exp(x), ["exp", "add"]),
         (lambda x: -(x.T.T.reshape(24).reshape(3, 8) * 1 + 0), ["negative"]),
