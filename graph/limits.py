@@ -52,13 +52,17 @@ def check_structure(nodes: Iterable[Node]) -> None:
 
 
 def check_tensors(nodes: Iterable[Node], parameters: Iterable[Value] = ()) -> None:
-    """The inputs, and every tensor that the nodes read or make."""
+    """The inputs, and every tensor that the nodes make. A back end may evaluate those that follow from constants."""
     for value in parameters:
         check_tensor(value.shape, f"'{value.name}'")
+    known: set[Value] = set()
     for node in nodes:
         with located(node.origin):
             for value in node.outputs:
                 check_tensor(value.shape)
+        if node.op.pure and not node.symbols and all(value.is_constant or value in known for value in node.needs):
+            known.update(node.outputs)
+            check_computable([node])
 
 
 def check_computable(nodes: Iterable[Node]) -> None:

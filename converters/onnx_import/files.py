@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
+import os
 import re
 import stat
 from collections.abc import Iterable
@@ -40,6 +41,8 @@ def open_model(model: onnx.ModelProto | Path) -> ir.Model:
 
 
 def _read(path: Path) -> onnx.ModelProto:
+    if not os.path.exists(path):
+        raise InvalidError("there is no such file")
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -52,8 +55,6 @@ def _read(path: Path) -> onnx.ModelProto:
             if other := other_format(path):
                 raise InvalidError(f"it is {other}") from None
             raise
-    except FileNotFoundError:
-        raise InvalidError("there is no such file") from None
     except OSError as error:
         raise InvalidError(f"it cannot be read: {error.strerror}") from None
 

@@ -50,7 +50,7 @@ def command(function: Callable[..., Result]) -> click.Command:
         except OSError as error:
             _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), as_json)
         except MemoryError:
-            _fail("there is not enough memory for this model", as_json)
+            _fail("this needs more than the limit of this machine's memory", as_json)
         except Exception as error:
             traceback.print_exc()
             cause = f"{type(error).__name__}: {error}"

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mil_lower.cli.common import Result, binding_flags, command
+
+if TYPE_CHECKING:
+    from mil_lower.checks.program import Finding
+
+_NAMED = 3  # Source nodes after the first on a line of findings.
 
 
 @command
@@ -30,6 +36,19 @@ def inspect(path: str, swift: bool, **bindings: Any) -> Result:
 
 def _section(title: str, lines: list[str]) -> list[str]:
     return [f"{title}:", *(f"  {line}" for line in lines)] if lines else []
+
+
+def _grouped(findings: list[Finding]) -> list[str]:
+    """A line for all the findings that differ only in their source node and their numbers."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.rule, re.sub(r"[0-9]+", "", finding.message)), []).append(finding)
+    lines = []
+    for first, *others in groups.values():
+        named = ", ".join(finding.source for finding in others[:_NAMED])
+        more = f" and {len(others) - _NAMED} more" * (len(others) > _NAMED)
+        lines.append(f"{first}; likewise {named}{more}" if others else str(first))
+    return lines
 
 
 def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
@@ -77,8 +96,8 @@ def _inspect_package(path: Path) -> Result:
     broken, estimates = broken_rules(package.spec, weights), placement_estimates(package.spec, weights)
     lines = [
         str(summary),
-        *(_section("Broken rules", list(map(str, broken))) or ["It breaks no known rule for loading."]),
-        *_section("Likely to leave the Neural Engine (estimates; only a device can tell)", list(map(str, estimates))),
+        *(_section("Broken rules", _grouped(broken)) or ["It breaks no known rule for loading."]),
+        *_section("Likely to leave the Neural Engine (estimates; only a device can tell)", _grouped(estimates)),
     ]
     findings = {"broken_rules": list(map(asdict, broken)), "placement_estimates": list(map(asdict, estimates))}
     return Result(summary.to_dict() | findings, "\n".join(lines), 2 if broken else 0)

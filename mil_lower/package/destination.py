@@ -23,6 +23,8 @@ _AT_FDCWD, _SWAP = -100, 2  # The second is both Linux's RENAME_EXCHANGE and mac
 def check_destination(path: Path, force: bool) -> None:
     if path.suffix != ".mlpackage":
         raise InvalidError(f"{path}: Core ML wants a package's name to end in .mlpackage")
+    if "\0" in str(path):
+        raise InvalidError(f"{str(path)!r} is not a usable path")
     with _writing(path):
         home = next(folder for folder in path.absolute().parents if folder.exists())
         if not home.is_dir():

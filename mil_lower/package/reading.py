@@ -62,7 +62,7 @@ def _literals(block: MIL_pb2.Block) -> Iterator[MIL_pb2.Value]:
 def read_package(path: str | os.PathLike[str]) -> SavedPackage:
     """Reads the program of the package at `path`. Weights stay on disk."""
     package = Path(path)
-    if not package.exists():
+    if not os.path.exists(package):
         raise InvalidError(f"{package} does not exist. Give the path of an .mlpackage folder.")
     if not (package / "Manifest.json").is_file():
         raise InvalidError(f"{package} has no Manifest.json, so it is not a package. Give an .mlpackage folder.")

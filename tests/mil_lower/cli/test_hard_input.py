@@ -149,6 +149,8 @@ def test_an_invalid_node_is_not_taken_for_our_bug():
         ("y = Expand(x, s)", {"s": [2**20, 2**20]}),
         ("c = Tile(k, s)\ny = Mul(c, x)", {"k": f32([1, 2]), "s": [10**5, 10**5]}),
         ("c = Range(a, b, d)\ny = Mul(c, x)", {"a": np.float32(0), "b": np.float32(1e12), "d": np.float32(1)}),
+        ("c = Range(a, b, d)\ny = Mul(c, x)", {"a": np.float32(0), "b": np.float32(2e9), "d": np.float32(1)}),
+        ("c = Expand(x, s)\ny = Trilu(c)", {"s": [40_000, 40_000]}),
         ("y = Pad(x, s)", {"s": [0, 2**40]}),
         ("y = Resize(x, , s)", {"s": f32(1e11)}),
         ("y = Reshape(x, s)", {"s": [1] * 100}),

@@ -87,3 +87,15 @@ def test_inspect_notices_a_cut_weight_file():
     weights = read_package("m.mlpackage").weights_dir / "weight.bin"
     weights.write_bytes(weights.read_bytes()[:-1])
     assert "weight.bin is cut short" in command("inspect", "m.mlpackage", status=2).stderr
+
+
+def test_inspect_prints_like_findings_on_one_line():
+    net = g.Graph()
+    x = net.input("x", "float32", (4, 64))
+    for step in range(6):
+        x = g.take(x, net.input(f"rows{step}", "int32", (4,)), 0) * 2
+    net.output("y", x)
+    mil_lower.convert(net, "m.mlpackage")
+    listed = json.loads(command("inspect", "m.mlpackage", "--json").stdout)["placement_estimates"]
+    (line,) = [line for line in command("inspect", "m.mlpackage").stdout.splitlines() if "C7" in line]
+    assert [finding["rule"] for finding in listed].count("C7") == 6 and line.endswith("and 2 more")
