@@ -214,6 +214,12 @@ class _Planner:
             if node.regions:
                 if wanted.intersection(node.outputs):
                     wanted.update(data, *(floats(region.results) for region in node.regions))
+                if node.op.name == "while_loop":  # A counter that fp16 stops at 2048 would never end the loop.
+                    test, body = node.regions
+                    carried = zip(test.parameters, body.results, node.operands, strict=True)
+                    wanted.update(
+                        v for one, *ends in carried if self.readers[one] or one.size == 1 for v in floats(ends)
+                    )
                 continue
             found = [self.estimates.get(value, Estimate()) for value in data]
             steps = name in _STEPS or name in _PERIODIC or (name == "cast" and node.output.dtype.kind in "iub")
