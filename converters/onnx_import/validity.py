@@ -25,8 +25,8 @@ def _schema(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
 
 @cache
 def _attribute_types(op_type: str, opset: int, domain: str) -> dict[str, int]:
-    schema = _schema(op_type, opset, domain)
-    return {name: int(attribute.type.value) for name, attribute in schema.attributes.items()} if schema else {}
+    schema: Any = _schema(op_type, opset, domain)
+    return {name: int(attribute.type) for name, attribute in schema.attributes.items()} if schema else {}
 
 
 def check_attributes(op_type: str, opset: int, domain: str, attrs: Mapping[str, ir.Attr]) -> None:
