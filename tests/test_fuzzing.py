@@ -19,8 +19,8 @@ def test_a_damaged_package_runs_or_is_refused(tmp_path):
 
 
 def with_unknown_element_type():
-    model = parse("(float[2] x) => (float[2] y) {y = Add(x, k)}", k=f32(1, 2))
-    model.graph.initializer[0].data_type = -1
+    model = parse("(float[2] x) => (float[2] y) {k = Constant<value = float k {1}>()\ny = Add(x, k)}")
+    model.graph.node[0].attribute[0].t.data_type = -1
     return model
 
 
