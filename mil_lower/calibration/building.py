@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mil_lower.apple import Model_pb2
 from mil_lower.calibration.emulation import Emulator, Measurement
 from mil_lower.calibration.selection import choose
 from mil_lower.conversion.pipeline import Prepared, build
@@ -46,13 +47,13 @@ def build_verified(
     options, signatures = prepared.options, prepared.manifest.functions
     steps = given_steps(inputs, source, options, signatures)
     reference, notes = choose_reference(model, source, options)
-    subject = Subject(SavedPackage(folder, None, folder), source, options, signatures)
+    subject = Subject(SavedPackage(folder, Model_pb2.Model(), folder), source, options, signatures)
     expected = expect(subject, reference, steps, notes)
 
-    def attempt(kept: dict[Node, str], expectation: Expectation = expected) -> Check:
+    def attempt(kept: dict[Node, str]) -> Check:
         shutil.rmtree(folder / "Data", ignore_errors=True)
         build(prepared, folder, kept.get)
-        return Check(replace(subject, package=read_package(folder)), expectation, min_snr)
+        return Check(replace(subject, package=read_package(folder)), expected, min_snr)
 
     check = attempt({})
     if not check.passed and options.precision == "auto":

@@ -14,10 +14,11 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.function import Graph
 from mil_lower.graph.op import AnyOp
+from mil_lower.graph.ops.compressed import compressed_node
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array, Type
 from mil_lower.legalize.decompose import decompose
 from mil_lower.legalize.halving import LARGEST, peak
-from mil_lower.legalize.hazards import Plan
+from mil_lower.legalize.hazards import Plan, is_weight
 from mil_lower.legalize.magnitudes import ADDITIVE, HUGE, only_moves
 from mil_lower.lowering.registry import rule_for
 from mil_lower.simulator.tensors import round_to_fp16
@@ -148,18 +149,16 @@ class _Twin(_Wide):
         """The results from fp16 operands, before and after they are rounded. None if the node is fp32."""
         if node in self.plan.fp32 or node.regions or not any(array.dtype.kind == "f" for array in arrays):
             return None
-        if node.op.name == "cast":
+        if node.op.name == "cast" or compressed_node(node.outputs[0]):
             return None
         limits = [self.plan.limits.get((node, index)) for index in range(len(arrays))]
         arrays = [np.clip(a, -limit, limit) if limit else a for a, limit in zip(arrays, limits, strict=True)]
         start = self._compute(node, arrays) if any(limits) else plain
-        computed = [
-            a for a, v, limit in zip(arrays, node.operands, limits, strict=True) if not (v.is_constant or limit)
-        ]
+        computed = [a for a, v, limit in zip(arrays, node.operands, limits, strict=True) if not (is_weight(v) or limit)]
         largest = max((peak(array) for array in (*computed, *start) if array.dtype.kind == "f"), default=0)
         if largest < LARGEST / HEADROOM:
             if only_moves(node):  # Data that is computed passes as it is, so its reader answers for the rounding.
-                stored = all(value.is_constant for value in node.operands if value.dtype.kind == "f")
+                stored = all(is_weight(value) for value in node.operands if value.dtype.kind == "f")
                 return (found := [_round(array) for array in start] if stored else start), found
             found = self._from_halves(node, [_round(array) for array in arrays])
             if all(np.isfinite(a).all() or not np.isfinite(b).all() for a, b in zip(found, start, strict=True)):

@@ -18,12 +18,12 @@ class WeightRangeError(UnsupportedError):
     """A weight that was taken to fit fp16 does not. Choosing precision again with `scan_weights` avoids it."""
 
 
-def halved(weight: Weight, *, checked: bool) -> Weight:
-    """The weight in fp16, still lazy. If `checked`, loading it raises rather than overflow or vanish."""
+def halved(weight: Weight, *, checked: bool, factor: int = 1) -> Weight:
+    """The weight in fp16, still lazy. If `checked`, loading it raises if it vanishes, or overflows times `factor`."""
 
     def load() -> Array:
         half, largest = to_half(weight.load())
-        if checked and (largest > LARGEST or 0 < largest < VANISHING):
+        if checked and (largest * factor > LARGEST or 0 < largest < VANISHING):
             raise WeightRangeError(f"a weight of shape {list(weight.shape)} reaches {largest:.3g}, outside fp16")
         return half
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.function import Graph
+from mil_lower.graph.ops.compressed import compressed_node
 from mil_lower.graph.weights import Weight
 from mil_lower.legalize.halving import LARGEST, SMALLEST_NORMAL, VANISHING
 from mil_lower.legalize.magnitudes import (
@@ -59,10 +60,19 @@ def floats(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.dtype.kind == "f"]
 
 
+def is_weight(value: Value) -> bool:
+    return value.is_constant or compressed_node(value) is not None
+
+
+def largest_code(compressed: Node) -> int:
+    """How many times larger than its table's entries a compressed constant's numbers can be."""
+    return 2 ** int(compressed.attrs.get("bits", 0))
+
+
 class _Planner:
     def __init__(self, graph: Graph, keep_fp32: Keep, scan_weights: bool) -> None:
         self.plan, self.scan_weights = Plan(), scan_weights
-        self.nodes = list(nested(graph.nodes))
+        self.nodes = [node for node in nested(graph.nodes) if not compressed_node(node.outputs[0])]
         self.inputs = set(graph.inputs.values())
         self.leaving = {*graph.results, *(v for node in self.nodes for r in node.regions for v in r.results)}
         self.readers: dict[Value, list[Node]] = defaultdict(list)
@@ -103,6 +113,9 @@ class _Planner:
         return _is_linear(reader) and reader.outputs[0] in self.rooted
 
     def _estimate(self, value: Value, reader: Node) -> Estimate:
+        if compressed := compressed_node(value):
+            table = self._estimate(compressed.operands[1], compressed)
+            return table._replace(scale=LARGEST) if table.scale * largest_code(compressed) > LARGEST else table
         if value.data is None:
             return self.estimates.get(value, Estimate())
         if value not in self.plan.scanned:
@@ -242,7 +255,7 @@ def _is_linear(node: Node) -> bool:
 
 def _is_lookup(node: Node) -> bool:
     """A table this large is an embedding, and would double the package."""
-    return node.op.indices == 1 and isinstance(table := node.operands[0].data, Weight) and table.size > 2**20
+    return node.op.indices == 1 and is_weight(node.operands[0]) and bool(node.operands[0].size > 2**20)
 
 
 def _is_epsilon(value: Value) -> bool:

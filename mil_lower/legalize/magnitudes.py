@@ -36,7 +36,10 @@ BOUNDED = {
     "arctan",
     "layer_norm",
     "rms_norm",
-    "group_norm",
+    "instance_norm",
+    "standardize",
+    "lp_normalize",
+    "softsign",
 }
 
 

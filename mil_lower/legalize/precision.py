@@ -13,12 +13,13 @@ from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Region, Value, nested
 from mil_lower.graph.function import Graph
+from mil_lower.graph.ops.compressed import compressed_node
 from mil_lower.graph.rewrite import Replacement, Rewriter, copy_results
 from mil_lower.graph.types import FLOAT16, FLOAT32, DType, Type
 from mil_lower.graph.weights import Weight
 from mil_lower.legalize.fp32_regions import connected_regions
 from mil_lower.legalize.halving import LARGEST, halved
-from mil_lower.legalize.hazards import Keep, Plan, floats, plan_precision
+from mil_lower.legalize.hazards import Keep, Plan, floats, is_weight, largest_code, plan_precision
 from mil_lower.legalize.magnitudes import only_moves
 from mil_lower.lowering.registry import decomposes
 
@@ -72,7 +73,7 @@ class _Caster(Rewriter):
         operands = [self._value(value) for value in node.operands]
         rebuilt = node.symbols or node.regions
         attrs = {name: self._attribute(attr) for name, attr in node.attrs.items()} if rebuilt else node.attrs
-        if node.regions:
+        if node.regions or compressed_node(node.outputs[0]):
             return node.op.apply(*map(ops.cast, operands, [value.dtype for value in node.operands]), **attrs)
         if node.op is ops.cast and floats(operands):
             widens = node.output.dtype.kind == "f" and node.output.dtype.itemsize > node.operands[0].dtype.itemsize
@@ -84,7 +85,7 @@ class _Caster(Rewriter):
 
     def _dtype(self, node: Node, operands: Sequence[Value]) -> DType:
         data = floats(operands)
-        computed = [value for value in data if not value.is_constant]
+        computed = [value for value in data if not is_weight(value)]
         if _copies(node) and data:
             if all(value.dtype == FLOAT16 for value in data):
                 return FLOAT16
@@ -103,8 +104,13 @@ class _Caster(Rewriter):
                 return ops.cast(_limited(value, limit, keeps, ops), dtype)
             array = value.data.load() if isinstance(value.data, Weight) else value.data
             return constant(_limited(array, limit, keeps, np), dtype)
+        if dtype == FLOAT16 != value.dtype and (own := compressed_node(value)):
+            source = compressed_node(node.operands[index]) or own
+            return own.with_operands(*[self._operand(source, i, part, dtype) for i, part in enumerate(own.operands)])[0]
         if dtype == FLOAT16 != value.dtype and isinstance(value.data, Weight):
-            return constant(halved(value.data, checked=node.operands[index] not in self.plan.scanned))
+            factor = largest_code(node) if compressed_node(node.outputs[0]) and index == 1 else 1
+            checked = node.operands[index] not in self.plan.scanned
+            return Value(Type(dtype, value.shape), data=halved(value.data, checked=checked, factor=factor))
         if dtype == FLOAT16 != value.dtype and isinstance(value.data, np.ndarray):
             # A finite constant that overflows here is a bound that is never reached.
             return constant(_limited(value.data, LARGEST, True, np), dtype)

@@ -39,6 +39,7 @@ def verify(
         raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
     runtime = runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
     saved = read_package(package)
+    saved.check_weights()
     if report is not None:
         check_report_file(Path(report), saved)
     if kit is not None:
