@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ _FILE_SUFFIXES = (".onnx", ".onnxtxt", ".mlpackage", ".mlmodel", ".safetensors",
 
 def is_hub_id(text: str) -> bool:
     """Whether `text` reads as owner/name, and not as a path."""
-    return bool(_HUB_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES) and not Path(text).exists()
+    return bool(_HUB_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES) and not os.path.exists(text)
 
 
 def is_checkpoint(model: object) -> bool:
@@ -31,7 +32,9 @@ def is_checkpoint(model: object) -> bool:
     if not isinstance(model, str | Path):
         return False
     path = Path(model)
-    return path.is_dir() or (path.is_file() and (path.name in (CONFIG, INDEX) or path.suffix == ".safetensors"))
+    return os.path.isdir(path) or (
+        os.path.isfile(path) and (path.name in (CONFIG, INDEX) or path.suffix == ".safetensors")
+    )
 
 
 @dataclass(frozen=True)

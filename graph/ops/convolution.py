@@ -35,6 +35,8 @@ def window_attrs(
         raise InvalidError(f"{x.type} must be [batch, channels, *space], with one of each of {attrs} per axis of space")
     if min(attrs["strides"] + attrs["dilations"]) < 1 or any(dims.at_most(n, -1) for p in attrs["pads"] for n in p):
         raise InvalidError(f"strides and dilations must be positive, and pads not negative: {attrs}")
+    if max(attrs["strides"] + attrs["dilations"]) > dims.UNBOUNDED:
+        raise InvalidError(f"strides and dilations must fit in int32: {attrs}")
     return attrs
 
 

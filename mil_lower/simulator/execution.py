@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.graph.errors import Error, UnsupportedError
+from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 from mil_lower.simulator.ops.slicing import update_in_place
 from mil_lower.simulator.registry import Kernel, UndefinedError
 from mil_lower.simulator.tensors import Array, TensorType
@@ -59,6 +59,8 @@ class Step:
             raise
         except MemoryError as error:
             raise UnsupportedError(f"{self} needs more memory than this machine has. Try smaller inputs.") from error
+        except TypeError as error:
+            raise InvalidError(f"the package is damaged: {self} cannot take the types of its operands") from error
         except (ValueError, IndexError, ZeroDivisionError) as error:
             message = f"{self} has no defined result in Core ML: {str(error).strip()}. Check the inputs."
             raise UndefinedError(message, self.op, self._variable) from error

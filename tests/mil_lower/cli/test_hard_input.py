@@ -240,3 +240,13 @@ def test_our_own_bug_is_called_one_and_leaves_the_json_pure(monkeypatch):
 def test_a_usage_error_is_json_too():
     done = subprocess.run([sys.executable, "-m", "mil_lower", "convert", "--json"], capture_output=True, text=True)
     assert done.returncode == 2 and "MODEL" in json.loads(done.stdout)["error"]
+
+
+def test_a_stride_beyond_int32():
+    text = "(float[1,1,4] x) => (float[1,1,1] y) {y = Conv<strides=[9223372036854775807]>(x, w)}"
+    assert "fit in int32" in refusal(parse(text, w=noise(1, 1, 2)))
+
+
+def test_a_path_that_is_too_long():
+    with pytest.raises(mil_lower.InvalidError, match="too long"):
+        mil_lower.convert("x" * 5000 + ".onnx", "m.mlpackage")
