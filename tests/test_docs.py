@@ -1,0 +1,49 @@
+"""The docs' examples run, their links lead somewhere, and the generated page is current."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scripts import write_operators_page
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    """Blocks marked `python` run, in order. Those marked `py` are fragments."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def with_examples():
+    for page in filter(examples, PAGES):
+        downloads = any("HuggingFaceTB/" in block for block in examples(page))
+        yield pytest.param(page, id=page.name, marks=[pytest.mark.download] * downloads)
+
+
+@pytest.mark.parametrize("page", with_examples())
+def test_examples_run(page, tmp_path):
+    code = "\n".join(["import sys; sys.modules.update(torch=None, transformers=None)", *examples(page)])
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_operators_page_is_current():
+    stored = write_operators_page.PAGE.read_text(encoding="utf-8")
+    assert stored == write_operators_page.page(), "run scripts/write_operators_page.py"
+
+
+def test_every_rule_that_the_code_cites_is_documented():
+    documented = set(re.findall(r"\b[A-D]\d+\b", (ROOT / "docs/coreml-rules.md").read_text(encoding="utf-8")))
+    sources = [file for folder in ("graph", "converters", "mil_lower") for file in (ROOT / folder).rglob("*.py")]
+    cited = {rule for file in sources for rule in re.findall(r"[Rr]ules? ([A-D]\d+)", file.read_text(encoding="utf-8"))}
+    assert cited and cited <= documented
