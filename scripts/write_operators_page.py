@@ -25,15 +25,21 @@ by name. For all ops, integers are computed as int32 and float64 as float32, and
 """
 
 
+def _limit(rule: Rule) -> str:
+    """The first paragraph of the rule's docstring, and the inputs that its annotations want constant."""
+    text = " ".join((inspect.getdoc(rule.function) or "").split("\n\n")[0].split())
+    inputs = [p for p in rule.signature.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    constants = [f"`{p.name}`" for p in inputs if str(p.annotation).removesuffix(" | None") in _CONSTANT]
+    return f"{', '.join(constants)} must be constant. {text}".strip() if constants and "constant" not in text else text
+
+
 def _limits(rules: list[Rule]) -> str:
-    notes = []
-    for rule in sorted(rules, key=lambda rule: -rule.since):
-        parameters = rule.signature.parameters.values()
-        inputs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        if constants := [f"`{p.name}`" for p in inputs if str(p.annotation).removesuffix(" | None") in _CONSTANT]:
-            notes.append(f"{', '.join(constants)} must be constant.")
-        notes.append(" ".join((inspect.getdoc(rule.function) or "").split("\n\n")[0].split()))
-    return " ".join(dict.fromkeys(filter(None, notes))).replace("|", r"\|")
+    newest, *older = sorted(rules, key=lambda rule: -rule.since)
+    notes = [_limit(newest)]
+    for later, rule in zip([newest, *older], older, strict=False):
+        if _limit(rule) not in ("", _limit(later)):
+            notes.append(f"Before opset {later.since}: {_limit(rule)}")
+    return " ".join(notes).strip().replace("|", r"\|")
 
 
 def page() -> str:
