@@ -263,10 +263,20 @@ def broadcast(*shapes: Shape) -> Shape:
         if not (may_equal(a, b) or may_equal(a, 1) or may_equal(b, 1)):
             raise InvalidError(f"shapes {' and '.join(map(show, shapes))} do not broadcast")
         certain = [size for size in sorted((a, b), key=is_static, reverse=True) if not may_equal(size, 1)]
-        return certain[0] if certain else maximum(a, b)
+        if certain or min(bounds(a)[0], bounds(b)[0]) > 0:
+            return certain[0] if certain else maximum(a, b)
+        parts = {*_broadcast_parts(a), *_broadcast_parts(b)}  # 0 and 1 give 0, so the larger is not always right.
+        return normalize(sympy.Max(*parts, evaluate=False) * sympy.Min(1, *parts, evaluate=False))
 
     rank = max(map(len, shapes))
     return tuple(reduce(join, sizes) for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True))
+
+
+def _broadcast_parts(size: Dim) -> Sequence[Dim]:
+    """The dims that `broadcast` made this one from, so that joining one of them again changes nothing."""
+    factors = {factor.func: factor.args for factor in size.args} if size.is_Mul and len(size.args) == 2 else {}
+    parts: Sequence[Dim] = factors.get(sympy.Max, ())
+    return parts if parts and set(factors.get(sympy.Min, ())) == {sympy.Integer(1), *parts} else [size]
 
 
 def show(shape: Shape) -> str:

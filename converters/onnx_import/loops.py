@@ -118,7 +118,8 @@ class Loop:
         def test(count: Value, go: Value, *rest: Value) -> Value:
             if self.trips is None:
                 return go
-            return count < self.trips if counted else go & (count < self.trips)
+            more = ops.less(count, self.trips)
+            return more if counted else ops.logical_and(go, more)
 
         def body(count: Value, go: Value, *rest: Value) -> list[Value]:
             values = unpack_all(layouts, rest[: len(carried)])

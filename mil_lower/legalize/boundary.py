@@ -66,7 +66,10 @@ def _port(name: str, feature: str, type: Type) -> Port:
         return [size if isinstance(size, int) else "?" if dims.depends_on_data(size) else str(size) for size in shape]
 
     if 0 in type.shape:
-        raise UnsupportedError(f"it is {type}, and Core ML cannot carry an empty tensor (rule A6)")
+        raise UnsupportedError(
+            f"it is {type}, and Core ML cannot carry an empty tensor (rule A6): "
+            "remove it from the model, or pass --fix if it is an input"
+        )
     return Port(name, feature, type.dtype.name, spelled(type.shape), spelled(_carried_shape(type)))
 
 

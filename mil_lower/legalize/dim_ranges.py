@@ -64,7 +64,7 @@ def _advice(needed: Sequence[Dim]) -> str:
     flags = []
     for symbol in list(lows):
         options = sorted(symbol.choices) or range(symbol.low, symbol.high + 1)
-        first = bisect.bisect_left(options, True, key=lambda n, symbol=symbol: works(lows | {symbol: n}))  # type: ignore[misc]
+        first = bisect.bisect_left(options, True, key=lambda n, symbol=symbol: works(lows | {symbol: n}))
         lows[symbol] = options[first]
         text = ",".join(map(str, options[first:])) if symbol.choices else f"{options[first]}..{symbol.high}"
         flags += [f"--dim {shlex.quote(f'{symbol}={text}')}"] * (first > 0)

@@ -66,7 +66,7 @@ def _rule(node: Node) -> Replacement:
     if node.regions:
         return carry_as(node, lambda value: [filled(value)], lambda parts, old: _trimmed(parts[0], old.shape))
     if node.op is ops.pad and node.attrs["mode"] == "constant":
-        return _pad_by_joining(*node.operands, node.attrs["widths"], node.attrs["fill"])
+        return _pad_by_joining(node.operands[0], node.attrs["widths"], node.attrs["fill"])
     if (found := FILLED(node)) is None and (found := _row_by_row(node)) is None:
         plain = node.op in (ops.reduce_mean, ops.tile, ops.interleave, ops.update_slice, ops.linear)
         return expand(node) if plain or (node.op.body and any(0 in v.shape for v in node.operands)) else None

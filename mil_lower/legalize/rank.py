@@ -156,6 +156,7 @@ def _along_one_axis(op: AnyOp) -> None:
         return op.apply(*[ops.reshape(value, _around(value.shape, axis)) for value in operands], axis=1, **attrs)
 
 
+_op: AnyOp
 for _op in (ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.reduce_mean):
     _reduction(_op)
 for _op in (ops.concatenate, ops.cumsum, ops.top_k, ops.take_along_axis, ops.scatter_along_axis, ops.softmax):

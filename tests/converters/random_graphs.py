@@ -39,6 +39,7 @@ class Builder:
 
     def __init__(self, draw):
         self.draw, self.nodes, self.constants, self.pool = draw, [], [], []
+        self.count = 0
         self.flexible = draw(st.booleans())
         self.rng = np.random.default_rng(draw(st.integers(0, 99)))
         shape = draw(st.lists(st.integers(1, 4), min_size=1, max_size=4))
@@ -76,7 +77,8 @@ class Builder:
                 self.constants.append(numpy_helper.from_array(np.asarray(given), f"c{len(self.constants)}"))
                 given = self.constants[-1].name
             names.append(getattr(given, "name", given))
-        results = [f"v{len(self.nodes)}_{i}" for i in range(outputs)]
+        results = [f"v{self.count}_{i}" for i in range(outputs)]
+        self.count += 1
         self.nodes.append(helper.make_node(op_type, names, results, **attrs))
         return results[0] if outputs == 1 else results
 
@@ -238,33 +240,48 @@ def non_zero(b, x):
     return b.op("NonZero", x)
 
 
+def window(b, x):
+    if x.rank not in (3, 4) or x.dtype != FLOAT or not all(sample.size for sample in x.samples):
+        return unary(b, x)
+    kernel = [b.number(1, 3) for _ in range(x.rank - 2)]
+    attrs = {"kernel_shape": kernel, "strides": [b.number(1, 2) for _ in kernel], "pads": [k // 2 for k in kernel] * 2}
+    if b.choice(False, True):
+        return b.op("MaxPool", x, **attrs)
+    return b.op("Conv", x, b.data((2, x.sizes(1)[0], *kernel), FLOAT), **attrs)
+
+
+def subgraph(b, build, inputs=()):
+    first = len(b.nodes)
+    outputs = [onnx.ValueInfoProto(name=name) for name in build()]
+    graph = helper.make_graph(b.nodes[first:], "inner", inputs, outputs)
+    del b.nodes[first:]
+    return graph
+
+
 def branch(b, x):
     flag = b.op("Greater", b.op("ReduceSum", b.choice(*b.pool[:2]), keepdims=0), np.float32(0))
-    branches = {}
-    for side in ("then_branch", "else_branch"):
-        first = len(b.nodes)
-        result = b.choice(unary, concat, slice_, tile)(b, x)
-        branches[side] = helper.make_graph(b.nodes[first:], side, [], [onnx.ValueInfoProto(name=result)])
-        b.nodes[first:] = [b.nodes[0]] * (len(b.nodes) - first)  # These hold their names until the If is made.
-    kept = len(b.nodes) - sum(len(graph.node) for graph in branches.values())
-    name = f"if{len(b.nodes)}_{len(b.pool)}"
-    for graph in branches.values():
-        rename(graph, name)
-    b.nodes[kept:] = [helper.make_node("If", [flag], [name], **branches)]
-    return name
+    then, otherwise = (subgraph(b, lambda: [b.choice(unary, concat, slice_, tile)(b, x)]) for _ in range(2))
+    return b.op("If", flag, then_branch=then, else_branch=otherwise)
 
 
-def rename(graph, prefix):
-    own = {name for node in graph.node for name in node.output}
-    for node in graph.node:
-        for names in (node.input, node.output):
-            names[:] = [f"{prefix}/{name}" if name in own else name for name in names]
-    graph.output[0].name = f"{prefix}/{graph.output[0].name}"
+def loop(b, x):
+    index, go, state = (f"{name}{b.count}" for name in ("index", "go", "state"))
+    types = {index: INT, go: BOOL, state: x.dtype}
+    inputs = [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(t), None) for n, t in types.items()]
+    for scalar in inputs[:2]:
+        scalar.type.tensor_type.shape.SetInParent()
+
+    def body():
+        new = b.op("Sub", b.like(x), b.op(b.choice("Abs", "Neg"), state))
+        return [b.choice(b.op("Identity", go), b.op("Less", index, 1)), new, b.op("Neg", new)]
+
+    trips = b.choice(2, 17, b.op("Gather", b.op("Shape", b.pool[0]), 0))
+    return b.choice(*b.op("Loop", trips, True, x, outputs=2, body=subgraph(b, body, inputs)))
 
 
 ON_BOOLS = [cast, transpose, reshape, unsqueeze, expand, tile, slice_, concat, split, gather, non_zero]
 STEPS = [unary, binary, divide, where, outer, pad, reduce, arg, cumsum, top_k, gather_and_scatter, matmul, trilu]
-STEPS += [compress, branch, *ON_BOOLS]
+STEPS += [compress, window, branch, loop, *ON_BOOLS]
 
 
 @dataclass

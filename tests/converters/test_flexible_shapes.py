@@ -89,6 +89,12 @@ def test_lengths_that_depend_on_data(name, precision):
     assert_matches_onnx_runtime(source, *[{"x": x} for x in arrays], dims={"t": "1..4"}, precision=precision)
 
 
+def test_an_empty_tensor_broadcasts_with_a_flexible_dim_of_one():
+    source = model("float[3] x, float[t] z", "c = Greater(x, f0) p = Compress(x, c) s = Add(p, z) y = Mul(s, p)")
+    pairs = [(f32(-1, -1, -1), 1), (f32(1, 2, -1), 1), (f32(1, 2, -1), 2), (f32(1, -2, -1), 4)]
+    assert_matches_onnx_runtime(source, *[{"x": x, "z": noise(t)} for x, t in pairs], dims={"t": "1..4"})
+
+
 def test_frames_from_durations_as_in_speech():
     body = """e = Exp(x) d = Ceil(e) ends = CumSum(d, i0) total = ReduceSum<keepdims=0>(d) some = Max(total, f1)
         n = Cast<to=7>(some) r = Range(i0, n, i1) f = Cast<to=1>(r) column = Unsqueeze(f, one)

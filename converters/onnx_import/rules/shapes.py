@@ -112,6 +112,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @imports("Squeeze")
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
+    """Without `axes`, a flexible dim stays, even in a run where it is 1."""
     return ops.squeeze(x, axes or None)
 
 
