@@ -19,11 +19,17 @@ from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.shapes import moveaxis, narrow
 from mil_lower.graph.types import FLOATS, Array, Type, as_axes, as_axis, with_dim
 
+LONGEST = 2**24  # Tables take tens of bytes a point while they are computed.
 _POWERS = {"backward": 0.0, "ortho": 0.5, "forward": 1.0}  # A forward transform is divided by n to this power.
 
 
 def scale_of(norm: str, n: int, inverse: bool) -> float:
     return float(n ** (_POWERS[norm] - 1 if inverse else -_POWERS[norm]))
+
+
+def check_length(n: int, what: str) -> None:
+    if n > LONGEST:
+        raise UnsupportedError(f"{what} of {n:,} points is beyond the limit of {LONGEST:,}")
 
 
 def awaits_bounds(*sizes: Dim) -> bool:
@@ -48,6 +54,8 @@ def _dft_type(re: Type, im: Type | None = None, *, n: Dim, axis: int, inverse: b
         )
     if dims.at_most(n, 0) or re.shape[axis] == 0:
         raise InvalidError(f"an FFT needs at least one point, not a length of {n} on an axis of {re.shape[axis]}")
+    if dims.is_static(n):
+        check_length(n, "an FFT")
     if onesided and not inverse and im is not None:
         raise InvalidError("a one-sided transform needs a real input")
     size = dims.normalize(dims.floor_div(n, 2) + 1) if onesided and not inverse else n

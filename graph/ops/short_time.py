@@ -19,7 +19,7 @@ from mil_lower.graph.ops.convolution import conv
 from mil_lower.graph.ops.elementwise import cast
 from mil_lower.graph.ops.fft_plan import Problem, prefers_convolution
 from mil_lower.graph.ops.fft_stages import dense_matrix, planned_rows, transform
-from mil_lower.graph.ops.fourier import awaits_bounds, dft, scale_of, with_length
+from mil_lower.graph.ops.fourier import awaits_bounds, check_length, dft, scale_of, with_length
 from mil_lower.graph.ops.framing import frame, frame_count, framed, overlap_add, overlapped
 from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.shapes import broadcast_to, narrow, reshape
@@ -122,6 +122,7 @@ def _settings(n_fft: int, hop: int | None, win_length: int | None, window: Any) 
     if dims.symbols((n_fft, hop, win_length)):
         raise UnsupportedError(f"an STFT needs a fixed n_fft, hop and win_length, not {n_fft}, {hop} and {win_length}")
     n_fft = dims.normalize(n_fft)
+    check_length(n_fft, "a frame")
     hop = dims.normalize(n_fft // 4 if hop is None else hop)
     size = dims.normalize(n_fft if win_length is None else win_length)
     if hop < 1 or not 1 <= size <= n_fft:

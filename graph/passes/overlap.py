@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import known
+from mil_lower.graph.constants import constant, known
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.ops.fourier import with_length
@@ -41,14 +41,23 @@ def scattered_frames(x: Value, indices: Value, updates: Value, *, combine: str, 
 
 
 @ALGEBRA.on(ops.divide)
-def refuse_zero_envelope(x: Value, y: Value) -> None:
-    source = y
-    while source.node is not None and source.node.op in (ops.strided_slice, ops.reshape, ops.transpose):
-        source = source.node.operands[0]
-    node = source.made_by(overlap_add)
-    if node is not None and (envelope := known(y)) is not None and not envelope.all():
+def divide_by_envelope(x: Value, y: Value) -> Replacement:
+    """Check the summed squares of the window for zeros, and store them.
+
+    For a batch, PyTorch sums them by a chain of scatters, one for each sample of the window.
+    """
+    node = y.node
+    while node is not None and node.op in (ops.strided_slice, ops.reshape, ops.transpose):
+        node = node.operands[0].node
+    if node is None:
+        return None
+    chained = node.op is ops.scatter_nd and node.attrs["combine"] == "add" and node.operands[0].made_by(ops.scatter_nd)
+    if not (chained or node.op is overlap_add) or (envelope := known(y)) is None:
+        return None
+    if not envelope.all():
+        which = "" if chained else f" of {node.operands[0].shape[-1]} at a hop of {node.attrs['hop']}"
         raise InvalidError(
-            f"at a hop of {node.attrs['hop']}, the overlap-add of the window of {node.operands[0].shape[-1]} is 0 at "
-            f"sample {np.nonzero(envelope == 0)[-1][0]}, so this divides by zero: export the inverse STFT with a "
-            "shorter hop, center=True, or a window without zeros"
+            f"the overlap-add of the window{which} is 0 at sample {np.argwhere(np.atleast_1d(envelope) == 0)[0, -1]}, "
+            "so this divides by zero: give the inverse STFT a shorter hop, center=True, or a window without zeros"
         )
+    return x / constant(envelope, y.dtype)

@@ -60,13 +60,23 @@ def test_overlap_add_by_int32_indices(starts, recognised):
     assert ("scatter_nd" not in summary.op_types) == recognised
 
 
+def test_an_envelope_summed_by_a_chain_of_scatters_is_stored():
+    steps = " ".join(f's{i + 1} = ScatterND<reduction="add">(s{i}, i{i}, w{i})' for i in range(4))
+    text = f"(float[1202] x) => (float[1202] y) {{s0 = ConstantOfShape(shape) {steps} y = Div(x, s4)}}"
+    tables = {f"i{i}": (2 * np.arange(600, dtype=np.int32) + i)[:, None] for i in range(4)}
+    tables |= {f"w{i}": np.full(600, 2**i, np.float32) for i in range(4)}
+    summary, got = converted(parse(text, shape=np.array([1202]), **tables), {"x": noise(1202)})
+    assert_close(got["y"], noise(1202) / np.array([1, 2, *[5, 10] * 599, 4, 8]))
+    assert summary.ops == 1
+
+
 def test_an_exported_envelope_with_zeros_is_refused():
     text = """(float[1,4000] x) => (float[1,4000] y) {
         zero = ConstantOfShape(shape) sum = ScatterND<reduction="add">(zero, i, squares)
         envelope = Transpose(sum) [normalize] y = Div(x, envelope)}"""
     places = np.add.outer(np.arange(7) * 500, np.arange(1000)).reshape(-1, 1).astype(np.int32)
     squares = np.tile(np.hanning(1001)[:-1] ** 2, 7).astype(np.float32)[:, None]
-    with pytest.raises(InvalidError, match=r"Div 'normalize'.*hop of 500.*window of 1000 is 0 at sample 0"):
+    with pytest.raises(InvalidError, match=r"Div 'normalize'.*window of 1000 at a hop of 500 is 0 at sample 0"):
         converted(parse(text, shape=np.array([4000, 1]), i=places, squares=squares))
 
 
@@ -74,6 +84,10 @@ def test_an_exported_envelope_with_zeros_is_refused():
     ("shape", "node", "error", "message"),
     [
         ("1,t,2", "DFT(x)", UnsupportedError, r"DFT 'y'.*length t is flexible \(8..64\)"),
+        ("1,8,2", "DFT(x, huge)", UnsupportedError, "FFT of 1,073,741,789 points is beyond the limit"),
+        ("1,8,1", "STFT(x, hop, , huge)", UnsupportedError, "frame of 1,073,741,789 points"),
+        ("1,8,1", "HannWindow(huge)", UnsupportedError, "window of 1,073,741,789 points"),
+        ("1,8,1", "MelWeightMatrix(n, huge, n, hop, hop)", UnsupportedError, "the matrix"),
         ("1,8,3", "DFT(x)", InvalidError, "DFT 'y'.*1 for real or 2 for complex"),
         ("1,8,2", "DFT<onesided=1>(x)", InvalidError, "DFT 'y'.*real input"),
         ("1,8,1", "STFT(x, hop, , n)", InvalidError, "STFT 'y'.*frame of 16 .* signal of 8"),
@@ -82,7 +96,9 @@ def test_an_exported_envelope_with_zeros_is_refused():
     ],
 )
 def test_bad_input(shape, node, error, message):
-    model = parse(f"(float[{shape}] x) => (float[] y) {{y = {node}}}", n=np.int64(16), hop=np.int64(4))
+    model = parse(
+        f"(float[{shape}] x) => (float[] y) {{y = {node}}}", n=np.int64(16), hop=np.int64(4), huge=np.int64(2**30 - 35)
+    )
     with pytest.raises(error, match=message):
         converted(model, dims={"t": "8..64"} if "t" in shape else None)
 

@@ -9,7 +9,7 @@ import numpy as np
 from mil_lower.converters.graph_file import DOMAIN
 from mil_lower.converters.onnx_import.registry import Number, Size, imports
 from mil_lower.converters.onnx_import.tensors import dtype_of
-from mil_lower.graph import dims, ops
+from mil_lower.graph import dims, limits, ops
 from mil_lower.graph.constants import constant, known
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
@@ -75,6 +75,7 @@ def stft(
         raise UnsupportedError(f"the frame length {frame_length} is flexible: make it a constant, or pin the dim")
     if frame_length < 1:
         raise InvalidError(f"the frame length must be positive, not {frame_length}")
+    fourier.check_length(frame_length, "a frame")
     if window is not None and window.shape != (frame_length,):
         raise InvalidError(f"the window is {window.type}, but the frame length is {frame_length}")
     taper = np.ones(frame_length) if window is None else window if (values := known(window)) is None else values
@@ -85,6 +86,7 @@ def _cosine_window(size: int, periodic: int, output_datatype: int, *coefficients
     """c0 − c1·cos(x) + c2·cos(2x) − ..., over one period."""
     if size < 1:
         raise InvalidError(f"the size of a window must be positive, not {size}")
+    fourier.check_length(size, "a window")
     phase = 2 * np.pi * np.arange(size) / max(size if periodic else size - 1, 1)
     values = sum((-1) ** k * coefficient * np.cos(k * phase) for k, coefficient in enumerate(coefficients))
     return constant(values, dtype_of(output_datatype))
@@ -129,6 +131,7 @@ def mel_weight_matrix(
     """Every input must be a constant."""
     if min(num_mel_bins, dft_length, sample_rate) < 1:
         raise InvalidError(f"the sizes {num_mel_bins} and {dft_length} and the rate {sample_rate} must be positive")
+    limits.check_tensor((dft_length // 2 + 1, num_mel_bins), "the matrix", fourier.LONGEST)
     # ONNX spaces the corners evenly in mels, up to one step short of the upper edge, and floors them to bins.
     bins = np.arange(dft_length // 2 + 1)[:, None]
     if not 0 <= lower_edge_hertz <= upper_edge_hertz <= len(bins) * sample_rate / (dft_length + 1):
