@@ -10,7 +10,7 @@ import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
-from mil_lower.graph.constants import constant, is_known, scalar
+from mil_lower.graph.constants import constant, scalar
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.ops.compressed import folded, scaled_codes
@@ -62,7 +62,7 @@ def is_weight(codes: Value) -> bool:
     """Whether these are 8-bit codes that follow from constants, and enough of them to keep that way."""
     if codes.dtype.name not in ("int8", "uint8") or not dims.is_static(*codes.shape):
         return False
-    return codes.size > (_LEAST_WEIGHT if codes.ndim > 1 else 8 * _LEAST_WEIGHT) and is_known(codes)
+    return codes.size > (_LEAST_WEIGHT if codes.ndim > 1 else 8 * _LEAST_WEIGHT) and codes.is_known
 
 
 def keep_quantized(codes: Value, scale: Value, zero: Value, bits: int = 8) -> Value:
@@ -76,7 +76,7 @@ def keep_quantized(codes: Value, scale: Value, zero: Value, bits: int = 8) -> Va
 def dequantize(codes: Value, scale: Value, zero: Value, bits: int = 8) -> Value:
     """(codes - zero)·scale, in the dtype of the scale. Weights stay quantized, in 4 or 8 `bits`."""
     node = codes.node
-    if is_known(scale) and is_known(zero) and max(scale.ndim, zero.ndim) <= codes.ndim:
+    if scale.is_known and zero.is_known and max(scale.ndim, zero.ndim) <= codes.ndim:
         if is_weight(codes):
             return keep_quantized(codes, with_rank(scale, codes.ndim), with_rank(zero, codes.ndim), bits)
         if node and node.op is take and scale.size == zero.size == 1 and is_weight(node.operands[0]):

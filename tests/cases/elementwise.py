@@ -52,6 +52,13 @@ CASES = [
     Case("bound-beyond-int32", lambda x: g.clip(x, 0, 2**62), [np.int64([-3, 9])], np.int64([0, 9])),
     Case("integer-power", g.power, [i32(3, -2, 7, -1, 2), i32(19, 5, 0, 41, 30)], np.power, banned="pow"),
     Case("cast-truncates", lambda x: x.astype("int32"), [f32(1.75, -1.75, 0.25)], i32(1, -1, 0)),
+    Case(
+        "discarded-cast-of-infinity",
+        lambda x: g.where(x > 0, g.log(x).astype("int32"), 7),
+        [f32(0, -1, 30)],
+        i32(7, 7, 3),
+        flexible=True,
+    ),
     Case("cast-wraps", lambda x: x.astype("int8"), [i32(200, -129, 5)], np.int8([-56, 127, 5])),
     Case("cast-to-bool", lambda x: x.astype(bool), [f32(0.25, 0, -3)], np.array([True, False, True])),
     Case("clip", lambda x: g.clip(x, -0.5, 1), [X], np.clip(X, -0.5, 1), most_ops=1),

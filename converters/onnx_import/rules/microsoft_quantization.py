@@ -19,7 +19,7 @@ from mil_lower.converters.onnx_import.rules.quantization import (
 from mil_lower.converters.onnx_import.rules.recurrent import lstm
 from mil_lower.converters.onnx_import.tensors import element_type_of
 from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import constant, is_known
+from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.ops.compressed import derived
@@ -31,7 +31,7 @@ def _unpacked(packed: Value, bits: int, shape: tuple[int, ...], name: str) -> Va
     """The codes in each row of bytes, lowest bits first. A row's last byte may have bits to spare."""
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"bits={bits} is not supported: use 2, 4 or 8")
-    if not is_known(packed):
+    if not packed.is_known:
         require_constant(packed, name)
     rows = (*shape[:-1], dims.ceil_div(shape[-1] * bits, 8))
     if packed.dtype != np.uint8 or packed.size != dims.product(rows):

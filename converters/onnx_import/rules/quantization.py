@@ -12,7 +12,7 @@ from mil_lower.converters.onnx_import.rules.convolution import conv, window_pads
 from mil_lower.converters.onnx_import.rules.elementwise import cast
 from mil_lower.converters.onnx_import.tensors import element_type_of, widened_dtype
 from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import constant, is_known
+from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.ops import quantization
@@ -51,7 +51,7 @@ def _spread(parameter: Value, x: Value, axis: int, block: int) -> Value:
 
 def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int, bits: int) -> Value:
     """Along `axis`, each `block` codes share a scale. A `block` of 0 means one scale for each position there."""
-    if not (block and scale.size != 1 and is_weight(x) and is_known(scale) and is_known(zero)):
+    if not (block and scale.size != 1 and is_weight(x) and scale.is_known and zero.is_known):
         return dequantize(x, _spread(scale, x, axis, block), _spread(zero, x, axis, block), bits)
     axis = as_axis(axis, x.ndim)
     _check_blocks(scale, x, axis, block)

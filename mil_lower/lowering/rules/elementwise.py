@@ -82,6 +82,9 @@ def where(condition: Var, x: Var, y: Var) -> Var:
 @lowers(ops.cast)
 def cast(x: Var, *, dtype: DType) -> Var:
     source = current_node().operands[0]
+    if source.dtype == FLOAT32 and dtype.kind == "i":
+        # Models cast log(0) and then discard it. In fp16 an infinity is more likely an overflow, which should show.
+        x = mb.select(cond=mb.less(x=mb.abs(x=x), y=scalar(math.inf, x)), a=x, b=scalar(0, x))
     if source.dtype.kind == "f" and dtype.kind == "i" and not (source.made_by(ops.floor) or source.made_by(ops.ceil)):
         x = mb.mul(x=mb.sign(x=x), y=mb.floor(x=mb.abs(x=x)))  # How devices round in a cast is unknown (rule B28).
     return mb.cast(x=x, dtype=const(MIL_DTYPES[dtype.name]))
