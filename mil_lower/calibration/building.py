@@ -70,7 +70,7 @@ def _calibrate(search: _Search, check: Check, attempt: Callable[[dict[Node, str]
             break
     if search.shortfall:
         weights = search.prepared.options.weights
-        cause = f"The {weights} weights are the likely cause" if weights else "The fault is not one of precision"
+        cause = f"The {weights} weights are the likely cause" if weights else "The cause is not fp16"
         check.expected.notes.append(f"More fp32 cannot meet the goal: with all in fp32, {search.shortfall}. {cause}.")
         return check
     check.expected.notes.append("The goal is not met even with every node in fp32, so the fault is not fp16's.")
@@ -145,8 +145,9 @@ class _Search:
                 if not figures.passed:
                     reached = f"reaches {figures.snr_db:.1f} dB" if figures.snr_db is not None else "still differs"
                     self.shortfall = self.shortfall or f"'{port.name}' {reached}"
-                elif figures.snr_db is not None and math.isfinite(figures.snr_db):
+                if figures.snr_db is not None and math.isfinite(figures.snr_db):
                     worst = max(worst, 10 ** (-figures.snr_db / 10))
         goal = 10 ** (-self.min_snr / 10)
-        self.allowed = goal if self.shortfall else max(goal - worst, goal / 10)
+        # If fp32 misses the goal too, fp16 need only add little to what is lost anyway.
+        self.allowed = max(goal, worst / 10) if self.shortfall else max(goal - worst, goal / 10)
         return measured

@@ -66,7 +66,7 @@ def is_weight(value: Value) -> bool:
 
 def largest_code(compressed: Node) -> int:
     """How many times larger than its table's entries a compressed constant's numbers can be."""
-    return 2 ** int(compressed.attrs.get("bits", 0))
+    return 1 << int(compressed.attrs.get("bits", 0))
 
 
 class _Planner:
@@ -139,7 +139,7 @@ class _Planner:
             return
         spreading = self._spreading(node)
         reason = FORMULA if node.op.needs_fp32 else spreading or self._hazard(node, operands, result)
-        if kept := reason or asked:
+        if kept := asked or reason:
             self.plan.fp32[node] = kept
         if not reason:
             self.plan.limits.update({(node, index): limit for index, limit in limits.items()})

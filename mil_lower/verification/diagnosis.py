@@ -18,6 +18,7 @@ from mil_lower.verification.subject import Subject
 from mil_lower.verification.tracing import Probe, Trace, span
 
 _CLEAN, _SUSPECT, _STEP = 25, 10, 12  # In dB: two levels above the goal, and the least fall that is one node's doing.
+_ROUNDED = 55  # In dB: an ordinary fp16 op does better than this.
 _STEEP = {"log", "divide", "rsqrt", "sqrt", "power", "rms_norm", "layer_norm"}
 _CANCELLING = SUMS | PRODUCTS | {"add", "subtract"}
 _MEND = "Convert with --precision auto and --inputs."
@@ -36,6 +37,7 @@ def diagnose(subject: Subject, function: Function, probes: Trace, failed: Value,
     gradual = [probe for probe in path if probe.snr_db < min_snr]
     if not path:
         return None
+    sharp = [probe for probe in sharp if not (probe.half and probe.snr_db > _ROUNDED)]
     probe = (sharp or gradual or path[-1:])[0]
     nodes, before = span(probe.value, probes)
     ops = _ops_behind(function, probe.variable, {other.variable for other in before})
@@ -51,8 +53,8 @@ def diagnose(subject: Subject, function: Function, probes: Trace, failed: Value,
     elif subject.options.weights and (not sharp or any(op.type.startswith("constexpr") for op in ops)):
         cause = "compression"
         detail = f"The weights are {subject.options.weights}. Use more bits, or leave this layer uncompressed."
-    elif not sharp:
-        cause, detail = "rounding", f"Small errors add up, and pass the limit here. {_MEND if half else ''}".strip()
+    elif not sharp or (half and probe.snr_db > _ROUNDED):
+        cause, detail = "rounding", f"Small errors add up from about here. {_MEND if half else ''}".strip()
     else:
         cause, detail = "computation", "Its operands agree with the reference much better than its result."
         detail += " If --precision fp32 mends that, the op magnifies rounding; if not," if half else " Most likely"

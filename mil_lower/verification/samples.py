@@ -203,7 +203,7 @@ def _seeded(
     array: Any
     if port.image:
         planes = port.image.levels(np.zeros(shape, value.dtype)).shape
-        return port.image.tensor(rng.integers(256, size=planes), port.dtype)
+        return port.image.tensor(np.asarray(rng.integers(256, size=planes)), port.dtype)
     if "mask" in name and shape and port.name not in limits:
         array = np.broadcast_to(np.arange(shape[-1]) < shape[-1] - shape[-1] // 4, shape)  # Padding at the end.
     elif kind == "b":

@@ -49,7 +49,7 @@ class Subject:
     def run(self, steps: Sequence[Step], runtime: str, observe: Observer | None = None) -> Iterator[dict[str, Array]]:
         """The outputs of each step, and the states. `observe` sees the last step's tensors."""
         engines: dict[str, Any] = {}
-        state = None
+        state: Any = None
         for step in steps:
             signature = self.signatures[step.function]
             if step.function not in engines:

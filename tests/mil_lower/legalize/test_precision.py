@@ -168,7 +168,8 @@ def test_indices_that_pass_through_floats():
 
 def test_rotary_phases_at_a_far_position():
     model = parse(
-        "(int64[1,1] i, float[1,8] x) => (float[1,8] y) {f=Cast<to=1>(i) a=MatMul(f,w) c=Cos(a) h=MatMul(x,v) y=Mul(h,c)}",
+        """(int64[1,1] i, float[1,8] x) => (float[1,8] y) {
+        f=Cast<to=1>(i) a=MatMul(f,w) c=Cos(a) h=MatMul(x,v) y=Mul(h,c)}""",
         w=(1e4 ** -(np.arange(8) / 8))[None].astype(np.float32),
         v=noise(8, 8),
     )
@@ -204,7 +205,8 @@ def test_a_loop_counts_past_2048():
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_a_source_in_another_float_type(dtype, precision):
     model = parse(
-        f"({dtype}[2,64] x) => ({dtype}[2,64] y) <int64[1] ax={{1}}> {{p=Mul(x,x) s=ReduceSum(p,ax) r=Sqrt(s) y=Div(x,r)}}"
+        f"({dtype}[2,64] x) => ({dtype}[2,64] y)"
+        "<int64[1] ax={1}> {p=Mul(x,x) s=ReduceSum(p,ax) r=Sqrt(s) y=Div(x,r)}"
     )
     x = (noise(2, 64) * 400).astype(dtype)
     _, got = converted(model, {"x": x}, precision=precision)

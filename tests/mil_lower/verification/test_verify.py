@@ -12,6 +12,7 @@ from mil_lower.apple import ct, mb
 from mil_lower.cli import cli
 from mil_lower.lowering.registry import LOWERINGS, Lowering
 from mil_lower.verification.comparison import compare
+from tests.converters.checkpoint import tiny
 from tests.mil_lower.verification.models import X, layers, saved
 from tests.support import f32, noise, onnx_runtime, parse, snr_db
 
@@ -66,6 +67,13 @@ def test_a_wrong_lowering_rule(tmp_path, monkeypatch, precision):
     monkeypatch.setitem(LOWERINGS, g.ops.tanh, [Lowering(lambda x: mb.softsign(x=x), None, 16)])
     package = saved(layers(), tmp_path, precision=precision)
     assert blamed(mil_lower.verify(layers(), package)) == ("squash", "computation")
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.onnxtxt"])
+def test_tracing_a_model_in_files(tmp_path, name):
+    onnx.save(layers(400), tmp_path / name, save_as_external_data=name == "m.onnx")
+    result = mil_lower.verify(tmp_path / name, saved(tmp_path / name, tmp_path, precision="fp16"), inputs=X)
+    assert (result.reference, *blamed(result)) == ("ONNX Runtime", "gate", "overflow")
 
 
 def test_an_overflow(tmp_path):
@@ -148,6 +156,29 @@ def test_a_fault_that_shows_only_once_state_is_carried(tmp_path):
     assert mil_lower.verify(model, saved(model, tmp_path, state={"h": "n"})).passed
     result = mil_lower.verify(model, saved(parse(RECURRENT, w=noise(8, 8)), tmp_path, state={"h": "n"}))
     assert blamed(result) == ("carry", "weights")
+
+
+def test_a_decoder(tmp_path):
+    tensors, name = tiny.weights(), "model.layers.1.mlp.up_proj"
+    folders = [tmp_path / "same", tmp_path / "changed"]
+    for folder, sign in zip(folders, (1, -1), strict=True):
+        folder.mkdir()
+        tiny.write(folder, tensors | {f"{name}.weight": sign * tensors[f"{name}.weight"]})
+    package = saved(folders[0], tmp_path, context=16)
+    assert mil_lower.verify(folders[0], package, kit=tmp_path / "kit", report=tmp_path / "r.html").passed
+    result = mil_lower.verify(folders[1], package, inputs={"input_ids": [[1, 2, 3, 4, 5]]})
+    assert result.cases == ["prefill at 0", "decode at 2", "decode at 3", "decode at 4"]
+    assert blamed(result) == (name, "weights")
+
+
+def test_an_image_classifier(tmp_path):
+    model = parse("(float[1,3,4,4] x) => (float[1,3] y) {p=GlobalAveragePool(x) y=Flatten(p)}")
+    package = saved(model, tmp_path, images={"x": {"mean": 0.5, "std": 0.25}}, labels=["a", "b", "c"])
+    assert mil_lower.verify(model, package, kit=tmp_path / "kit").outputs["y"].snr_db > 40
+
+
+def test_plain_rounding_is_not_taken_for_a_fault(tmp_path):
+    assert blamed(mil_lower.verify(layers(), saved(layers(), tmp_path), min_snr=75))[1] == "rounding"
 
 
 def test_random_outputs_are_compared_only_without_noise(tmp_path):
