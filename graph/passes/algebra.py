@@ -122,7 +122,8 @@ def empty_parts(*parts: Value, axis: int) -> Replacement:
 
 @ALGEBRA.on(ops.take)
 def take_of_one(x: Value, indices: Value, *, axis: int, wraps: bool) -> Replacement:
-    if (position := scalar(indices)) is None:
+    longest = dims.bounds(x.shape[axis])[1]
+    if (position := scalar(indices)) is None or not -longest <= position < longest:
         return None
     picked = ops.narrow(x, axis, ops.from_end(position, x.shape[axis]), 1)
     return ops.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

@@ -26,7 +26,8 @@ _MERGED = RuleTable()  # Its rules return the right elements in the right order,
 
 
 def limit_rank(node: Node) -> Replacement:
-    if all(value.ndim <= MAX_RANK for value in (*node.operands, *node.outputs)):
+    # Like a small constant, `sizes` folds with the reshape that its reader gets.
+    if node.op is sizes or all(value.ndim <= MAX_RANK for value in (*node.operands, *node.outputs)):
         return None
     if node.op is ops.reshape:
         (x,) = node.operands  # Folding leaves a weight that has several readers alone, but this one must go.

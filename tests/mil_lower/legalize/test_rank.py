@@ -10,6 +10,7 @@ from mil_lower import graph as g
 from tests.support import assert_close, converted, noise
 
 INNER = (2, 3, 2, 2, 3, 2)
+SECOND = np.arange(2).reshape(2, 1, 1, 1, 1, 1)
 TUPLES = np.array([[0, 1, -1, 0, 1, 2], [-1, 0, 0, 1, 0, -3]], np.int32)
 
 
@@ -50,6 +51,11 @@ UNLIKE = {
     "top-k": (lambda x: g.top_k(x, 2, 2, False)[0], lambda x: np.sort(x, 2)[:, :, :2]),
     "gather-nd": (lambda x: g.gather_nd(x, TUPLES), lambda x: x[tuple(TUPLES.T)]),
     "scatter-nd": (lambda x: g.scatter_nd(x, TUPLES, np.full((2, 2), 9), "max"), lambda x: nines(x.copy())),
+    "scatter-along-axis": (
+        lambda x: g.scatter_along_axis(x, g.zeros(x.shape, "int32"), x, 1, "add"),
+        lambda x: np.concatenate([x[:, :1] + x.sum(1, keepdims=True), x[:, 1:]], 1),
+    ),
+    "sizes": (lambda x: x * (g.arange(2) * x.shape[0]).reshape(2, 1, 1, 1, 1, 1), lambda x: x * len(x) * SECOND),
     "loop": (lambda x: g.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y + x), [0, x])[1], lambda x: 3 * x),
 }
 
