@@ -72,10 +72,6 @@ _LEVELS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _DEFAULTS: dict[str, DType] = {"b": np.dtype(bool), "i": INT32, "u": INT32, "f": FLOAT32, "c": COMPLEX64}
 
 
-def is_known(value: Value) -> bool:
-    return value.is_known
-
-
 def known(value: Value) -> Array | None:
     """The numbers of a value that follows from constants alone, however large. Otherwise None."""
     if not value.is_known:

@@ -24,7 +24,7 @@ def with_examples():
         yield pytest.param(page, id=page.name, marks=[pytest.mark.download] * downloads)
 
 
-@pytest.mark.parametrize("page", with_examples())
+@pytest.mark.parametrize("page", list(with_examples()))
 def test_examples_run(page, tmp_path):
     code = "\n".join(["import sys; sys.modules.update(torch=None, transformers=None)", *examples(page)])
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
@@ -37,6 +37,7 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="onnx for Python 3.10 lacks the newest opset")
 def test_the_operators_page_is_current():
     stored = write_operators_page.PAGE.read_text(encoding="utf-8")
     assert stored == write_operators_page.page(), "run scripts/write_operators_page.py"

@@ -14,7 +14,7 @@ from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Region, Value
 from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.op import AnyOp
-from mil_lower.graph.types import INT64, DType
+from mil_lower.graph.types import COMPLEX64, INT64, DType
 from mil_lower.graph.weights import Weight
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -71,6 +71,9 @@ class Writer:
 
     def constant(self, data: Any, dtype: DType | None = None) -> str:
         data = data if isinstance(data, Weight) else np.asarray(data, dtype)
+        if data.dtype == COMPLEX64:  # ONNX's text format cannot hold a complex tensor.
+            array = data.load() if isinstance(data, Weight) else data
+            return self.emit(f"{DOMAIN}.Complex", self.constant(array.real), self.constant(array.imag))
         key = data if isinstance(data, Weight) else (data.dtype, data.shape, data.tobytes())
         if key not in self.constants:
             self.constants[key] = self.fresh("constant")

@@ -47,7 +47,9 @@ def _export(name: str, path: str) -> None:
         net = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
         feature, example, options = "image", torch.zeros(1, 3, 224, 224), {}
     else:
-        net = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+        net = transformers.AutoModelForCausalLM.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32
+        )
         feature, example, options = "input_ids", torch.zeros(1, 32, dtype=torch.int64), {"use_cache": False}
 
     class Logits(torch.nn.Module):

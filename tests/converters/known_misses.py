@@ -9,12 +9,10 @@ _TFIDF = (
     "uniandbigrams_skip5",
     "batch_uniandbigrams_skip5",
 )
-_OPTIONAL = ("get_element_optional_tensor", "has_element_tensor_input", "has_element_optional_input")
 
 # Each with a pattern for the reason that the refusal gives.
 REFUSED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree on the divisor",
-    **{f"test_optional_{name}": "not a tensor" for name in _OPTIONAL},
     **{f"test_tfidfvectorizer_tf_{name}": "TfIdfVectorizer" for name in _TFIDF},
 }
 
