@@ -1,0 +1,37 @@
+"""What a release stored must open in every later one. Never regenerate a fixture: add one for a new format."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mil_lower
+from tests.support import assert_close, complex_noise
+
+FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+
+
+def check(run, rows):
+    z = complex_noise(rows, 8)
+    for calls, keep in enumerate((5, 0), 1):
+        got = run({"a.z": z, "keep": keep})
+        assert_close(got["spectrum"], (np.fft.fft(z.conj()) @ np.arange(96).reshape(8, 12))[:, :keep])
+        assert_close(got["energy"], calls * (np.abs(z) ** 2).sum(0), 1e-3)  # A package's state is fp16.
+        np.testing.assert_array_equal(got["any"], np.array(keep > 0), strict=True)
+
+
+@pytest.mark.parametrize("name", ["graph.onnx", "graph.onnxtxt"])
+def test_a_graph_file_of_format_1(name):
+    graph, state = mil_lower.load_graph(FORMAT_1 / name), {}
+    check(lambda feeds: graph.evaluate(feeds, state), rows=4)
+    with pytest.raises(mil_lower.InvalidError, match=r"rows=1\.\.4"):
+        graph.evaluate({"a.z": complex_noise(5, 8), "keep": 1})
+
+
+def test_a_package_of_format_1():
+    check(mil_lower.load(FORMAT_1 / "model.mlpackage", runtime="simulator").predict, rows=2)
+
+
+def test_its_recorded_options_still_verify_it():
+    inputs = {"a.z": complex_noise(2, 8), "keep": 5}
+    assert mil_lower.verify(FORMAT_1 / "graph.onnx", FORMAT_1 / "model.mlpackage", inputs=inputs).passed
