@@ -1,7 +1,10 @@
 import contextlib
 import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.old_references import NEEDS_NEWER_REFERENCES
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -17,3 +20,9 @@ def pytest_configure():
         for name in hidden:
             stack.callback(sys.modules.pop, name)
         import mil_lower.apple  # noqa: F401
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if sys.version_info < (3, 11) and NEEDS_NEWER_REFERENCES.search(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason="needs a newer ONNX or ONNX Runtime than Python 3.10 has"))
