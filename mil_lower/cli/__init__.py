@@ -16,7 +16,7 @@ from mil_lower.cli.run import run
 from mil_lower.cli.verify import verify
 
 # coremltools imports each of these if it is installed, which takes seconds. We use none of its front ends.
-_UNWANTED: tuple[str, ...] = (
+_UNWANTED = (
     "torch",
     "torchvision",
     "torchaudio",
@@ -25,8 +25,9 @@ _UNWANTED: tuple[str, ...] = (
     "transformers",
     "tensorflow",
     "sklearn",
+    "xgboost",
+    "libsvm",
 )
-_UNWANTED += ("xgboost", "libsvm")
 
 
 @click.group(

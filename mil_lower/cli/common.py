@@ -1,4 +1,4 @@
-"""What the commands share: how they end, and the flags that describe a model's inputs."""
+"""What the commands share: how they end, and the flags that several take."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Result(NamedTuple):
 def command(function: Callable[..., Result]) -> click.Command:
     """A command with `--json`. It gets `as_json` only if it has such a parameter."""
 
-    @click.command()
+    @click.command(short_help=(function.__doc__ or "").partition("\n")[0])  # Wrapped, where click would cut it.
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
     @functools.wraps(function)
     def run(as_json: bool, **arguments: Any) -> None:
@@ -116,6 +116,14 @@ def _fixed_values(context: click.Context, parameter: click.Parameter, given: Seq
             ) from None
 
     return {name: parse(text) for name, text in pairs(context, parameter, given).items()}
+
+
+runtime_flag = click.option(
+    "--runtime",
+    type=click.Choice(["auto", "simulator", "coreml"]),
+    default="auto",
+    help="By default, Core ML on macOS and the simulator elsewhere.",
+)
 
 
 def binding_flags(function: F) -> F:

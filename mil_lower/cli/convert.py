@@ -18,7 +18,13 @@ from mil_lower.cli.verify import sample_flags
 @click.argument("model")
 @click.option("-o", "--output", metavar="OUT.mlpackage", help="Where to write. By default, MODEL's name, here.")
 @binding_flags
-@click.option("--precision", type=click.Choice(["auto", "fp16", "fp32"]), default="auto", show_default=True)
+@click.option(
+    "--precision",
+    type=click.Choice(["auto", "fp16", "fp32"]),
+    default="auto",
+    show_default=True,
+    help="auto is fp16, with fp32 wherever --inputs show that it is needed.",
+)
 @click.option(
     "--target", metavar="OS", help="iOS16 to iOS26, or macOS13 to macOS26. By default, the oldest that serves."
 )

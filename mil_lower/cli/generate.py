@@ -7,7 +7,7 @@ import re
 
 import click
 
-from mil_lower.cli.common import Result, command
+from mil_lower.cli.common import Result, command, runtime_flag
 
 
 def _token_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -28,7 +28,7 @@ def _token_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.option(
     "--tokenizer", metavar="PATH|ID", help="A tokenizer.json, its folder or a Hugging Face id. By default, the model's."
 )
-@click.option("--runtime", type=click.Choice(["auto", "simulator", "coreml"]), default="auto", show_default=True)
+@runtime_flag
 def generate(
     package: str,
     prompt: str | None,

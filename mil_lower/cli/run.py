@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import mil_lower
-from mil_lower.cli.common import Result, command
+from mil_lower.cli.common import Result, command, runtime_flag
 
 _TOP = 5
 _SHOWN = 8  # An output with up to this many numbers is printed whole.
@@ -24,7 +24,7 @@ _SHOWN = 8  # An output with up to this many numbers is printed whole.
 )
 @click.option("-o", "--output", metavar="OUT.npz", help="Where to save the outputs.")
 @click.option("--function", metavar="NAME", help="Which function to run, in a package with several.")
-@click.option("--runtime", type=click.Choice(["auto", "simulator", "coreml"]), default="auto", show_default=True)
+@runtime_flag
 def run(package: str, inputs: tuple[str, ...], output: str | None, function: str | None, runtime: str) -> Result:
     """Run PACKAGE: on Core ML on macOS, and in the simulator elsewhere."""
     import numpy as np

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import mil_lower
-from mil_lower.cli.common import F, Result, command
+from mil_lower.cli.common import F, Result, command, runtime_flag
 
 
 def sample_flags(function: F) -> F:
@@ -30,9 +30,12 @@ def sample_flags(function: F) -> F:
 @sample_flags
 @click.option("--report", metavar="OUT.html", help="Write a page with the error along the graph and the size by layer.")
 @click.option("--kit", metavar="DIR", help="Write a folder with which anyone who has a Mac can check the package.")
-@click.option("--runtime", type=click.Choice(["auto", "simulator", "coreml"]), default="auto", show_default=True)
+@runtime_flag
 def verify(model: str, package: str, **options: Any) -> Result:
-    """Compare PACKAGE with MODEL, and name the first node that diverges. Without --inputs, seeded ones are used."""
+    """Compare PACKAGE with MODEL, and name the first node that diverges.
+
+    Without --inputs, seeded ones are used.
+    """
     result = mil_lower.verify(model, package, **options)
     written = {kind: options[kind] for kind in ("report", "kit") if options[kind]}
     lines = [str(result), *(f"Wrote the {kind} to {path}" for kind, path in written.items())]

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from mil_lower.apple import MIL_pb2
 from mil_lower.compression.savings import bytes_saved
+from mil_lower.compression.selection import LEAST_SIZE
 from mil_lower.legalize.fp32_regions import Fp32Region
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Manifest, Signature
+from mil_lower.package.reading import operations
 from mil_lower.package.targets import oldest_systems
 
 if TYPE_CHECKING:
@@ -65,12 +67,13 @@ class Summary:
         width = max((len(name) for _, name, _ in rows), default=0)
         facts = f"{self.ops:,} ops, {format_size(self.size)}, {self.precision}, {self.target} / {self.macos} or later"
         share = self.bytes_saved / (self.bytes_saved + self.size)
-        hidden = len(self.fp32_regions) - _MOST_REGIONS
+        regions = list(dict.fromkeys(map(str, self.fp32_regions)))  # Functions may have the same ones.
+        hidden = len(regions) - _MOST_REGIONS
         lines = [
             *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
             facts,
             *[f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] * (self.bytes_saved > 0),
-            *(f"fp32    {region}" for region in self.fp32_regions[:_MOST_REGIONS]),
+            *(f"fp32    {region}" for region in regions[:_MOST_REGIONS]),
             *[f"fp32    and {hidden} more"] * (hidden > 0),
             *(f"{key}: {' '.join(text.split())}" for key, text in self.metadata.items()),
             *self.notes,
@@ -99,10 +102,9 @@ def summarize(path: Path, spec: Any) -> Summary:
                 ):
                     source = f"{port.name}: {port.dtype}{_spelled(port.shape)}"
                 found.append(Feature(feature.name, swift, source, function))
-    blocks = [f.block_specializations[f.opset] for _, f in sorted(spec.mlProgram.functions.items())]
-    operations = [op for block in blocks for op in _operations(block) if not op.type.startswith("const")]
-    op_types = Counter(op.type for op in operations)
-    computed = {v.type.tensorType.dataType for op in operations if op.type != "cast" for v in op.outputs}
+    ops = [op for op in operations(spec) if not op.type.startswith("const")]
+    op_types = Counter(op.type for op in ops)
+    computed = {v.type.tensorType.dataType for op in ops if op.type != "cast" for v in op.outputs}
     precision = "fp32" if MIL_pb2.FLOAT16 not in computed else "mixed" if MIL_pb2.FLOAT32 in computed else "fp16"
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     inputs, outputs, states = features.values()
@@ -113,9 +115,12 @@ def summarize(path: Path, spec: Any) -> Summary:
     notes = [note for signature in manifest.functions.values() for note in _notes(signature)] if manifest else []
     if states and manifest and manifest.options.get("precision") == "fp32":
         notes.append("Core ML holds state only as fp16 (rule A10), so it is rounded between calls.")
+    saved = bytes_saved(spec)
+    if not saved and manifest and manifest.options.get("weights"):
+        notes.append(f"--weights saved nothing: it compresses only float weights of {LEAST_SIZE:,} elements or more.")
     return Summary(
-        *(str(path), inputs, outputs, states, len(operations), dict(op_types.most_common()), size, precision, *systems),
-        bytes_saved=bytes_saved(spec),
+        *(str(path), inputs, outputs, states, len(ops), dict(op_types.most_common()), size, precision, *systems),
+        bytes_saved=saved,
         metadata={key: text for key, name in METADATA_FIELDS.items() if (text := getattr(description.metadata, name))},
         notes=notes,
         fp32_regions=[
@@ -132,16 +137,11 @@ def _notes(signature: Signature) -> Iterator[str]:
             scaled = "pixel" if image.scale == 1 else f"pixel / {1 / image.scale:g}"
             shifted = f"({scaled} - {mean})" if any(image.mean) else scaled
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
+    if signature.filler:
+        yield f"Core ML needs an input (rule A15), so pass any number as '{signature.filler}'."
     if classifier := signature.classifier:
         how = "a softmax of" if classifier.softmax else "taken unchanged from"
         yield f"The probabilities are {how} the output '{classifier.scores}'."
-
-
-def _operations(block: Any) -> Iterator[Any]:
-    for op in block.operations:
-        yield op
-        for inner in op.blocks:
-            yield from _operations(inner)
 
 
 def _spelled(shape: Any) -> str:

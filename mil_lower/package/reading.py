@@ -34,8 +34,8 @@ class SavedPackage:
     def check_weights(self) -> None:
         """Raises unless the weight files hold every blob that the program refers to."""
         offsets: dict[str, set[int]] = {}
-        for function in self.spec.mlProgram.functions.values():
-            for value in (value for block in function.block_specializations.values() for value in _literals(block)):
+        for op in operations(self.spec):
+            for value in _literals(op):
                 if value.HasField("blobFileValue"):
                     offsets.setdefault(value.blobFileValue.fileName, set()).add(value.blobFileValue.offset)
         for name, places in offsets.items():
@@ -50,13 +50,23 @@ class SavedPackage:
                         raise damaged(self.path, f"{path.name} is cut short, or lacks the weight at byte {offset}")
 
 
-def _literals(block: MIL_pb2.Block) -> Iterator[MIL_pb2.Value]:
-    for op in block.operations:
-        yield from op.attributes.values()
-        if op.type.startswith("constexpr_"):
-            yield from (bound.value for argument in op.inputs.values() for bound in argument.arguments)
-        for inner in op.blocks:
-            yield from _literals(inner)
+def operations(spec: Model_pb2.Model) -> Iterator[MIL_pb2.Operation]:
+    """Every op of every function, with those inside branches and loops."""
+
+    def walk(block: MIL_pb2.Block) -> Iterator[MIL_pb2.Operation]:
+        for op in block.operations:
+            yield op
+            for inner in op.blocks:
+                yield from walk(inner)
+
+    for _, function in sorted(spec.mlProgram.functions.items()):
+        yield from walk(function.block_specializations.get(function.opset, MIL_pb2.Block()))
+
+
+def _literals(op: MIL_pb2.Operation) -> Iterator[MIL_pb2.Value]:
+    yield from op.attributes.values()
+    if op.type.startswith("constexpr_"):
+        yield from (bound.value for argument in op.inputs.values() for bound in argument.arguments)
 
 
 def read_package(path: str | os.PathLike[str]) -> SavedPackage:

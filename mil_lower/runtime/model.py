@@ -27,6 +27,12 @@ def load(package: str | os.PathLike[str], *, runtime: str = "auto") -> Model:
     return Model(read_package(package), runtime)
 
 
+def choose_runtime(runtime: str) -> str:
+    if runtime not in ("auto", *RUNTIMES):
+        raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
+    return runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
+
+
 class State:
     """The tensors that a model keeps from call to call, under the source's names, dtypes and shapes."""
 
@@ -58,10 +64,8 @@ class Model:
     """A package that another tool made is called under its own names and types."""
 
     def __init__(self, package: SavedPackage, runtime: str) -> None:
-        if runtime not in ("auto", *RUNTIMES):
-            raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
+        self.runtime = choose_runtime(runtime)
         description = package.spec.description
-        self.runtime = runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
         self.functions: list[str] = [function.name for function in description.functions] or ["main"]
         self._package, self._manifest = package, Manifest.of(package.spec)
         self._signatures = self._manifest.functions if self._manifest else {}
@@ -71,6 +75,9 @@ class Model:
         self._stateful = any(entry.state for entry in (description, *description.functions))
         self._state: State | None = None
         self._engine(self._default)
+
+    def __repr__(self) -> str:
+        return f"<mil_lower model {str(self._package.path)!r}, runtime {self.runtime!r}>"
 
     def make_state(self) -> State:
         """Fresh, zeroed state, which all of the package's functions can use."""
@@ -83,6 +90,8 @@ class Model:
         self, inputs: Mapping[str, Any], state: State | None = None, *, function: str | None = None
     ) -> dict[str, Any]:
         """Run one function. Without `state`, a model that has some keeps its own from call to call."""
+        if not isinstance(inputs, Mapping):
+            raise InvalidError(f"inputs must be a mapping from names to arrays, not {type(inputs).__name__}")
         name = function or self._default
         engine = self._engine(name)
         if state is None and self._stateful:

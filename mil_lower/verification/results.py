@@ -31,6 +31,8 @@ class Figures:
     def __str__(self) -> str:
         if self.snr_db is None:
             return self.problem or ("random, so its values were not compared" if self.random else "equal")
+        if self.nans and self.problem:  # The figures cover only the finite values, and would mislead.
+            return self.problem
         figures = f"SNR {self.snr_db:.1f} dB, largest error {self.max_error:.3g}, {self.nans:,} NaN or infinite"
         return figures + f": {self.problem}" * (not self.passed)
 
@@ -74,8 +76,8 @@ class Verification:
         where = "on Core ML" if self.runtime == "coreml" else "in the simulator"
         if self.passed and all(figures.random for figures in self.outputs.values()):
             return f"The package runs {where}, but every output is random, so no values were compared"
-        agrees = "agrees with" if self.passed else "differs from"
-        return f"The package, run {where}, {agrees} {self.reference} at {self.min_snr:g} dB"
+        agrees = "agrees" if self.passed else "does not agree"
+        return f"The package, run {where}, {agrees} with {self.reference} to {self.min_snr:g} dB"
 
     def __str__(self) -> str:
         width = max(map(len, self.outputs), default=0)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mil_lower.device.kit import Case, check_kit_folder, write_kit
-from mil_lower.graph.errors import InvalidError, UnsupportedError, about
+from mil_lower.graph.errors import UnsupportedError, about
 from mil_lower.package.packing import pack
 from mil_lower.package.reading import read_package
-from mil_lower.runtime.model import RUNTIMES
+from mil_lower.runtime.model import choose_runtime
 from mil_lower.verification.checking import Check, Expectation, check_min_snr, expect
 from mil_lower.verification.reference import choose_reference
 from mil_lower.verification.report import check_report_file, write_report
@@ -35,9 +34,7 @@ def verify(
 ) -> Verification:
     """Compare a saved package with the model that it came from. docs/precision.md describes the result."""
     check_min_snr(min_snr)
-    if runtime not in ("auto", *RUNTIMES):
-        raise InvalidError(f"runtime '{runtime}' is not one of auto, {', '.join(RUNTIMES)}")
-    runtime = runtime if runtime != "auto" else "coreml" if sys.platform == "darwin" else "simulator"
+    runtime = choose_runtime(runtime)
     saved = read_package(package)
     saved.check_weights()
     if report is not None:

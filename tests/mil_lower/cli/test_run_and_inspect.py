@@ -99,3 +99,20 @@ def test_inspect_prints_like_findings_on_one_line():
     listed = json.loads(command("inspect", "m.mlpackage", "--json").stdout)["placement_estimates"]
     (line,) = [line for line in command("inspect", "m.mlpackage").stdout.splitlines() if "C7" in line]
     assert [finding["rule"] for finding in listed].count("C7") == 6 and line.endswith("and 2 more")
+
+
+def test_help_gives_each_command_its_whole_sentence():
+    assert "..." not in command("--help").stdout.partition("Commands:")[2]
+
+
+def test_the_summary_explains_a_filler_input_and_weights_that_stay_whole():
+    onnx.save(parse("(float[2] x) => (float[2] y) {y = Relu(x)}"), "m.onnx")
+    printed = command("convert", "m.onnx", "--fix", "x=1,2", "--weights", "int8").stdout
+    assert "pass any number as 'unused'" in printed and "--weights saved nothing" in printed
+    assert json.loads(command("convert", "m.onnx", "--force", "--json").stdout)["notes"] == []
+
+
+def test_predict_refuses_a_bare_array():
+    mil_lower.convert(parse("(float[2] x) => (float[2] y) {y = Relu(x)}"), "m.mlpackage")
+    with pytest.raises(mil_lower.InvalidError, match="mapping from names to arrays, not ndarray"):
+        mil_lower.load("m.mlpackage", runtime="simulator").predict(f32(1, 2))
