@@ -51,7 +51,9 @@ def composite(
                 raise InvalidError(f"{op.name} needs its operand '{names[len(given)]}'")
             operands = g.ops.unify(*given, kinds=kinds) if kinds else [as_value(operand) for operand in given]
             attrs = {name: _frozen(attr) for name, attr in bound.arguments.items()}
-            if attrs.get("axis") is not None:
+            if computed := [name for name, attr in attrs.items() if isinstance(attr, Value)]:
+                raise InvalidError(f"the '{computed[0]}' of {op.name} must be given in Python, not as a value")
+            if "axis" in attrs:
                 attrs["axis"] = as_axis(attrs["axis"], operands[0].ndim)
             results = op.apply(*operands, **attrs)
             return results[0] if signature.return_annotation == "Value" else results

@@ -45,10 +45,11 @@ class Graph:
         self.states[name] = value
         return value
 
-    def update(self, name: str, value: Value) -> None:
+    def update(self, name: str, value: Operand) -> None:
         """Set what a state holds at the end of a call."""
         if name not in self.states:
             raise InvalidError(f"there is no state '{name}'; the states are {list(self.states)}")
+        value = as_value(value)
         if value.type != self.states[name].type:
             raise InvalidError(f"state '{name}' is {self.states[name].type} and cannot take {value.type}")
         self.updates[name] = value

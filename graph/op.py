@@ -75,7 +75,7 @@ class Op(Generic[P, R]):
         """The results on arrays. Half floats are computed in fp32 and rounded once."""
         if not self.moves:
             arrays = [array.astype(FLOAT32) if array.dtype == FLOAT16 else array for array in arrays]
-        with np.errstate(all="ignore"), _indices_checked():
+        with np.errstate(all="ignore"), _arrays_checked():
             found = self.meaning(*arrays, **attrs)
             found = found if isinstance(found, tuple | list) else [found]
             return [np.asarray(array, dtype) for array, dtype in zip(found, dtypes, strict=True)]
@@ -97,16 +97,19 @@ class Op(Generic[P, R]):
         rule = self.on_dims or (self.meaning if self.moves and self.body is None else None)
         if rule is None or (self.indices is not None and arrays[self.indices].dtype == object):
             return ()
-        with _indices_checked():
+        with _arrays_checked():
             found = rule(*[a if i == self.indices else a.astype(object) for i, a in enumerate(arrays)], **attrs)
         return () if found is None else (sizes(found, types[0].dtype),)
 
 
 @contextmanager
-def _indices_checked() -> Iterator[None]:
+def _arrays_checked() -> Iterator[None]:
+    """Only arrays show an index that is out of range, or flexible dims that do not agree."""
     try:
         yield
-    except IndexError as error:
+    except InvalidError:
+        raise
+    except (IndexError, ValueError) as error:
         raise InvalidError(str(error)) from None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -60,6 +60,8 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def as_axis(axis: int, rank: int) -> int:
+    if not isinstance(axis, SupportsIndex):
+        raise InvalidError(f"an axis must be an integer, not {axis!r}")
     if not -rank <= operator.index(axis) < rank:
         raise InvalidError(f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank

@@ -8,7 +8,7 @@ import numpy as np
 
 from mil_lower.converters.graph_file import DOMAIN
 from mil_lower.converters.onnx_export.writer import Writer, exports
-from mil_lower.graph import ops
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Region, Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.op import OPS, AnyOp, sizes
@@ -139,9 +139,10 @@ def arange(w: Writer, *, count: Dim, dtype: DType) -> str:
 
 @exports(ops.strided_slice)
 def strided_slice(w: Writer, x: str, *, starts: Shape, sizes: Shape, steps: Shape) -> str:
-    # A backward slice's end is counted from the far end, because -1 would mean the last element.
+    # A backward slice's end is counted from the far end, because -1 would mean the last element. An empty one
+    # must end where it starts.
     ends = ops.as_shape(
-        start + size * step - (length if step < 0 else 0)
+        start + size * step - (length * dims.minimum(size, 1) if step < 0 else 0)
         for start, size, step, length in zip(starts, sizes, steps, w.node.operands[0].shape, strict=True)
     )
     return w.emit("Slice", x, w.sizes(starts), w.sizes(ends), w.sizes(range(len(steps))), w.sizes(steps))

@@ -17,7 +17,8 @@ Body = Callable[..., Sequence[Operand] | Value]
 
 
 def _values(results: Sequence[Operand] | Value) -> list[Value]:
-    return [results] if isinstance(results, Value) else [as_value(result) for result in results]
+    """Only a list or a tuple is several values: an array is one."""
+    return [as_value(result) for result in (results if isinstance(results, list | tuple) else [results])]
 
 
 def _truth(value: Operand) -> Value:

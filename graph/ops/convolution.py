@@ -33,6 +33,8 @@ def window_attrs(
     }
     if rank < 1 or any(len(attr) != rank for attr in attrs.values()):
         raise InvalidError(f"{x.type} must be [batch, channels, *space], with one of each of {attrs} per axis of space")
+    if any(len(pair) != 2 for pair in attrs["pads"]):
+        raise InvalidError(f"the pads {pads} must be one (before, after) pair for each axis of space")
     if min(attrs["strides"] + attrs["dilations"]) < 1 or any(dims.at_most(n, -1) for p in attrs["pads"] for n in p):
         raise InvalidError(f"strides and dilations must be positive, and pads not negative: {attrs}")
     if max(attrs["strides"] + attrs["dilations"]) > dims.UNBOUNDED:

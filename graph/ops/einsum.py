@@ -91,7 +91,7 @@ def _cost(terms: Sequence[_Term], pair: Sequence[int], sizes: Mapping[str, Dim])
 
 def _summed(term: _Term, needed: Sequence[str]) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in needed]
-    return _Term(term.value.sum(axes), [label for label in term.labels if label in needed])
+    return _Term(term.value.sum(axes).astype(term.value.dtype), [label for label in term.labels if label in needed])
 
 
 def _contract(a: _Term, b: _Term, needed: Sequence[str], sizes: Mapping[str, Dim]) -> _Term:

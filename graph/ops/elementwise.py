@@ -84,7 +84,11 @@ def _elementwise(
         found = np.array(np.frompyfunc(on_dims, len(arrays), 1)(*arrays), object) if on_dims else None
         return None if found is None or any(size is None for size in found.flat) else found
 
+    count = meaning.nin if isinstance(meaning, np.ufunc) else meaning.__code__.co_argcount
+
     def build(*operands: Operand) -> Value:
+        if len(operands) != count:  # NumPy would write the result into the extra one.
+            raise InvalidError(f"{name} takes {count} operand{'s' * (count > 1)}, not {len(operands)}")
         return op.bind(*unify(*operands, kinds=kinds))
 
     op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=on_arrays, elementwise=True)

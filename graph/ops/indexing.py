@@ -45,7 +45,7 @@ def _take_along_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
 
 @primitive(_take_along_type, lambda x, i, *, axis, wraps: np.take_along_axis(x, i, axis), moves=True, indices=1)
 def take_along_axis(x: Value, indices: Operand, axis: int, *, wraps: bool = True) -> Value:
-    return take_along_axis.bind(x, as_value(indices), axis=as_axis(axis, x.ndim), wraps=wraps)
+    return take_along_axis.bind(as_value(x), as_value(indices), axis=as_axis(axis, x.ndim), wraps=wraps)
 
 
 def _gather_nd_type(x: Type, indices: Type, *, wraps: bool = True) -> Type:
@@ -58,7 +58,7 @@ def _gather_nd_type(x: Type, indices: Type, *, wraps: bool = True) -> Type:
 @primitive(_gather_nd_type, lambda x, i, *, wraps: x[tuple(np.moveaxis(i, -1, 0))], moves=True, indices=1)
 def gather_nd(x: Value, indices: Operand, *, wraps: bool = True) -> Value:
     """Each row of `indices` picks `x[tuple(row)]`."""
-    return gather_nd.bind(x, as_value(indices), wraps=wraps)
+    return gather_nd.bind(as_value(x), as_value(indices), wraps=wraps)
 
 
 def _scatter_type(x: Type, picked: Type, updates: Type, combine: str) -> Type:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph import dims
-from mil_lower.graph.constants import Operand, known
+from mil_lower.graph.constants import Operand, as_value, known
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
@@ -37,7 +37,11 @@ def _pad(x: Array, *, widths: Widths, mode: Any, fill: float) -> Array:
 @primitive(_pad_type, _pad, moves=True)
 def pad(x: Value, widths: Iterable[Sequence[Dim]], mode: str = "constant", fill: float = 0) -> Value:
     """As `numpy.pad`, with a (before, after) pair for each axis."""
-    pairs = tuple(map(as_shape, widths))
+    if not isinstance(widths, Iterable):
+        raise InvalidError(f"the widths {widths} must be one pair of sizes for each axis")
+    if isinstance(fill, Value):
+        raise InvalidError(f"the fill must be a number, not a value of {fill.type}: use where() or concatenate()")
+    x, pairs = as_value(x), tuple(map(as_shape, widths))
     return x if pairs == ((0, 0),) * x.ndim else pad.bind(x, widths=pairs, mode=mode, fill=fill)
 
 

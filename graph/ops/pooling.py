@@ -10,6 +10,7 @@ import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import as_value
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
@@ -47,7 +48,7 @@ def _pool(name: str, combine: np.ufunc, fill: float, averages: bool) -> Op[..., 
         window = window_attrs(x, strides, pads, dilations)
         if dims.symbols(window["pads"]):
             x, window = pad(x, [(0, 0), (0, 0), *window["pads"]], fill=fill), window_attrs(x, strides, None, dilations)
-        return op.bind(x, kernel=as_shape(kernel), **window)
+        return op.bind(as_value(x), kernel=as_shape(kernel), **window)
 
     op: Op[..., Value] = Op(name, build, infer, meaning)
     return op

@@ -10,11 +10,12 @@ import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
+from mil_lower.graph.constants import Operand, as_value
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import Op, primitive
 from mil_lower.graph.ops.elementwise import cast, exp, log, real_abs, truncate_divide, where
-from mil_lower.graph.ops.shapes import concatenate, full, narrow, squeeze
+from mil_lower.graph.ops.shapes import concatenate, full, narrow, reshape, squeeze
 from mil_lower.graph.types import (
     FLOATS,
     INT32,
@@ -35,6 +36,12 @@ def reduced_type(x: Type, *, axes: tuple[int, ...], keepdims: bool) -> Type:
     return Type(x.dtype, tuple(1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes))
 
 
+def _countable(x: Operand) -> Value:
+    """Sums and products of bools and short integers are wider, as in NumPy, so that they do not wrap."""
+    value = as_value(x)
+    return cast(value, INT32) if value.dtype.kind in "biu" and value.dtype.itemsize < 4 else value
+
+
 def _reduction(name: str, kinds: str, function: np.ufunc, on_dims: Callable[..., Any]) -> Op[..., Value]:
     def infer(x: Type, **attrs: Any) -> Type:
         require_kind(x.dtype, kinds)
@@ -49,9 +56,10 @@ def _reduction(name: str, kinds: str, function: np.ufunc, on_dims: Callable[...,
     def of_dims(x: Array, *, axes: tuple[int, ...], keepdims: bool) -> Array | None:
         return np.full((1,) * x.ndim * keepdims, reduce(on_dims, x.flat), object) if len(axes) == x.ndim else None
 
-    def build(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-        axes = tuple(sorted(as_axes(axis, x.ndim)))
-        return op.bind(x, axes=axes, keepdims=bool(keepdims)) if axes else x
+    def build(x: Operand, axis: Axes = None, keepdims: bool = False) -> Value:
+        value = as_value(x) if function.identity is None else _countable(x)
+        axes = tuple(sorted(as_axes(axis, value.ndim)))
+        return op.bind(value, axes=axes, keepdims=bool(keepdims)) if axes else value
 
     op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=of_dims)
     return op
@@ -66,7 +74,7 @@ reduce_min = _reduction("reduce_min", REALS, np.minimum, dims.minimum)
 @composite(NUMBERS, infer=reduced_type)
 def reduce_mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     total, count = reduce_sum(x, axes, keepdims), dims.product(x.shape[axis] for axis in axes)
-    return truncate_divide(total, count) if x.dtype.kind in "iu" else total / count
+    return cast(truncate_divide(total, count), x.dtype) if x.dtype.kind in "iu" else total / count
 
 
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -90,16 +98,22 @@ def _arg_type(x: Type, *, axis: int, keepdims: bool) -> Type:
     return Type(INT32, reduced_type(x, axes=(axis,), keepdims=keepdims).shape)
 
 
+def _position(op: Op[..., Value], x: Value, axis: int | None, keepdims: bool) -> Value:
+    if axis is None:
+        return reshape(op(reshape(x, -1), 0), (1,) * x.ndim if keepdims else ())
+    return op.bind(x, axis=as_axis(axis, x.ndim), keepdims=bool(keepdims))
+
+
 @primitive(_arg_type, np.argmax)
-def argmax(x: Value, axis: int = -1, keepdims: bool = False) -> Value:
+def argmax(x: Operand, axis: int | None = -1, keepdims: bool = False) -> Value:
     """The first position of the largest element, as int32."""
-    return argmax.bind(x, axis=as_axis(axis, x.ndim), keepdims=bool(keepdims))
+    return _position(argmax, as_value(x), axis, keepdims)
 
 
 @primitive(_arg_type, np.argmin)
-def argmin(x: Value, axis: int = -1, keepdims: bool = False) -> Value:
+def argmin(x: Operand, axis: int | None = -1, keepdims: bool = False) -> Value:
     """The first position of the smallest element, as int32."""
-    return argmin.bind(x, axis=as_axis(axis, x.ndim), keepdims=bool(keepdims))
+    return _position(argmin, as_value(x), axis, keepdims)
 
 
 def _cumsum_type(x: Type, *, axis: int) -> Type:
@@ -108,8 +122,9 @@ def _cumsum_type(x: Type, *, axis: int) -> Type:
 
 
 @primitive(_cumsum_type, np.cumsum)
-def cumsum(x: Value, axis: int = -1) -> Value:
-    return cumsum.bind(x, axis=as_axis(axis, x.ndim))
+def cumsum(x: Operand, axis: int | None = -1) -> Value:
+    value = _countable(reshape(x, -1) if axis is None else x)
+    return cumsum.bind(value, axis=as_axis(axis or 0, value.ndim))
 
 
 def shifted(x: Value, axis: int, distance: int, fill: float) -> Value:
@@ -144,4 +159,4 @@ def _top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]
 @primitive(_top_k_type, _top_k)
 def top_k(x: Value, k: dims.Dim, axis: int = -1, largest: bool = True) -> tuple[Value, ...]:
     """The `k` largest or smallest elements in order, and their int32 positions."""
-    return top_k.apply(x, k=dims.normalize(k), axis=as_axis(axis, x.ndim), largest=bool(largest))
+    return top_k.apply(as_value(x), k=dims.normalize(k), axis=as_axis(axis, x.ndim), largest=bool(largest))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import sympy
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
@@ -15,7 +16,7 @@ from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import primitive
-from mil_lower.graph.ops.elementwise import same_dtype, unify
+from mil_lower.graph.ops.elementwise import cast, same_dtype, unify
 from mil_lower.graph.types import ANY, FLOAT32, INT32, Array, DType, Type, as_axes, as_axis, as_dtype, with_dim
 
 
@@ -77,7 +78,7 @@ def transpose(x: Value, axes: Iterable[int] | None = None) -> Value:
     order = as_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise InvalidError(f"{list(order)} is not an order of the axes of {x.type}")
-    return x if order == tuple(range(x.ndim)) else transpose.bind(x, axes=order)
+    return as_value(x) if order == tuple(range(x.ndim)) else transpose.bind(as_value(x), axes=order)
 
 
 def swapaxes(x: Value, first: int, second: int) -> Value:
@@ -86,9 +87,13 @@ def swapaxes(x: Value, first: int, second: int) -> Value:
     return transpose(x, order)
 
 
-def moveaxis(x: Value, source: int, destination: int) -> Value:
-    order = list(range(x.ndim))
-    order.insert(as_axis(destination, x.ndim), order.pop(as_axis(source, x.ndim)))
+def moveaxis(x: Value, source: int | Iterable[int], destination: int | Iterable[int]) -> Value:
+    moved, places = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(moved) != len(places):
+        raise InvalidError(f"axes {list(moved)} need one destination each, not {list(places)}")
+    order = [axis for axis in range(x.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
     return transpose(x, order)
 
 
@@ -109,7 +114,7 @@ def broadcast_to(x: Operand, shape: Iterable[Dim] | Dim) -> Value:
 
 
 def full(shape: Iterable[Dim] | Dim, fill: Any, dtype: Any = FLOAT32) -> Value:
-    return broadcast_to(constant(fill, dtype), shape)
+    return broadcast_to(cast(fill, dtype) if isinstance(fill, Value | sympy.Expr) else constant(fill, dtype), shape)
 
 
 def zeros(shape: Iterable[Dim] | Dim, dtype: Any = FLOAT32) -> Value:
@@ -119,8 +124,8 @@ def zeros(shape: Iterable[Dim] | Dim, dtype: Any = FLOAT32) -> Value:
 @composite(moves=True)
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     """`repeats` has one count for each axis."""
-    if len(repeats) != x.ndim:
-        raise InvalidError(f"{len(repeats)} repeats do not match the rank")
+    if not isinstance(repeats, Sequence) or len(repeats) != x.ndim:
+        raise InvalidError(f"the repeats {repeats} do not match the rank: give one count for each axis")
     for axis, count in enumerate(repeats):
         spread = broadcast_to(expand_dims(x, axis), with_dim(x.shape, axis, count, x.shape[axis]))
         x = reshape(spread, with_dim(x.shape, axis, count * x.shape[axis])) if count != 1 else x
@@ -188,7 +193,7 @@ def strided_slice(x: Value, starts: Iterable[Dim], sizes: Iterable[Dim], steps: 
     strides = tuple(1 if count == 1 else stride for count, stride in zip(counts, strides, strict=True))
     if set(first) <= {0} and set(strides) <= {1} and dims.same_shape(counts, x.shape):
         return x
-    return strided_slice.bind(x, starts=first, sizes=counts, steps=strides)
+    return strided_slice.bind(as_value(x), starts=first, sizes=counts, steps=strides)
 
 
 def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
@@ -198,15 +203,16 @@ def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
     return strided_slice(x, starts, with_dim(x.shape, axis, size), steps)
 
 
-def flip(x: Value, axis: int) -> Value:
-    size = x.shape[as_axis(axis, x.ndim)]
-    return narrow(x, axis, size - 1, size, -1)
+def flip(x: Value, axis: int | Iterable[int] | None = None) -> Value:
+    for i in as_axes(axis, x.ndim):
+        x = narrow(x, i, x.shape[i] - 1, x.shape[i], -1)
+    return x
 
 
 def split(x: Value, sizes: int | Sequence[Dim], axis: int = 0) -> list[Value]:
     """Pieces of the given sizes, or that many equal ones."""
     length = x.shape[as_axis(axis, x.ndim)]
-    counts = [dims.floor_div(length, sizes)] * sizes if isinstance(sizes, int) else sizes
-    if not dims.may_equal(sum(counts), length):
+    counts = as_shape(sizes) if isinstance(sizes, Iterable) else (dims.floor_div(length, max(sizes, 1)),) * sizes
+    if not dims.may_equal(sum(counts), length) or any(dims.at_most(count, -1) for count in counts):
         raise InvalidError(f"an axis of {length} does not split into {sizes}")
     return [narrow(x, axis, start, n) for start, n in zip(itertools.accumulate([0, *counts]), counts, strict=False)]

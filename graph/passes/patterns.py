@@ -52,7 +52,7 @@ def _normalized(x: Value, under_root: Value) -> Value | None:
     """x / sqrt(mean(x²) + epsilon) is an RMS norm, and a layer norm if x has had its mean removed."""
     for variance, small in terms(under_root):
         epsilon, found = scalar(small), _trailing_mean(variance)
-        if epsilon is None or epsilon < 0 or small.ndim > x.ndim or found is None or x.dtype.kind != "f":
+        if x.dtype.kind != "f" or epsilon is None or epsilon < 0 or small.ndim > x.ndim or found is None:
             continue
         squares, axis = found
         if not ((product := squares.made_by(ops.multiply)) and all(factor is x for factor in product.operands)):

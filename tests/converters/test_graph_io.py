@@ -68,3 +68,12 @@ def test_saving_over_the_file_that_holds_the_weights(tmp_path):
 def test_a_wrong_suffix_is_refused(tmp_path):
     with pytest.raises(mil_lower.InvalidError, match=r"\.onnx or \.onnxtxt"):
         mil_lower.save_graph(g.Graph(), tmp_path / "m.json")
+
+
+@pytest.mark.parametrize("length", [2, 3, 5])
+def test_a_backward_slice_that_is_empty_stays_so(length, tmp_path):
+    net, x = g.Graph(), noise(length)
+    net.output("y", net.input("x", "float32", (g.dim("n", 2, 5),))[-4::-1])
+    mil_lower.save_graph(net, tmp_path / "m.onnx")
+    assert_close(onnx_runtime(tmp_path / "m.onnx", {"x": x})["y"], x[-4::-1])
+    assert_close(mil_lower.load_graph(tmp_path / "m.onnx").evaluate({"x": x})["y"], x[-4::-1])

@@ -7,7 +7,7 @@ from hypothesis.extra import numpy as arrays
 from mil_lower import InvalidError
 from mil_lower import graph as g
 from mil_lower.graph.verifier import verify
-from tests.support import noise
+from tests.support import assert_close, complex_noise, converted, noise
 
 
 def value(*shape, dtype="float32"):
@@ -40,6 +40,56 @@ def test_promotion(dtype, other, result):
     assert (x * other).dtype == (other * x).dtype == result
 
 
+CUBE = noise(2, 3, 4)
+BYTES = np.arange(200, 224, dtype=np.uint8).reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("call", "x"),
+    [
+        (lambda lib, x: lib.sum(x, -1), BYTES),
+        (lambda lib, x: lib.sum(x), CUBE > 0),
+        (lambda lib, x: lib.prod(x, 0), BYTES),
+        (lambda lib, x: lib.cumsum(x, 1), CUBE > 0),
+        (lambda lib, x: lib.cumsum(x, None), BYTES),
+        (lambda lib, x: lib.einsum("ijk->i", lib.flip(x)), BYTES),
+        (lambda lib, x: lib.argmax(x, None), CUBE),
+        (lambda lib, x: lib.argmin(x, None, keepdims=True), CUBE),
+        (lambda lib, x: lib.max(x, 1), CUBE),
+        (lambda lib, x: lib.flip(x), CUBE),
+        (lambda lib, x: lib.flip(x, (0, -1)), CUBE),
+        (lambda lib, x: lib.moveaxis(x, (0, -1), (1, 0)), CUBE),
+        (lambda lib, x: lib.pad(x, [(0, 1)] * 3), CUBE),
+        (lambda lib, x: lib.take_along_axis(x, BYTES % 3, 1), CUBE),
+        (lambda lib, x: lib.split(x, np.int64(2), -1)[1], CUBE),
+        (lambda lib, x: lib.full((2, 4), x[0, 0]), CUBE),
+    ],
+)
+def test_calls_mean_what_numpys_do_on_values_and_on_arrays(call, x):
+    net = g.Graph()
+    net.output("of_value", call(g, net.input("x", x.dtype, x.shape)))
+    net.output("of_array", call(g, x))
+    for got in converted(net, {"x": x})[1].values():
+        assert_close(got, call(np, x))
+
+
+def test_a_branch_or_an_update_may_be_an_array():
+    net, state = g.Graph(), {}
+    held = net.state("held", "float32", CUBE.shape)
+    (y,) = g.cond(net.input("flag", "bool", ()), lambda: CUBE, lambda: held)
+    net.output("y", y)
+    net.update("held", -CUBE)
+    assert_close(net.evaluate({"flag": True}, state)["y"], CUBE)
+    assert_close(net.evaluate({"flag": False}, state)["y"], -CUBE)
+
+
+def test_a_complex_root_is_not_taken_for_a_norm():
+    net, z = g.Graph(), complex_noise(3)
+    x = net.input("z", "complex64", (3,))
+    net.output("y", x / g.sqrt(x + 1))
+    assert_close(converted(net, {"z": z})[1]["y"], z / np.sqrt(z + 1))
+
+
 def test_a_constant_is_a_snapshot():
     data, net = np.ones(5000, np.float32), g.Graph()
     net.output("y", net.input("x", "float32", ()) * data)
@@ -60,6 +110,17 @@ BUTTERFLY = [value(1, 16), *[value(4)] * 4]
         (lambda: value(2, 3).sum(2), "axis 2 is out of range"),
         (lambda: value(2, 3)[5], "not within an axis of 2"),
         (lambda: bool(value(1) > 0), "no truth"),
+        (lambda: g.add(value(2), value(2), value(2)), "takes 2 operands, not 3"),
+        (lambda: g.erf(), "takes 1 operand, not 0"),
+        (lambda: g.softmax(value(2), None), "axis must be an integer"),
+        (lambda: g.leaky_relu(value(2), value()), "'slope' of leaky_relu must be given in Python"),
+        (lambda: g.tile(value(2), 2), "one count for each axis"),
+        (lambda: g.pad(value(2), 1), "one pair of sizes"),
+        (lambda: g.pad(value(2), [(1, 1)], fill=value()), "fill must be a number"),
+        (lambda: g.max_pool(value(1, 1, 4), [2], pads=[1]), "pair for each axis"),
+        (lambda: g.split(value(4), 0), "does not split"),
+        (lambda: g.split(value(4), [5, -1]), "does not split"),
+        (lambda: g.moveaxis(value(2, 3), (0, 1), 0), "one destination each"),
         (lambda: value(2) + "a", "not a value"),
         (lambda: value(2, dtype="uint8") + 300, "does not fit in uint8"),
         (lambda: value(2, dtype="floaty"), "not a dtype"),
@@ -124,3 +185,10 @@ def test_printing():
         "  %.3: float32[t] = reduce_sum(%.2, axes=(1,), keepdims=False)",
         "  output y = %.3",
     ]
+
+
+def test_sizes_that_turn_out_not_to_agree_are_an_error_of_ours():
+    net = g.Graph()
+    net.output("y", net.input("x", "float32", ("n",)) + np.ones(3))
+    with pytest.raises(InvalidError, match="could not be broadcast"):
+        net.evaluate({"x": np.ones(2)})
