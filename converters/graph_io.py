@@ -41,4 +41,6 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
         imported = import_model(Path(path), Bindings())
         if imported.unsupported:
             raise UnsupportedError("it cannot be read:" + "".join(f"\n  {line}" for line in imported.unsupported))
+        if imported.fault:
+            raise imported.fault
     return imported.graph

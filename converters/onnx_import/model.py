@@ -27,6 +27,7 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 class Imported:
     graph: Graph  # Whole only if nothing is unsupported.
     unsupported: list[str]  # A line for each reason, with the nodes that it applies to.
+    fault: InvalidError | None = None  # What cut the graph short, if open dims or unsupported nodes may be the cause.
 
 
 def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported:
@@ -52,12 +53,13 @@ def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported
     limits.check_tensors((), values.values())
 
     importer = Importer(model, source if isinstance(source, Path) else None)
-    results = []
+    results, fault = [], None
     try:
         results = importer.run(model.graph, Scope({inputs[name]: v for name, v in values.items()}, opsets, {}))
-    except InvalidError:
+    except InvalidError as error:
         if not importer.refusals and not open_dims(graph):  # Else these may be the cause, and come first anyway.
             raise
+        fault = error
     updated = {output: state for state, output in notes.states.items()}
     for value, result in zip(model.graph.outputs, results, strict=False):
         name = value.name or ""
@@ -69,7 +71,7 @@ def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported
             graph.update(updated[name], result)
         elif name not in graph.outputs:
             graph.output(name, result)
-    return Imported(graph, [_refusal(reason, origins) for reason, origins in importer.refusals.items()])
+    return Imported(graph, [_refusal(reason, origins) for reason, origins in importer.refusals.items()], fault)
 
 
 def _refusal(reason: str, origins: list[Origin]) -> str:

@@ -189,6 +189,8 @@ class _Planner:
         numbers = [attr for attr in node.attrs.values() if isinstance(attr, float) and name != "attend"]
         if any(LARGEST < abs(number) < np.inf for number in numbers):
             return RANGE
+        if name in ("logsumexp", "log_softmax") and terms_summed(node) > LARGEST:
+            return RANGE  # Each term of the sum within can be 1.
         if name == "layer_norm" and node.attrs["epsilon"] < 1e-6 * 0.99 and not result.learned:
             return EPSILON  # After a product with weights, a row's variance is far above any such epsilon.
         if name == "cast" and node.operands[0].dtype.kind in "iu" and node.operands[0].dtype.itemsize > 1:

@@ -115,3 +115,19 @@ def test_a_weight_of_flexible_shape_is_refused():
     )
     with pytest.raises(UnsupportedError, match="fixed shape"):
         converted(model, dims={"c": "1..4"})
+
+
+@pytest.mark.parametrize("attrs", [{"output_shape": [8]}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "SAME_LOWER"}])
+def test_conv_transpose_of_a_flexible_length_to_a_given_size(attrs):
+    feeds, constants = [{"x": noise(1, 2, n)} for n in (4, 5)], {"w": noise(2, 3, 3)}
+    model = model_of("ConvTranspose", feeds[0], constants=constants, flexible={"x": [1, 2, "n"]}, strides=[2], **attrs)
+    agree(model, *feeds, reference=onnx_reference if "auto_pad" in attrs else conv_transposed_to_eight)
+
+
+def conv_transposed_to_eight(model, feeds):
+    x, weight = feeds["x"], noise(2, 3, 3)
+    whole = np.zeros((1, 3, 2 * x.shape[2] + 1), np.float32)
+    for i in range(x.shape[2]):
+        whole[0, :, 2 * i : 2 * i + 3] += np.einsum("c,cok->ok", x[0, :, i], weight)
+    first = (whole.shape[2] - 8 + 1) // 2
+    return {model.graph.output[0].name: whole[..., first : first + 8]}

@@ -3,11 +3,12 @@ import onnx
 import pytest
 
 import mil_lower
+import mil_lower.converters.onnx_export.model  # Fills the table of rules.
 from mil_lower import graph as g
 from mil_lower.converters.onnx_export.writer import RULES
 from mil_lower.graph.op import OPS
 from tests.cases import all_cases
-from tests.support import assert_close, converted, noise, onnx_runtime
+from tests.support import assert_close, converted, noise, onnx_runtime, parse
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".onnxtxt"])
@@ -77,3 +78,9 @@ def test_a_backward_slice_that_is_empty_stays_so(length, tmp_path):
     mil_lower.save_graph(net, tmp_path / "m.onnx")
     assert_close(onnx_runtime(tmp_path / "m.onnx", {"x": x})["y"], x[-4::-1])
     assert_close(mil_lower.load_graph(tmp_path / "m.onnx").evaluate({"x": x})["y"], x[-4::-1])
+
+
+def test_a_faulty_model_with_open_dims_is_not_read_as_half_a_graph(tmp_path):
+    onnx.save(parse("(float[n, 3] x) => (float[n, 3] y) {y = Add(x, w)}", w=noise(4)), tmp_path / "m.onnx")
+    with pytest.raises(mil_lower.InvalidError, match="do not broadcast"):
+        mil_lower.load_graph(tmp_path / "m.onnx")

@@ -82,7 +82,7 @@ def conv_transpose(
         stretched = [size * stride for size, stride in zip(x.shape[2:], strides or [1] * rank, strict=True)]
         wanted = output_shape[-rank:] if output_shape else stretched
         totals = [size + extra - goal for size, extra, goal in zip(whole, extras, wanted, strict=True)]
-        firsts = [dims.floor_div(dims.maximum(total, 0) + (auto_pad != "SAME_UPPER"), 2) for total in totals]
+        firsts = [dims.floor_div(dims.maximum(total, 0) + int(auto_pad != "SAME_UPPER"), 2) for total in totals]
         pairs = [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
     cuts = [ops.as_shape((before, after - extra)) for (before, after), extra in zip(pairs, extras, strict=True)]
     if all(isinstance(cut, int) and cut >= 0 for pair in cuts for cut in pair):

@@ -212,3 +212,10 @@ def test_a_source_in_another_float_type(dtype, precision):
     _, got = converted(model, {"x": x}, precision=precision)
     assert got["y"].dtype == x.dtype
     assert_close(got["y"], x / np.linalg.norm(x.astype(float), axis=1, keepdims=True), 2e-3)
+
+
+@pytest.mark.parametrize("call", ["ReduceLogSumExp(x)", "LogSoftmax(x)"])
+def test_more_terms_than_fp16_can_count(call):
+    model = parse(f"(float[1, 70000] x) => (float[1, n] y) {{y = {call}}}")
+    _, got, want = in_fp16(model, {"x": np.zeros((1, 70000), np.float32)})
+    assert_close(got, want, 1e-3)
