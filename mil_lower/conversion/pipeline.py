@@ -95,18 +95,21 @@ def _targeting(target: int) -> Iterator[None]:
 
 def _choose_target(graphs: Mapping[str, Graph], asked: str | None) -> int:
     """The target asked for, or else the oldest that serves the model."""
-    needs = [(registry.OLDEST_TARGET, ""), *[(18, "a package with several functions")] * (len(graphs) > 1)]
-    for graph in graphs.values():
-        listed = [v for v in graph.inputs.values() if any(symbol.choices for symbol in dims.symbols(v.shape))]
-        needs += [(18, "state")] * bool(graph.states) + [(18, "more than one input with listed sizes")] * (
-            len(listed) > 1
-        )
-        for node in nested(graph.nodes):
-            if node.op in registry.TARGET_NEEDS and (
-                need := registry.TARGET_NEEDS[node.op](*node.operands, **node.attrs)
-            ):
-                needs.append(need)
-    oldest, reason = max(needs)
+    oldest, reason = max(_target_needs(graphs), default=(registry.OLDEST_TARGET, ""))
     if asked is not None and parse_target(asked) < oldest:
         raise UnsupportedError(f"{reason} needs iOS{oldest} (rule A18): pass --target iOS{oldest}, or no target")
     return oldest if asked is None else parse_target(asked)
+
+
+def _target_needs(graphs: Mapping[str, Graph]) -> Iterator[tuple[int, str]]:
+    if len(graphs) > 1:
+        yield 18, "a package with several functions"
+    for graph in graphs.values():
+        if graph.states:
+            yield 18, "state"
+        if sum(any(symbol.choices for symbol in dims.symbols(value.shape)) for value in graph.inputs.values()) > 1:
+            yield 18, "more than one input with listed sizes"
+        for node in nested(graph.nodes):
+            ask = registry.TARGET_NEEDS.get(node.op)
+            if ask and (need := ask(*node.operands, **node.attrs)):
+                yield need
