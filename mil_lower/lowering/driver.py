@@ -43,7 +43,7 @@ def lower(functions: Mapping[str, Graph]) -> Lowered:
     return lowered
 
 
-class _Function(ct.converters.mil.mil.Function):  # type: ignore[misc, name-defined]
+class _Function(ct.converters.mil.mil.Function):  # type: ignore[misc, name-defined, unused-ignore]
     def _propagate_nonreplaceable_vars(self) -> None:
         """For passes that we do not run, the builder lists on each value all the compressed constants before it.
         That is quadratic, so we drop the lists as they are made."""
