@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from mil_lower.apple import MIL_pb2
+from mil_lower.package.reading import operations
 
 
 def bytes_saved(spec: Any) -> int:
     """What the weights would take as plain constants of their float type, less what they do take."""
     plain: dict[bytes, int] = {}
     stored: dict[bytes, int] = {}  # Both by value, because a weight that several ops share is stored once.
-    for function in spec.mlProgram.functions.values():
-        for op in _compressed(function.block_specializations[function.opset]):
+    for op in operations(spec):
+        if op.type.startswith("constexpr_"):
             given = [binding.value for argument in op.inputs.values() for binding in argument.arguments]
             given += [value for name, value in op.attributes.items() if name != "name"]
             parts = {value.SerializeToString(deterministic=True): _size(value.type) for value in given}
             stored |= parts
             plain[b"".join(sorted(parts))] = _size(op.outputs[0].type)
     return sum(plain.values()) - sum(stored.values())
-
-
-def _compressed(block: Any) -> Iterator[Any]:
-    for op in block.operations:
-        if op.type.startswith("constexpr_"):
-            yield op
-        for inner in op.blocks:
-            yield from _compressed(inner)
 
 
 def _size(type: Any) -> int:

@@ -35,11 +35,6 @@ def choose_precision(
     return {name: apply_plan(graph, plans[name]) for name, graph in graphs.items()}, list(map(asdict, regions))
 
 
-def to_fp16(graph: Graph, keep_fp32: Keep = lambda node: None) -> Graph:
-    """`keep_fp32` is asked about the graph's own nodes. Inputs, outputs and what regions carry keep their dtypes."""
-    return apply_plan(graph, plan_precision(graph, keep_fp32))
-
-
 def to_fp32(graph: Graph) -> Graph:
     """Compute in fp32 what the source computes in fp16."""
     nodes = [node for node in nested(graph.nodes) if not only_moves(node) and node.op is not ops.cast]

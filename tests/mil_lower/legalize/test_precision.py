@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from mil_lower import graph as g
 from mil_lower.graph.weights import Weight
 from mil_lower.legalize.halving import to_half
-from mil_lower.legalize.precision import to_fp16
+from mil_lower.legalize.precision import choose_precision
 from tests.support import assert_close, converted, f32, noise, onnx_runtime, parse, snr_db
 
 LOWEST = np.finfo(np.float32).min
@@ -128,7 +128,8 @@ def test_weights_are_not_read_to_choose_precision():
     net = g.Graph()
     weight = g.constant(Weight(np.dtype("float32"), (64, 64), "key", lambda: pytest.fail("the weight was read")))
     net.output("y", g.linear(net.input("x", "float32", (1, 64)), weight))
-    assert [value.dtype for value in to_fp16(net).nodes[1].operands] == ["float16"] * 2
+    graphs, _ = choose_precision({"main": net}, "fp16")
+    assert [value.dtype for value in graphs["main"].nodes[1].operands] == ["float16"] * 2
 
 
 @pytest.mark.parametrize("epsilon", [1e-5, 1e-12])
