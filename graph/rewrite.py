@@ -26,9 +26,14 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
     A rule sees a node whose operands are already rewritten. It returns values of the node's types, or None to pass.
     The nodes that it builds go through the rules in turn, so a rule must not rebuild what it matches.
     """
+    return copy_graph(graph, Rewriter(rules))
+
+
+def copy_graph(graph: Graph, rewriter: Rewriter) -> Graph:
+    """A copy with the same inputs and states."""
     copy = Graph(graph.name)
     copy.inputs, copy.states = dict(graph.inputs), dict(graph.states)
-    return copy_results(graph, copy, Rewriter(rules))
+    return copy_results(graph, copy, rewriter)
 
 
 def copy_results(graph: Graph, copy: Graph, rewriter: Rewriter) -> Graph:

@@ -14,7 +14,7 @@ from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Region, Value, nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.compressed import compressed_node
-from mil_lower.graph.rewrite import Replacement, Rewriter, copy_results
+from mil_lower.graph.rewrite import Replacement, Rewriter, copy_graph
 from mil_lower.graph.types import FLOAT16, FLOAT32, DType, Type
 from mil_lower.graph.weights import Weight
 from mil_lower.legalize.fp32_regions import connected_regions
@@ -44,9 +44,7 @@ def to_fp32(graph: Graph) -> Graph:
 
 
 def apply_plan(graph: Graph, plan: Plan, default: DType = FLOAT16) -> Graph:
-    copy = Graph(graph.name)
-    copy.inputs, copy.states = dict(graph.inputs), dict(graph.states)
-    return copy_results(graph, copy, _Caster(graph, plan, default))
+    return copy_graph(graph, _Caster(graph, plan, default))
 
 
 class _Caster(Rewriter):

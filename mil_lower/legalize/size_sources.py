@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.function import Graph
-from mil_lower.graph.rewrite import Rewriter, copy_results
+from mil_lower.graph.rewrite import Rewriter, copy_graph
 from mil_lower.graph.types import INT32
 from mil_lower.legalize.narrowing import relabel
 
@@ -15,9 +15,7 @@ def narrow_size_sources(graph: Graph) -> Graph:
     """Narrowing changes operands. A dim is not one, so it still reads its source under the old dtype."""
     if not any(node.op is relabel for node in nested(graph.nodes)):
         return graph
-    copy = Graph(graph.name)
-    copy.inputs, copy.states = dict(graph.inputs), dict(graph.states)
-    return copy_results(graph, copy, _WithoutLabels())
+    return copy_graph(graph, _WithoutLabels())
 
 
 class _WithoutLabels(Rewriter):
