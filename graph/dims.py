@@ -82,7 +82,12 @@ def substitute(item: Any, values: Mapping[Symbol, Dim]) -> Any:
         return tuple(substitute(part, values) for part in item)
     if not isinstance(item, sympy.Expr):
         return item
-    return interpret(item, lambda leaf: values.get(leaf, leaf), lambda step, a, b: _ON_DIMS[step](a, b))
+    return interpret(item, lambda leaf: values.get(leaf, leaf), apply_step)
+
+
+def apply_step(step: str, a: Dim, b: Dim) -> Dim:
+    """One of the steps of `interpret`, on dims themselves."""
+    return _ON_DIMS[step](a, b)
 
 
 def interpret(size: Dim, leaf: Callable[[Any], T], combine: Callable[[str, T, T], T]) -> T:
@@ -170,7 +175,7 @@ def _bounds(size: Dim) -> tuple[int, int]:
         others = b
         if step == "floor_div":  # A quotient is at its most extreme beside a divisor of zero.
             others = tuple(y for y in (*b, -1, 1) if y and b[0] <= y <= b[1]) or (1,)  # type: ignore[assignment]
-        corners = [_ON_DIMS[step](x, y) for x in a for y in others]
+        corners = [apply_step(step, x, y) for x in a for y in others]
         return min(corners), max(corners)
 
     return interpret(size, lambda s: (s, s) if isinstance(s, int) else (s.low, s.high), combine)

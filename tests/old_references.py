@@ -7,7 +7,7 @@ import re
 
 _IDS = (
     r"test_node\[test_(maxunpool_export_with_output_shape|resize_downsample_scales_\w+_align_corners)\]",
-    r"test_the_known_misses_are_real_tests|test_the_operators_page_is_current",
+    r"test_the_known_misses_are_real_tests",
     r"test_norms_\w+\[.*(Lp|RMS)Normalization|test_local_response_norm",
     r"test_deform_conv|test_causal_conv_of_any_length|test_resizing.py::test_resize$",
     r"test_matmul_n_bits\[fp\d+-2-|test_transforms\[17-STFT<onesided=0>",

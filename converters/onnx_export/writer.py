@@ -135,4 +135,4 @@ class Writer:
         if step == "floor_div" and not (dims.at_most(0, a) and dims.at_most(1, b)):
             x = self.emit("Sub", x, self.emit("Mod", x, y))  # Div truncates, so make the division exact.
         op_type = {"add": "Add", "mul": "Mul", "floor_div": "Div", "maximum": "Max", "minimum": "Min"}[step]
-        return self.emit(op_type, x, y), dims._ON_DIMS[step](a, b)
+        return self.emit(op_type, x, y), dims.apply_step(step, a, b)

@@ -64,12 +64,12 @@ class Subgraph:
 class Importer:
     def __init__(self, model: ir.Model, path: Path | None) -> None:
         self.model, self.path = model, path
-        self.constants: dict[int, Value] = {}
+        self.constants: dict[int, tuple[ir.TensorProtocol, Value]] = {}  # By id, which the kept tensor reserves.
         self.refusals: dict[str, list[Origin]] = {}  # The nodes that could not be imported, by reason.
         self.count = 0
 
     def run(self, graph: ir.Graph | ir.Function, scope: Scope) -> list[Any]:
-        for node in _needed(graph, scope):
+        for node in _needed(graph):
             self.count += 1
             limits.check_nodes(self.count)
             name = node.name or next((value.name for value in node.outputs if value.name), "")
@@ -158,9 +158,8 @@ class Importer:
     def _constant(self, tensor: ir.TensorProtocol) -> Value:
         if id(tensor) not in self.constants:
             check_header(tensor)
-            self.constants[id(tensor)] = constant_of(tensor, self.path)
-            self.model.meta.setdefault("kept", []).append(tensor)  # So that its id is not reused.
-        return self.constants[id(tensor)]
+            self.constants[id(tensor)] = tensor, constant_of(tensor, self.path)
+        return self.constants[id(tensor)][1]
 
     def _attribute(self, attr: ir.Attr, scope: Scope) -> Any:
         if attr.type == ir.AttributeType.TENSOR:
@@ -177,7 +176,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
-def _needed(graph: ir.Graph | ir.Function, scope: Scope) -> list[ir.Node]:
+def _needed(graph: ir.Graph | ir.Function) -> list[ir.Node]:
     """The nodes that the outputs depend on: in the file's order, but each after those that it reads from."""
     own = set(graph)
     sources = {node: [p for value in _reads(node) if (p := value.producer()) in own] for node in own}
