@@ -40,7 +40,7 @@ class Reference(Protocol):
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
-        """The outputs and states after each step. `watch` sees the last step's tensors of those `names`."""
+        """The outputs and states after each step. Before each, `watch` sees its tensors of those `names`."""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class GraphReference:
             graph = self.functions[step.function]
             state = (state if step.continues else {}) | dict(step.state)
             evaluator = Evaluator(graph.arguments(step.inputs, state), compute_without_fp16)
-            found = evaluator.run(graph.results, observe if step is steps[-1] else None)
+            found = evaluator.run(graph.results, observe if watch else None)
             with np.errstate(over="ignore"):
                 found = [
                     array.astype(value.dtype, copy=False) for array, value in zip(found, graph.results, strict=True)

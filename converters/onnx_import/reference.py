@@ -77,7 +77,7 @@ class OnnxReference:
             except Exception as error:
                 raise InvalidError(f"ONNX Runtime cannot run the model on these inputs ({_brief(error)})") from None
             state = {past: found[present] for past, present in self.request.state.items()}
-            for name in names if watch and step is steps[-1] else ():
+            for name in names if watch else ():
                 if watch and isinstance(found.get(name), np.ndarray) and found[name].dtype != object:
                     watch(name, found[name])
             results = {name: self.classes.as_array(name, found[name]) for name in self.graph.outputs}

@@ -66,13 +66,13 @@ class TorchReference:
                     buffers[paths[name]] = tensor_of(array, buffers[paths[name]].dtype)
             arrays = {**fixed, **fed_back, **step.state, **step.inputs}
             with reported(_CANNOT_RUN), torch.no_grad():
-                if self.module is not None and watch and step is steps[-1]:
+                if self.module is not None and watch:
                     self._run_program(arrays, {path: held.clone() for path, held in buffers.items()}, names, watch)
                 if self.module is not None:
                     with evaluating(self.module):
                         outputs = self._run_module(self.module, arrays, buffers)
                 else:
-                    outputs = self._run_program(arrays, buffers, names, watch if step is steps[-1] else None)
+                    outputs = self._run_program(arrays, buffers, names, watch)
             found = {name: array_of(torch.as_tensor(item)).copy() for name, item in outputs.items()}
             fed_back = {past: found[present] for past, present in self.pairs.items()}
             states = fed_back | {name: array_of(buffers[path]).copy() for name, path in paths.items()}
