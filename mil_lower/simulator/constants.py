@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 import mmap
-from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,26 +15,18 @@ from mil_lower.package.program import Blob, Literal
 from mil_lower.package.reading import Extent, SavedPackage, damaged
 from mil_lower.simulator.tensors import SUB_BYTE_BITS, Array, TensorType, tensor_type, unpack_bits
 
-_DECODED: WeakKeyDictionary[SavedPackage, dict[Hashable, Any]] = WeakKeyDictionary()
-
 
 class Constants:
     """Decodes a package's literals into arrays.
 
-    `decoded` is a cache that belongs to the SavedPackage, so that its functions hold each weight in memory only once.
+    A weight that needs no decoding is a view of the mapped file. With `keep_mapped=False` it is a copy, and the file's
+    pages do not stay in the process's memory.
     """
 
-    def __init__(self, package: SavedPackage) -> None:
+    def __init__(self, package: SavedPackage, keep_mapped: bool = True) -> None:
         self.package = package
-        self.decoded = _DECODED.setdefault(package, {})
+        self._keep_mapped = keep_mapped
         self._files: dict[Path, mmap.mmap] = {}
-
-    def shared(self, literal: Literal) -> Any:
-        """Like `decode`, but equal literals give the same array."""
-        key = literal.key()
-        if key not in self.decoded:
-            self.decoded[key] = self.decode(literal)
-        return self.decoded[key]
 
     def decode(self, literal: Literal) -> Any:
         """A read-only array, or a tuple of them for a list."""
@@ -52,7 +42,9 @@ class Constants:
             array = self._elements(literal, declared, math.prod(shape)).reshape(shape)
         except (ValueError, OverflowError) as error:
             raise damaged(self.package.path, f"a constant does not match its type: {error}") from error
-        array = array.astype(declared.held_as, copy=False)
+        array = array.astype(declared.held_as, copy=not self._keep_mapped)
+        if literal.blob is not None and not self._keep_mapped:
+            self._mapped(self._extents[literal.blob].path).madvise(mmap.MADV_DONTNEED)
         array.flags.writeable = False
         return array
 

@@ -17,7 +17,8 @@ from mil_lower.simulator.ownership import make_writable
 from mil_lower.simulator.registry import Kernel, UndefinedError
 from mil_lower.simulator.tensors import Array, TensorType
 
-Observer = Callable[[str, Array], None]
+Observer = Callable[[str, Array], Array | None]
+"""Is shown a tensor and its name. If it returns an array, the run goes on with that in the tensor's place."""
 Values = dict[str, Any]
 """The live values of a running block, by name."""
 
@@ -35,6 +36,8 @@ class Step:
     """For each parameter that takes one computed value unchanged, that value's name."""
     fetchers: dict[str, Callable[[Values], Any]] = field(default_factory=dict)
     """For each other parameter, a function that gathers or converts its values."""
+    weights: list[Callable[[], Any]] = field(default_factory=list)
+    """Functions that load the weights among `fetchers`. While the results are held, no fetch decodes them again."""
     blocks: list[Block] = field(default_factory=list)
     reads: set[str] = field(default_factory=set)
     """The computed values that the op or its blocks read."""
@@ -117,10 +120,31 @@ class Block:
     repeated: Block | None = None
     """For a loop's body: the block that takes its place after the first iteration."""
 
-    def run(self, values: Values, observe: Observer | None = None) -> list[Any]:
+    def run(self, values: Values) -> list[Any]:
         """Runs the steps. `values` starts with the block's inputs and captures, and is changed along the way."""
         for step in self.steps:
-            _store(step, step.run(values), values, observe)
+            _store(step, step.run(values), values, None)
+        return self._results(values)
+
+    def run_side_by_side(self, runs: Sequence[tuple[Values, Observer | None]]) -> list[list[Any] | UndefinedError]:
+        """Does each step for all runs before the next step. A run that meets an undefined result stops alone."""
+        stopped: dict[int, UndefinedError] = {}
+        running = list(enumerate(runs))
+        for step in self.steps:
+            held = [load() for load in step.weights]
+            for index, (values, observe) in running:
+                try:
+                    _store(step, step.run(values), values, observe)
+                except UndefinedError as error:
+                    stopped[index] = error
+                    values.clear()
+                    running = [run for run in running if run[0] != index]
+            del held
+            if not running:
+                break
+        return [stopped.get(index) or self._results(values) for index, (values, _) in enumerate(runs)]
+
+    def _results(self, values: Values) -> list[Any]:
         values.update(self.constant_outputs)
         return [values[name] for name in self.outputs]
 
@@ -128,13 +152,20 @@ class Block:
 def _store(step: Step, results: list[Any], values: Values, observe: Observer | None) -> None:
     # A function of its own, so that no local variable still holds a result when the next step runs.
     for (name, declared), result in zip(step.outputs, results, strict=True):
-        values[name] = result
-        if observe is not None and declared is not None:
-            shown = result.astype(declared.dtype, copy=False).view()
-            shown.flags.writeable = False
-            observe(name, shown)
+        values[name] = result if observe is None or declared is None else _observed(name, result, declared, observe)
     for name in step.unused_outputs:
         del values[name]
+
+
+def _observed(name: str, result: Array, declared: TensorType, observe: Observer) -> Array:
+    shown = result.astype(declared.dtype, copy=False).view()
+    shown.flags.writeable = False
+    replacement = observe(name, shown)
+    if replacement is None:
+        return result
+    if not declared.allows(np.shape(replacement)):
+        raise InvalidError(f"{name!r} is declared as {declared.shape}, and cannot become {np.shape(replacement)}.")
+    return declared.hold(np.asarray(replacement))
 
 
 class Closure:

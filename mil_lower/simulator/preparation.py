@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence, Set
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -18,17 +17,12 @@ from mil_lower.simulator.kernels import KERNELS
 from mil_lower.simulator.loop_casts import spare_repeated_casts
 from mil_lower.simulator.registry import OPSETS
 from mil_lower.simulator.tensors import tensor_type
+from mil_lower.simulator.weights import Weight, cache_of
+
+_SMALL = 1024  # A constant of up to this many elements is decoded at once and kept, also in the frugal mode.
 
 
-@dataclass(frozen=True)
-class _Constant:
-    """A constant that is decoded only when a step needs it, so that the parts of a compressed weight are not kept."""
-
-    decode: Callable[[], Any]
-    key: Hashable  # Equal for equal constants, also across functions.
-
-
-def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op] = frozenset()) -> Block:
+def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op], keep_weights: bool) -> Block:
     """`fixed_point` holds the ops that are to sum their products as in rule N5."""
     if function.opset not in OPSETS:
         raise UnsupportedError(
@@ -46,20 +40,18 @@ def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op] = fr
     if function.undefined:
         raise damaged(package.path, f"its program uses {function.undefined[0]!r} without defining it")
     states = [value.name for value in function.body.inputs if value.is_state]
-    preparer = _Preparer(package, ios, fixed_point)
-    try:
-        return preparer.block(function.body, states)
-    finally:
-        preparer.expanded.clear()  # Its entries refer back to the preparer, and the cycle would keep the weights alive.
+    return _Preparer(package, ios, fixed_point, keep_weights).block(function.body, states)
 
 
 class _Preparer:
-    def __init__(self, package: SavedPackage, ios: int, fixed_point: Set[Op]) -> None:
+    def __init__(self, package: SavedPackage, ios: int, fixed_point: Set[Op], keep_weights: bool) -> None:
         self.package = package
         self.ios = ios
         self.fixed_point = fixed_point
-        self.constants = Constants(package)
-        self.expanded: dict[Value, _Constant] = {}  # The results of constexpr ops.
+        self.keep_weights = keep_weights
+        self.constants = Constants(package, keep_mapped=keep_weights)
+        self.cache = cache_of(package, keep_weights)
+        self.expanded: dict[Value, Weight] = {}  # The results of constexpr ops.
 
     def block(self, block: program.Block, states: Sequence[str] = ()) -> Block:
         inputs, outputs = [value.name for value in block.inputs], [value.name for value in block.outputs]
@@ -78,18 +70,18 @@ class _Preparer:
                 defined.update(value.name for value in op.outputs)
                 steps.append(step)
 
-        constant_outputs = {value.name: found.decode() for value in block.outputs if (found := self._constant(value))}
+        constant_outputs = {
+            value.name: self.cache.load(found) for value in block.outputs if (found := self._constant(value))
+        }
         captures |= set(outputs) - defined - set(constant_outputs)
         plan_memory(steps, outputs, states)
         return Block(inputs, steps, outputs, constant_outputs, captures)
 
-    def _constant(self, value: Value) -> _Constant | None:
+    def _constant(self, value: Value) -> Weight | None:
         """None for a value that a step computes."""
         if value.literal is None:
             return self.expanded.get(value)
-        # A literal without a name is written inside its op, and is most often a part of a compressed weight.
-        decode = self.constants.shared if value.name else self.constants.decode
-        return _Constant(partial(decode, value.literal), value.literal.key())
+        return Weight(value.literal.key(), value.size, partial(self.constants.decode, value.literal))
 
     def _add_constexpr(self, op: Op) -> None:
         arguments = []
@@ -99,14 +91,9 @@ class _Preparer:
                 raise damaged(self.package.path, f"a {op.type} has an argument that is not constant")
             arguments.append((parameter, *keys))
         key = (op.type, frozenset(arguments), tuple(output.type for output in op.outputs))
-
-        def expand(index: int) -> Any:
-            if key not in self.constants.decoded:
-                self.constants.decoded[key] = self._step(op).run({})
-            return self.constants.decoded[key][index]
-
+        step = self._step(op)
         for index, output in enumerate(op.outputs):
-            self.expanded[output] = _Constant(partial(expand, index), (key, index))
+            self.expanded[output] = Weight((key, index), output.size, partial(_expand, step, index))
 
     def _step(self, op: Op) -> Step:
         kernel = KERNELS.find(op.type, self.ios)
@@ -115,6 +102,7 @@ class _Preparer:
         step.blocks = [self.block(inner) for inner in op.blocks]
         if op.type == "while_loop" and len(op.blocks) == 2:
             step.blocks[1] = spare_repeated_casts(step.blocks[1], op.blocks[1])
+            step.weights += [load for block in step.blocks for inner in block.steps for load in inner.weights]
         step.reads.update(*(inner.captures for inner in step.blocks))
 
         given = {*op.inputs, *(["blocks"] if step.blocks else [])}
@@ -128,7 +116,7 @@ class _Preparer:
         ]:
             raise damaged(self.package.path, f"{step} lacks {', '.join(missing)}")
         for parameter, values in op.inputs.items():
-            self._bind(step, parameter, values)
+            self._bind(step, parameter, values, is_part=op.is_constant)
 
         if op in self.fixed_point:
             step.constants["fixed_point"] = True
@@ -141,29 +129,54 @@ class _Preparer:
         step.rounds = not kernel.exact or (not op.blocks and any(value.dtype == "fp32" for value in op.operands()))
         return step
 
-    def _bind(self, step: Step, name: str, values: list[Value]) -> None:
-        """Records how `step` gets one parameter: as a constant, by a plain look-up, or through a function."""
+    def _bind(self, step: Step, name: str, values: list[Value], is_part: bool) -> None:
+        """Records how `step` gets one parameter: as a constant, by a plain look-up, or through a function.
+
+        `is_part` says that the values are parts of a compressed weight, which are never kept.
+        """
         parameter = step.kernel.parameters[name]
         if not parameter.variadic and len(values) != 1:
             raise damaged(self.package.path, f"{step} has {len(values)} values for {name}")
-        sources = [self._constant(value) or value.name for value in values]
-        fetchers = [_fetcher(source, parameter.convert) for source in sources]
+        fetchers: list[Callable[[Values], Any]] = []
+        computed = []
+        is_fixed = not (step.blocks and parameter.variadic)  # A loop empties its list, so each run needs one.
+        for value in values:
+            if (weight := self._constant(value)) is None:
+                computed.append(value.name)
+                fetchers.append(itemgetter(value.name))
+            elif weight.size > _SMALL and (is_part or not self.keep_weights):
+                load = weight.decode if is_part else partial(self.cache.load, weight)
+                step.weights.append(load)
+                fetchers.append(_loading(load))
+                is_fixed = False
+            else:
+                fetchers.append(_giving(self.cache.load(weight)))
+        if parameter.convert:
+            fetchers = [_converting(fetch, parameter.convert) for fetch in fetchers]
         fetch = (lambda values: [each(values) for each in fetchers]) if parameter.variadic else fetchers[0]
-        computed = [source for source in sources if isinstance(source, str)]
         step.reads.update(computed)
-        if not computed and not (step.blocks and parameter.variadic):  # A loop empties its list, so each run needs one.
+        if is_fixed and not computed:
             try:
                 step.constants[name] = fetch({})
             except ValueError as error:
                 raise damaged(self.package.path, f"{step} needs a single number for {name}") from error
-        elif parameter.variadic or parameter.convert:
-            step.fetchers[name] = fetch
-        else:
+        elif computed and not (parameter.variadic or parameter.convert):
             step.operands[name] = computed[0]
+        else:
+            step.fetchers[name] = fetch
 
 
-def _fetcher(source: _Constant | str, convert: Callable[[Any], Any] | None) -> Callable[[Values], Any]:
-    """A function that gives one argument from a block's values. `source` is a constant or a computed value's name."""
-    constant = None if isinstance(source, str) else source.decode()
-    fetch: Callable[[Values], Any] = itemgetter(source) if isinstance(source, str) else lambda _: constant
-    return fetch if convert is None else lambda values: convert(fetch(values))
+def _expand(step: Step, index: int) -> Any:
+    return step.run({})[index]
+
+
+def _giving(constant: Any) -> Callable[[Values], Any]:
+    return lambda _: constant
+
+
+def _loading(load: Callable[[], Any]) -> Callable[[Values], Any]:
+    return lambda _: load()
+
+
+def _converting(fetch: Callable[[Values], Any], convert: Callable[[Any], Any]) -> Callable[[Values], Any]:
+    return lambda values: convert(fetch(values))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,19 @@ from mil_lower.placement.eligibility import fixed_point_products
 from mil_lower.simulator.execution import Observer
 from mil_lower.simulator.features import accept_inputs, present_output
 from mil_lower.simulator.preparation import prepare
+from mil_lower.simulator.registry import UndefinedError
 from mil_lower.simulator.stages import run_later_stages
 from mil_lower.simulator.state import Buffer, State
 from mil_lower.simulator.tensors import TensorType, tensor_types
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of one `Simulator.run_program`."""
+
+    inputs: Mapping[str, Any]
+    state: State | None = None
+    observe: Observer | None = None
 
 
 class Simulator:
@@ -26,14 +37,23 @@ class Simulator:
 
     With `compute_units` of "CPU_AND_NE" or "ALL", every eligible product is summed in fixed point (rule N5), even where
     Core ML would find it too small to move off the CPU. Otherwise all sums are in fp32.
+
+    With `keep_weights=False`, a weight is decoded when an op needs it and dropped afterwards, and only 64 MB of the
+    package's weights stay in memory. `run_programs` then decodes each weight once for many calls.
     """
 
-    def __init__(self, package: SavedPackage, function: str | None = None, compute_units: str | None = None) -> None:
+    def __init__(
+        self,
+        package: SavedPackage,
+        function: str | None = None,
+        compute_units: str | None = None,
+        keep_weights: bool = True,
+    ) -> None:
         check_compute_units(compute_units)
         code = package.function(function)
         self._package, self._description = package, code.description
         uses_engine = simulated_arithmetic(compute_units) == "fixed-point"
-        self._block = prepare(package, code, fixed_point_products(code) if uses_engine else set())
+        self._block = prepare(package, code, fixed_point_products(code) if uses_engine else set(), keep_weights)
         self._input_types = tensor_types(code.body.inputs)
         self._output_types = tensor_types(code.body.outputs)
         self._states = _state_types(code)
@@ -56,6 +76,7 @@ class Simulator:
         """Runs the function. Outputs have their declared dtype, and a scalar has shape (1,).
 
         `observe(name, array)` sees each tensor that the top-level block computes, read-only and in its declared dtype.
+        If it returns an array, that is rounded to the declared dtype and takes the tensor's place from then on.
         """
         if suppression_of(self._package.spec) is None:
             return self.run_program(inputs, state, observe=observe)
@@ -66,14 +87,33 @@ class Simulator:
         self, inputs: Mapping[str, Any], state: State | None = None, *, observe: Observer | None = None
     ) -> dict[str, Any]:
         """As `predict`, but without the later stages of a pipeline."""
+        (result,) = self.run_programs([Call(inputs, state, observe)])
+        if isinstance(result, UndefinedError):
+            raise result
+        return result
+
+    def run_programs(self, calls: Sequence[Call]) -> list[dict[str, Any] | UndefinedError]:
+        """Runs calls side by side, op by op. Gives each call's outputs, or the error that stopped it.
+
+        The live tensors of all calls are in memory at once. No two calls may share a state.
+        """
+        states = [call.state for call in calls if self._states and call.state is not None]
+        if len(set(map(id, states))) < len(states):
+            raise InvalidError("Calls that run side by side each need a state of their own.")
         with np.errstate(all="ignore"):
-            values: dict[str, Any] = accept_inputs(self._description.input, self._input_types, inputs)
-            values.update(self._buffers(state))
-            results = dict(zip(self._block.outputs, self._block.run(values, observe), strict=True))
-            return {
-                feature.name: present_output(feature, self._output_types.get(feature.name), results[feature.name])
-                for feature in self._description.output
-            }
+            results = self._block.run_side_by_side([(self._first_values(call), call.observe) for call in calls])
+            return [result if isinstance(result, UndefinedError) else self._presented(result) for result in results]
+
+    def _first_values(self, call: Call) -> dict[str, Any]:
+        return {**accept_inputs(self._description.input, self._input_types, call.inputs), **self._buffers(call.state)}
+
+    def _presented(self, results: list[Any]) -> dict[str, Any]:
+        named = dict(zip(self._block.outputs, results, strict=True))
+        results.clear()  # The outputs are copies, so each call's arrays can go before the next call's are copied.
+        return {
+            feature.name: present_output(feature, self._output_types.get(feature.name), named[feature.name])
+            for feature in self._description.output
+        }
 
     def _buffers(self, state: State | None) -> dict[str, Buffer]:
         if not self._states:
