@@ -28,7 +28,7 @@ _FREE_TEXT = ("doc_string", "producer_name", "producer_version")
 
 def open_model(model: onnx.ModelProto | Path) -> tuple[ir.Model, DataFiles]:
     """The model without its large weights, and the files in which they are left."""
-    proto, file = _read(model) if isinstance(model, Path) else (model, None)
+    proto, file = read_proto(model) if isinstance(model, Path) else (model, None)
     if not proto.HasField("graph") or not proto.opset_import:
         raise InvalidError("it is not a whole ONNX model: it has no graph or no opset")
     _check_size(proto)
@@ -58,7 +58,8 @@ def _without_map_types(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
-def _read(path: Path) -> tuple[onnx.ModelProto, StoredFile]:
+def read_proto(path: Path) -> tuple[onnx.ModelProto, StoredFile]:
+    """The model in a file. A large tensor that the file itself holds is external data at `wire.THIS_FILE`."""
     if not os.path.exists(path):
         is_bare = len(path.parts) == 1 and not path.suffix
         raise InvalidError("there is no such file" + ". A Hugging Face id has the form owner/name" * is_bare)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ import onnxruntime
 
 from mil_lower.converters.onnx_import.class_names import Classes
 from mil_lower.converters.onnx_import.external_data import DataFiles
+from mil_lower.converters.onnx_import.files import read_proto
+from mil_lower.converters.onnx_import.mapped_weights import MappedWeights
 from mil_lower.converters.onnx_import.repaired_model import with_repaired_phases
 from mil_lower.converters.reference import Step, Watch, state_key
 from mil_lower.converters.source import Request
-from mil_lower.converters.stored_file import StoredFile
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import Error, InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 
@@ -24,6 +26,7 @@ _REPAIRED = (
     "ONNX Runtime ran a copy of the model with the importer's repair: atan2 in place of PyTorch's exported formula, "
     "and exact zeros from any forward DFT or STFT."
 )
+_WATCHING_SESSIONS = 4  # Each holds the weights that are not mapped.
 
 
 class OnnxReference:
@@ -35,52 +38,58 @@ class OnnxReference:
         """With `repaired`, it runs a copy of the model that has the importer's repairs of phases."""
         if set(graph.states) != set(request.state):
             raise InvalidError("ONNX Runtime does not know the model's state")
-        self.model = model if isinstance(model, onnx.ModelProto) else Path(model)
-        self.graph, self.request, self.classes, self.repaired = graph, request, classes, repaired
+        self.graph, self.request, self.classes = graph, request, classes
         self.notes = [_REPAIRED] if repaired else []
-        self.session = self._open(())
+        with _failing_as("ONNX Runtime cannot load the model"):
+            proto, file = (model, None) if isinstance(model, onnx.ModelProto) else read_proto(Path(model))
+            files = DataFiles(file)
+            self._model = with_repaired_phases(proto, files) if repaired else proto
+            self._weights = MappedWeights(self._model, files) if file else None
+        self._inner = {name for node in self._model.graph.node for name in node.output}
+        self._inner -= {value.name for value in self._model.graph.output}
+        self._session = self._open(frozenset())
+        self._watching: dict[frozenset[str], Any] = {}
 
     def _open(self, extra: Collection[str]) -> Any:
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        settings.enable_cpu_mem_arena = False
+        settings.enable_cpu_mem_arena = settings.enable_mem_pattern = False
         settings.add_session_config_entry("session.disable_prepacking", "1")
-        try:
-            model = self.model
-            files = DataFiles(StoredFile.of(model) if isinstance(model, Path) else None)
-            if isinstance(model, Path) and (extra or self.repaired or model.suffix.lower() == ".onnxtxt"):
-                folder = str(model.absolute().parent)
-                settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-                model = _load(model)
-            if isinstance(model, Path):
-                return onnxruntime.InferenceSession(str(model), settings, ["CPUExecutionProvider"])
-            if self.repaired:
-                model = with_repaired_phases(model, files)
-            known = {name for node in model.graph.node for name in node.output} - {v.name for v in model.graph.output}
-            # Protobuf merges messages that are joined, which adds the outputs without changing the caller's model.
-            more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in extra if name in known])
-            data = model.SerializeToString() + onnx.ModelProto(graph=more).SerializeToString()
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # NumPy needs the cores in between.
+        if self._weights and (folder := self._weights.folder):
+            settings.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        # Protobuf merges messages that are joined, which adds the outputs without changing the caller's model.
+        more = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in sorted(extra)])
+        with _failing_as("ONNX Runtime cannot load the model"):
+            data = self._model.SerializeToString() + onnx.ModelProto(graph=more).SerializeToString()
             return onnxruntime.InferenceSession(data, settings, ["CPUExecutionProvider"])
-        except Exception as error:  # Its errors have no common base.
-            raise InvalidError(f"ONNX Runtime cannot load the model ({_brief(error)})") from None
+
+    def _showing(self, names: Collection[str]) -> Any:
+        """A session that has these tensors among its outputs."""
+        if not (extra := frozenset(self._inner.intersection(names))):
+            return self._session
+        session = self._watching.pop(extra, None) or self._open(extra)
+        self._watching = dict([*self._watching.items(), (extra, session)][-_WATCHING_SESSIONS:])
+        return session
 
     def run(self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None) -> Iterator[Any]:
-        session = self._open(names) if watch else self.session
+        session = self._showing(names if watch else ())
         zeros = {name: np.zeros(value.shape, value.dtype) for name, value in self.graph.states.items()}
         outputs, state = [output.name for output in session.get_outputs()], zeros
+        weights, fixed = self._weights.feeds if self._weights else {}, self._fixed(session)
         for step in steps:
             state = (state if step.continues else zeros) | dict(step.state)
             feeds = {name: np.asarray(array, order="C") for name, array in {**step.inputs, **state}.items()}
-            try:
-                found = dict(zip(outputs, session.run(None, feeds | self._fixed(session)), strict=True))
-            except Exception as error:
-                raise InvalidError(f"ONNX Runtime cannot run the model on these inputs ({_brief(error)})") from None
+            in_use = self._weights.in_use() if self._weights else nullcontext()
+            with in_use, _failing_as("ONNX Runtime cannot run the model on these inputs"):
+                found = dict(zip(outputs, session.run(outputs, weights | feeds | fixed), strict=True))
             state = {past: found[present] for past, present in self.request.state.items()}
             for name in names if watch else ():
                 if watch and isinstance(found.get(name), np.ndarray) and found[name].dtype != object:
                     watch(name, found[name])
             results = {name: self.classes.as_array(name, found[name]) for name in self.graph.outputs}
+            del feeds, found
             yield results | {state_key(k): v for k, v in state.items()}
 
     def _fixed(self, session: Any) -> dict[str, Array]:
@@ -94,10 +103,14 @@ class OnnxReference:
         return feeds
 
 
-def _load(path: Path) -> onnx.ModelProto:
-    if path.suffix.lower() == ".onnxtxt":
-        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
-    return onnx.load(path, format="protobuf", load_external_data=False)
+@contextmanager
+def _failing_as(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise InvalidError(f"{failure} ({_brief(error)})") from None
 
 
 def _brief(error: Exception) -> str:
