@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from mil_lower.graph import dims, ops
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.rewrite import Rewriter, copy_results
 
@@ -38,11 +38,6 @@ def _check_pair(graph: Graph, past: str, present: str) -> None:
                 f"{flag}: the model has no {kind} '{name}'. Its {kind}s are {', '.join(map(repr, real))}"
             )
     before, after = graph.inputs[past], graph.outputs[present]
-    if before.dtype.kind not in "fc":
-        raise UnsupportedError(
-            f"{flag}: '{past}' is {before.dtype}, and Core ML's state is fp16 (rule A10). "
-            "Leave this pair as an input and an output"
-        )
     if (
         before.dtype != after.dtype
         or before.ndim != after.ndim

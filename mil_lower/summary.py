@@ -128,8 +128,6 @@ def summarize(path: Path, program: Program) -> Summary:
     states += [state for state, count in shared.items() if count > 1]
     notes = _function_notes(manifest) if manifest else []
     notes += manifest.repairs + manifest.notes if manifest else []
-    if states and manifest and manifest.options.get("precision") == "fp32":
-        notes.append("Core ML holds state only as fp16 (rule A10), so it is rounded between calls.")
     notes += [f"Warning: {caution}." for caution in (*size_cautions(size), misread_scores(spec)) if caution]
     compression = Compression.from_json(manifest.compression) if manifest and manifest.compression else None
     saved = bytes_saved(program) - (compression.factor_bytes if compression else 0)

@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import mil_lower
+from mil_lower import graph as g
 from mil_lower.cli.group import cli
 from tests.converters.checkpoint import tiny
 from tests.support import assert_close, complex_noise
@@ -51,3 +52,14 @@ def test_a_decoder_with_only_prefill_and_decode_generates(length):
 
 def test_that_decoder_still_verifies(tmp_path):
     assert mil_lower.verify(tiny.write(tmp_path), FORMAT_1 / "decoder.mlpackage", runtime="simulator").passed
+
+
+def test_a_module_whose_integer_and_bool_buffers_were_recorded_as_floats_still_verifies():
+    net = g.Graph()  # As the module is read.
+    x, started = net.input("x", "float32", (2,)), net.state("buffers_started", "bool", (1,))
+    count = g.where(started.reshape(()), net.state("count", "int64", ()), 4999) + 1
+    seen = net.state("seen", "bool", (2,)) | (x > 0)
+    net.output("output", x * g.cast(count, "float32") * g.cast(seen, "float32"))
+    for name, value in {"count": count, "seen": seen, "buffers_started": np.array([True])}.items():
+        net.update(name, value)
+    assert mil_lower.verify(net, FORMAT_1 / "buffers.mlpackage", inputs={"x": [1, -2]}, runtime="simulator").passed

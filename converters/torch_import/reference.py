@@ -15,6 +15,7 @@ from mil_lower.converters.reference import Step, Watch, state_key
 from mil_lower.converters.torch_import.exporting import Flat, evaluating, reported
 from mil_lower.converters.torch_import.origins import user_path
 from mil_lower.converters.torch_import.program import arguments, changed_buffers, recorded_inputs, sort_results
+from mil_lower.converters.torch_import.state import STARTED
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.graph.constants import known
 from mil_lower.graph.core import Value
@@ -76,6 +77,7 @@ class TorchReference:
             found = {name: array_of(torch.as_tensor(item)).copy() for name, item in outputs.items()}
             fed_back = {past: found[present] for past, present in self.pairs.items()}
             states = fed_back | {name: array_of(buffers[path]).copy() for name, path in paths.items()}
+            states |= {STARTED: np.ones(1, bool)} if STARTED in self.graph.states else {}
             yield {name: found[name] for name in self.graph.outputs} | {state_key(k): v for k, v in states.items()}
 
     def repeats(self, arrays: Mapping[str, Array]) -> bool:

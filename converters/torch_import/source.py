@@ -17,9 +17,8 @@ from mil_lower.converters.torch_import.archive import load_program
 from mil_lower.converters.torch_import.examples import as_samples, example_call, filler
 from mil_lower.converters.torch_import.exporting import Flat, export, quietly, reported
 from mil_lower.converters.torch_import.mutation import without_shared_writes
-from mil_lower.converters.torch_import.program import changed_buffers, declared_inputs, import_program
+from mil_lower.converters.torch_import.program import declared_inputs, import_program
 from mil_lower.converters.torch_import.reference import TorchReference
-from mil_lower.converters.torch_import.state import is_plain
 from mil_lower.converters.torch_import.tensors import array_of, dtype_of
 from mil_lower.graph import dims, limits
 from mil_lower.graph.binding import open_dims
@@ -103,6 +102,6 @@ def _read(
     return Source(
         {SOLE_FUNCTION: graph},
         partial(TorchReference, program, module, graph, inputs, request.state),
-        hints=Hints(private_state=not all(map(is_plain, changed_buffers(program).values())), traced=module is not None),
+        hints=Hints(traced=module is not None),
         unsupported=unsupported,
     )

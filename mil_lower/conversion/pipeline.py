@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from mil_lower.graph.passes.running import after_pass, run_passes
 from mil_lower.legalize import after_precision, before_precision
 from mil_lower.legalize.boundary import halve_outputs
 from mil_lower.legalize.notes import device_notes
+from mil_lower.legalize.states import store_as_digits, widen_states
 from mil_lower.lowering.driver import lower
 from mil_lower.lowering.rules import choose_target, target_for
 from mil_lower.lowering.target import Target
@@ -28,6 +29,7 @@ from mil_lower.package.options import Options
 from mil_lower.package.reading import SavedPackage
 from mil_lower.precision.casting import choose_precision
 from mil_lower.precision.halving import WeightRangeError
+from mil_lower.precision.memories import exact_states
 from mil_lower.precision.plan import Keep
 from mil_lower.precision.regions import fp32_regions
 from mil_lower.saving.package import weight_file, write_package
@@ -63,6 +65,8 @@ def give_interfaces(source: Source, options: Options) -> Interfaces:
 def prepare(source: Source, interfaces: Interfaces, options: Options) -> Prepared:
     passes = before_precision(options.attention_tile)
     graphs = {name: run_passes(graph, passes) for name, graph in interfaces.graphs.items()}
+    exact = exact_states(graphs, interfaces.signatures, options.precision)
+    graphs = {name: widen_states(graph, exact) for name, graph in graphs.items()}
     _check_sizes(graphs)  # Before measuring computes them.
     manifest = Manifest(interfaces.signatures, options.recorded(), source.decoder, source.repairs)
     manifest.encoder_decoder = source.encoder_decoder
@@ -73,7 +77,7 @@ def prepare(source: Source, interfaces: Interfaces, options: Options) -> Prepare
 
 
 def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> SavedPackage:
-    """Write the package into an empty folder."""
+    """Write the package into an empty folder. Only its own manifest tells which states it holds as digits."""
     try:
         return _build(prepared, folder, keep, scan_weights=False)
     except WeightRangeError:  # Rare, and reading every weight beforehand would slow each conversion.
@@ -82,9 +86,11 @@ def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> S
 
 
 def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> SavedPackage:
-    manifest, options, target = prepared.manifest, prepared.options, prepared.target
+    options, target = prepared.options, prepared.target
+    manifest = replace(prepared.manifest, functions=dict(prepared.manifest.functions))
     graphs, reasons = choose_precision(prepared.graphs, options.precision, keep, scan_weights=scan_weights)
-    graphs = {name: halve_outputs(graph, manifest.functions[name]) for name, graph in graphs.items()}
+    for name, signature in prepared.manifest.functions.items():
+        graphs[name], manifest.functions[name] = store_as_digits(halve_outputs(graphs[name], signature), signature)
     graphs = {name: run_passes(graph, after_precision(target)) for name, graph in graphs.items()}
     regions = [region for graph in graphs.values() for region in fp32_regions(graph, reasons)]
     manifest.fp32_regions = [] if options.precision == "fp32" else list(dict.fromkeys(regions))

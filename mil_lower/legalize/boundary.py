@@ -38,10 +38,9 @@ def wrap_boundary(graph: Graph, target: Target, halved: Collection[str] = ()) ->
     given: dict[Value, Value] = {}
     for name, value in graph.states.items():
         with located(Origin("state", name)):
-            if value.dtype.kind not in "fc":
-                raise UnsupportedError(f"Core ML holds state only as fp16, not {value.dtype} (rule A10)")
             port = _port(name, namer.claim(name), value.type, target)
-            given[value] = _unpack(outer.state(port.feature, FLOAT16, _carried_shape(value.type, target)), value.type)
+            dtype = INT32 if value.dtype.kind in "iu" else FLOAT16  # `store_as_digits` sees to the integers.
+            given[value] = _unpack(outer.state(port.feature, dtype, _carried_shape(value.type, target)), value.type)
             signature.states.append(port)
     for name, value in graph.inputs.items():
         with located(Origin("input", name)):
@@ -69,7 +68,8 @@ def wrap_boundary(graph: Graph, target: Target, halved: Collection[str] = ()) ->
     for port in signature.states:
         if port.name in inner.updates:
             with located(Origin("state", port.name)):
-                outer.update(port.feature, ops.cast(_pack(inner.updates[port.name], target), FLOAT16))
+                new = _pack(inner.updates[port.name], target)
+                outer.update(port.feature, ops.cast(new, outer.states[port.feature].dtype))
     return outer, signature
 
 

@@ -13,6 +13,7 @@ from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Symbol
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
+from mil_lower.package.digits import OF_INTEGER
 from mil_lower.package.manifest import Classifier, Port, Signature
 from mil_lower.package.pixels import Pixels
 
@@ -106,6 +107,9 @@ def _note(port: Port) -> str:
     """What someone who has only the package needs to know."""
     if port.image:
         return "Plain pixels. The model does any scaling itself."
+    if port.digits:
+        formula = "a + b*2^11 + c*2^22" if port.digits == OF_INTEGER else "(a + b/2^11 + c/2^22) * 2^d"
+        return f"Holds a tensor of shape {port.shape}. Each {port.digits} numbers in a row stand for {formula}."
     notes = {"complex64": "Complex, as re, im, re, im, ... along the last axis.", "bool": "0 for false, 1 for true."}
     shape = (
         f"Holds a tensor of shape {dims.show(tuple(port.shown('shape')))}."

@@ -11,6 +11,7 @@ from mil_lower.converters.encoder_decoder import EncoderDecoder
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import DTYPES
 from mil_lower.package.candidates import Detector
+from mil_lower.package.digits import OF_FLOAT, OF_INTEGER
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import stages_of
 
@@ -19,6 +20,7 @@ FORMAT = 1
 SAMPLE_RATES = range(100, 1_000_001)
 _OPTIONAL = (
     "half",
+    "digits",
     "sample_rate",
     "detector",
     "stretched",
@@ -40,6 +42,7 @@ class Port:
     half: bool = False  # The package carries it as Float16, although the source's floats are wider.
     # For a flexible output, under "shape" and "carried": the sizes that each axis may have, such as "4..1499".
     ranges: dict[str, list[str]] = field(default_factory=dict)
+    digits: int = 0  # For a state that is kept exactly: how many fp16 numbers stand for each of its own.
 
     def shown(self, key: str) -> list[str]:
         """ "shape" or "carried" for a reader. An older package has no ranges, and its long formulas are left out."""
@@ -151,6 +154,7 @@ def _port(image: Any = None, **rest: Any) -> Port:
     )
     _require(all(int(axis) in range(len(port.shape)) for axis in port.counts), port)
     _require(all(map(_texts, port.ranges.values())), port)
+    _require(type(port.digits) is int and port.digits in (0, OF_INTEGER, OF_FLOAT), port)
     _require(not port.image or len(port.image.layout) == len(port.shape), port)
     return port
 

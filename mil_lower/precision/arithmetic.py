@@ -47,14 +47,15 @@ class Arithmetic:
     def writes_state(self, node: Node) -> bool:
         return node in self._writes
 
-    def as_state(self, array: Array) -> Array:
-        """An updated state, rounded, in memory of its own. One that was written in place is both already."""
+    def as_state(self, value: Value, array: Array) -> Array:
+        """An updated state, rounded if it is fp16, in memory of its own. One written in place is both already."""
         is_own = array.flags.writeable and (array.flags.owndata or isinstance(array.base, mmap.mmap))
-        return array if self._writes and is_own else _round(array).copy()
+        return array if self._writes and is_own else _stored(value, array).copy()
 
     def exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         if node in self._writes:
-            arrays[0][tuple(map(slice, attrs["starts"], np.add(attrs["starts"], arrays[1].shape)))] = _round(arrays[1])
+            place = tuple(map(slice, attrs["starts"], np.add(attrs["starts"], arrays[1].shape)))
+            arrays[0][place] = _stored(node.output, arrays[1])
             return arrays[:1]
         if node.regions or node.symbols:
             return _compute(node, arrays, attrs)
@@ -140,6 +141,10 @@ def _spelled_out(op: AnyOp, types: tuple[Type, ...], target: Target, /, **attrs:
     except Error:
         return None
     return graph, Readers(graph.results)
+
+
+def _stored(value: Value, array: Array) -> Array:
+    return _round(array) if value.dtype == FLOAT16 else np.asarray(array)
 
 
 def _round(array: Array) -> Array:

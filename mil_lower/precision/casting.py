@@ -51,6 +51,7 @@ def halved_nodes(graph: Graph, plan: Plan, default: DType = FLOAT16) -> tuple[se
     A node that only moves data does so in the dtype that the data has, where that is fp16 or is needed whole.
     """
     nodes, wanted_whole = list(nested(graph.nodes)), set(graph.outputs.values())
+    wanted_whole.update(value for value in graph.updates.values() if value.dtype == FLOAT32)
     for node in reversed(nodes):
         if node in plan.fp32 or node.regions or (_copies(node) and node.outputs[0] in wanted_whole):
             wanted_whole.update(node.operands)

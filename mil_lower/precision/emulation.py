@@ -137,10 +137,13 @@ class _Run:
             return
         for side, outputs, state in zip(sides, (lane.exact, lane.rounded), lane.states, strict=True):
             outputs.append({name: side[value] for name, value in graph.outputs.items()})
-            state |= {name: self._arithmetic.as_state(side[value]) for name, value in graph.updates.items()}
+            state |= {name: self._arithmetic.as_state(value, side[value]) for name, value in graph.updates.items()}
 
     def _state(self, state: Mapping[str, Array], given: Mapping[str, Array]) -> dict[Value, Array]:
-        held = {**state, **{name: widened(array.astype(np.float16)) for name, array in given.items()}}
+        held = {
+            **state,
+            **{name: widened(array.astype(self._graph.states[name].dtype)) for name, array in given.items()},
+        }
         return {v: held[n] if n in held else empty_state(v) for n, v in self._graph.states.items()}
 
     def _compute_exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:

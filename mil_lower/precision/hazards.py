@@ -11,8 +11,9 @@ from mil_lower.precision.exactness import continues_a_count, feeding_decisions, 
 from mil_lower.precision.halving import LARGEST
 from mil_lower.precision.magnitudes import Magnitudes, estimate
 from mil_lower.precision.masks import Masks
+from mil_lower.precision.memories import around_exact_states
 from mil_lower.precision.overflow import range_hazard
-from mil_lower.precision.plan import BRIDGE, COORDINATES, EXACT, FORMULA, Keep, Plan, floats
+from mil_lower.precision.plan import BRIDGE, COORDINATES, EXACT, FORMULA, MEMORY, Keep, Plan, floats
 from mil_lower.precision.selection import bridges
 
 
@@ -23,6 +24,7 @@ def plan_precision(graph: Graph, keep_fp32: Keep = lambda node: None, *, scan_we
     readers, magnitudes = Readers(graph.results, top), Magnitudes(scan_weights)
     masks, wide = Masks(nodes, readers, set(graph.inputs.values())), WideValues(nodes, readers)
     plan = Plan(scanned=magnitudes.scanned, keeps_infinities=masks.keeps_infinities, logits=masks.logits)
+    remembering = around_exact_states(graph, readers)
 
     def decide(node: Node, asked: str | None) -> None:
         operands = magnitudes.of_operands(node)
@@ -46,7 +48,7 @@ def plan_precision(graph: Graph, keep_fp32: Keep = lambda node: None, *, scan_we
         if node.regions:
             magnitudes.pass_through(node)
         else:
-            decide(node, keep_fp32(node))
+            decide(node, keep_fp32(node) or (MEMORY if node in remembering else None))
     for node in feeding_decisions(nodes, readers, magnitudes):
         plan.fp32.setdefault(node, EXACT)
     for node in placing(nodes, magnitudes):

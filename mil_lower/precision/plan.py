@@ -16,6 +16,7 @@ EPSILON = "an epsilon would vanish in fp16 (rule B15)"
 SQUARES = "a long sum, or one of squares, can overflow fp16 (rule B21)"
 EXACT = "index or phase arithmetic (rule B22)"
 COORDINATES = "coordinates finer than fp16 (rule B22)"
+MEMORY = "it updates or reads a state that fp16 cannot hold (rule A10)"
 BRIDGE = "it is cheap, and lies between two parts in fp32"
 
 Keep: TypeAlias = Callable[[Node], str | None]  # The caller's reason to keep a node in fp32, if it has one.

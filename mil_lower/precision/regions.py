@@ -11,7 +11,7 @@ from mil_lower.graph.traits import multiply_accumulates
 from mil_lower.graph.types import FLOAT32
 from mil_lower.package.manifest import Fp32Region
 from mil_lower.precision.groups import groups_of
-from mil_lower.precision.plan import is_weight
+from mil_lower.precision.plan import MEMORY, is_weight
 
 _CARRIED = "it computes positions (rule B22), limits a mask (rule B5), or passes fp32 values on"
 
@@ -20,6 +20,7 @@ def fp32_regions(graph: Graph, reasons: Mapping[Node, str]) -> list[Fp32Region]:
     """`reasons` are for the nodes of the graph in which precision was chosen, which have the same origins."""
     by_origin = {node.origin: reason for node, reason in reversed(list(reasons.items()))}
     wide = dict.fromkeys(node for node in nested(graph.nodes) if _is_fp32(node))
+    by_origin |= {node.origin: MEMORY for node in wide if node.origin and node.origin.op_type == "state"}
     ties = [(node, v.node) for node in wide for v in node.operands if v.dtype == FLOAT32 and v.node in wide]
     groups = [[node for node in group if node.op is not ops.cast] for group in groups_of(wide, ties)]
     return [

@@ -57,7 +57,7 @@ class State:
         return unpack(port, array) if port else array
 
     def write_state(self, name: str, value: Any) -> None:
-        """Set one tensor. It is rounded to fp16 (rule A10)."""
+        """Set one tensor. It is rounded to fp16 (rule A10), unless the package keeps it exactly."""
         if port := self._port(name):
             array = convert_exactly(value, np.dtype(port.dtype), f"state '{name}'")
             if list(array.shape) != port.shape:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from mil_lower.package.candidates import with_candidates
 from mil_lower.package.manifest import Manifest, Port, Signature
 from mil_lower.package.names import identifier
 from mil_lower.package.options import Options
-from mil_lower.package.packing import input_types, pack, pack_inputs, unpack, unpack_outputs
+from mil_lower.package.packing import input_types, pack, pack_inputs, unpack, unpack_outputs, upgraded_states
 from mil_lower.package.reading import SavedPackage, damaged
 from mil_lower.package.signatures import signature_of
 from mil_lower.runtime.model import RUNTIMES
@@ -49,11 +50,11 @@ class Subject:
         """
         state: Any = None
         for step in steps:
-            signature = self.signatures[step.function]
+            signature, ports = self.signatures[step.function], self._state_ports[step.function]
             engine = self.engine("simulator" if signature.detector else runtime, step.function)
             if signature.states and not (step.continues and state):
                 state = engine.make_state()
-            for port in signature.states:
+            for port in ports:
                 if state and port.name in step.state:
                     state.write_state(port.feature, pack(port, step.state[port.name]))
             watching = {"observe": observe} if observe and step is steps[-1] else {}
@@ -62,9 +63,16 @@ class Subject:
                 results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
             else:
                 results = unpack_outputs(signature, found)
-            for port in signature.states if state and not self.source.hints.private_state else ():
+            for port in ports if state and not self.source.hints.private_state else ():
                 results[state_key(port.name)] = unpack(port, state.read_state(port.feature))
             yield results
+
+    @cached_property
+    def _state_ports(self) -> dict[str, list[Port]]:
+        """As the package holds them, which is settled only when it is built."""
+        stored = manifest.functions if (manifest := Manifest.of(self.package.spec)) else self.signatures
+        graphs = self.source.functions
+        return {name: upgraded_states(stored[name].states, graphs[name].states) for name in self.signatures}
 
     def engine(self, runtime: str, function: str) -> Any:
         if (key := (runtime, function)) not in self._engines:
@@ -124,7 +132,7 @@ def pair(model: Any, package: SavedPackage, inputs: Any = None, function: str | 
     for name, graph in source.functions.items():
         signature = manifest.functions[name]
         _require_alike(package, "inputs", signature.inputs, graph.inputs)
-        _require_alike(package, "states", signature.states, graph.states)
+        _require_alike(package, "states", upgraded_states(signature.states, graph.states), graph.states)
         _require_alike(package, "outputs", signature.outputs, graph.outputs)
     return Subject(package, source, options, manifest.functions)
 

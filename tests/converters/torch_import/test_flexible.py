@@ -94,6 +94,18 @@ def test_buffers_that_change_are_state(tmp_path):
         assert_same(package.predict({"x": x.numpy()}), net(x))
 
 
+def test_buffers_are_compared_and_can_be_set(tmp_path):
+    net, x = Stream(), noise(3)
+    package = converted(net, tmp_path, x)
+    state = package.make_state()
+    for name, value in {"position": [70001], "level": [0.1, 1e6, -3], "buffers_started": [1]}.items():
+        state.write_state(name, value)
+    net.position, net.level = torch.tensor([70001]), torch.tensor([0.1, 1e6, -3])
+    assert_same(package.predict({"x": x.numpy()}, state), net(x))
+    for name, buffer in net.named_buffers():
+        np.testing.assert_array_equal(state.read_state(name), buffer.numpy(), strict=True)
+
+
 def test_an_input_and_an_output_as_state(tmp_path):
     net = Function(lambda x, past: {"y": past * 2, "present": past + x})
     package = converted(net, tmp_path, (torch.ones(2), torch.zeros(2)), state={"xs_1": "present"})

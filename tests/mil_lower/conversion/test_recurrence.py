@@ -15,7 +15,7 @@ GROWING = """(float[1,s,4] x, float[1,p,4] past, float[1,total] mask) => (float[
      masked = Add(scores, mask)  weights = Softmax(masked)  y = MatMul(weights, present)}"""
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("fp16", 1e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-5), ("fp16", 1e-2)])
 def test_state_follows_the_loop_that_feeds_it_back(precision, tolerance):
     steps = [{"x": noise(2, 3, seed=seed)} for seed in range(5)]
     summary, *results = converted(CELL, *steps, precision=precision, dims={"n": 2}, state={"state": "next"})
@@ -28,13 +28,13 @@ def test_state_follows_the_loop_that_feeds_it_back(precision, tolerance):
 
 
 def test_states_are_separate_and_have_the_sources_names(tmp_path):
-    mil_lower.convert(CELL, tmp_path / "m.mlpackage", precision="fp32", dims={"n": 1}, state={"state": "next"})
+    mil_lower.convert(CELL, tmp_path / "m.mlpackage", precision="fp16", dims={"n": 1}, state={"state": "next"})
     model = mil_lower.load(tmp_path / "m.mlpackage", runtime="simulator")
     used, spare, start = model.make_state(), model.make_state(), f32([0.5, -1, 2])
     used.write_state("state", start)
     model.predict({"x": noise(1, 3)}, used)
     want = onnx_runtime(CELL, {"x": noise(1, 3), "state": start})["next"]
-    np.testing.assert_array_equal(used.read_state("state"), want.astype(np.float16).astype(np.float32), strict=True)
+    np.testing.assert_allclose(used.read_state("state"), want, atol=2e-3, strict=True)
     assert not spare.read_state("state").any()
     for value, message in ((start.T, "has shape"), (start * 1e5, "does not fit")):
         with pytest.raises(mil_lower.InvalidError, match=message):
@@ -80,7 +80,6 @@ def test_a_graph_may_read_what_it_has_overwritten():
         (CELL, {"state": {"state": "next"}, "dims": {"n": 1}, "target": "iOS17"}, "needs iOS18"),
         (CELL, {"state": "state=next", "dims": {"n": 1}}, "must map"),
         (CELL, {"context": 8, "dims": {"n": 1}}, "--context is for"),
-        (parse("(int64[1] a) => (int64[1] b) {b = Neg(a)}"), {"state": {"a": "b"}}, "fp16"),
         (parse(GROWING), {"state": {"past": "present"}, "dims": {"s": 1, "p": 2, "total": 3}}, "If it grows"),
     ],
 )
