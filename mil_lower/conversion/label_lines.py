@@ -18,6 +18,7 @@ _NUMBERED = (
     re.compile(rf"""["']?{_NUMBER}["']?(?:(?P<mark>{_MARK}|[.)]\s+|[.)](?=\D))|\s+)(?P<name>.+)"""),  # 2 cat
     re.compile(rf"(?P<name>.*?\S)(?:(?P<mark>{_MARK})|\s+){_NUMBER},?"),  # cat 2
 )
+_MAP_MARK = re.compile(r"[:,;=|\t]")  # The other marks are common in the names of folders.
 _NAME_FIELDS = ("displayname", "name", "classname", "labelname", "label", "labels", "class", "classes", "category")
 _VERBATIM = "If the numbers are part of the names, give the labels as a JSON list"
 _log = logging.getLogger("mil_lower")
@@ -50,7 +51,8 @@ def labels_in_lines(text: str) -> list[str]:
             return lines
         if not (fault := _numbering_fault([int(match["number"]) for match in found])):
             others = [line for line in lines if not pattern.fullmatch(line)]
-            return _by_number([(int(match["number"]), _unquoted(match["name"])) for match in found], others)
+            numbered = [(int(match["number"]), _unquoted(match["name"])) for match in found]
+            return _by_number(numbered, others, is_map=all(_MAP_MARK.search(match["mark"] or "") for match in found))
         if marked or (pattern is _NUMBERED[0] and len(found) == len(lines)):  # "Boeing 747" is only a name.
             raise InvalidError(
                 f"lines such as {found[0].string!r} seem to number the classes, but {fault}. {_VERBATIM}"
@@ -86,11 +88,25 @@ def labels_in_table(text: str) -> list[str]:
     whole = [table for table in tables if not _numbering_fault([number for number, _ in table])]
     if len({tuple(in_class_order(table)) for table in whole}) > 1:
         raise InvalidError("two columns number the classes, in different orders: delete one of them")
-    return _by_number((whole or tables)[0], [delimiter.join(row) for row in rows[first:] if row not in body])
+    skipped = [delimiter.join(row) for row in rows[first:] if row not in body]
+    return _by_number((whole or tables)[0], skipped, is_map=True)
 
 
-def _by_number(numbered: list[tuple[int, str]], skipped: list[str]) -> list[str]:
-    labels = in_class_order(numbered)
+def _by_number(numbered: list[tuple[int, str]], skipped: list[str], is_map: bool) -> list[str]:
+    """Training code counts a dataset's folders as it lists them, whatever numbers their names hold.
+
+    So only a map from numbers to names may be out of order, and not in the order that sorting as text gives.
+    """
+    labels, numbers = in_class_order(numbered), [number for number, _ in numbered]
+    # "10" sorts after "1." but before "1:".
+    as_text = numbers in (sorted(numbers, key=str), sorted(numbers, key="{}:".format))
+    if numbers != sorted(numbers) and (as_text or not is_map):
+        index = next(at for at, number in enumerate(sorted(numbers)) if number != numbers[at])
+        raise InvalidError(
+            f"class {index} is {numbered[index][1]!r} by the order of the lines, but {labels[index]!r} by their "
+            "numbers. If the lines are in the model's order, as ImageFolder's classes are, remove the numbers or give "
+            "the labels as a JSON list. If the numbers give the order, sort the lines by number"
+        )
     without = f", and lines without one, such as {skipped[0]!r}, are left out" if skipped else ""
     _log.warning("the labels are ordered by their numbers, so class 0 is %r%s", labels[0], without)
     return labels

@@ -77,7 +77,7 @@ def _as_list(data: Any) -> list[Any]:
     if isinstance(data, set | frozenset):
         raise InvalidError("the labels are a set, which has no order: give a list")
     if isinstance(data, Mapping):
-        if all(map(_is_number, data)):
+        if all(map(_is_number, data)) and not all(isinstance(entry, Integral) for entry in data.values()):
             return in_class_order([(int(number), _name(entry)) for number, entry in data.items()])
         if all(map(_is_number, data.values())):
             return in_class_order([(int(number), name) for name, number in data.items()])

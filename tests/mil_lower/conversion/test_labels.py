@@ -22,11 +22,11 @@ def read(tmp_path, name, text):
         ("plain.txt", "cat\ndog, large\némeu"),
         ("windows.txt", "\ufeffcat\r\ndog, large \r\némeu\r\n\r\n \r\n"),
         ("line.txt", 'cat, "dog, large", émeu\n'),
-        ("numbered.txt", "2 émeu\n0 cat\n1 dog, large"),
+        ("numbered.txt", "0 cat\n1 dog, large\n2 émeu"),
         ("from_one.txt", "001.cat\n002.dog, large\n003.émeu"),
         ("titled.txt", "# My classes\nid\tname\n2\témeu\n0\tcat\n1\tdog, large"),
         ("entries.txt", "0: 'cat',\n2: 'émeu',\n1: \"dog, large\""),
-        ("trailing.txt", "émeu 2\ncat 0\ndog, large 1"),
+        ("trailing.txt", "cat 0\ndog, large 1\némeu 2"),
         ("dict.txt", "{2: 'émeu',\n 0: 'cat',\n 1: 'dog, large'}"),
         ("list.txt", "['cat', 'dog, large', 'émeu']\n"),
         ("classes.py", "# Classes\nNAMES = (\n    'cat',\n    'dog, large',\n    'émeu',\n)\n"),
@@ -70,13 +70,44 @@ def test_yaml_has_no_truth_values(tmp_path):
 
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(
-    st.lists(st.text("abcé", min_size=1), min_size=2, unique=True).flatmap(lambda x: st.permutations([*enumerate(x)])),
-    st.sampled_from(["{} {}", "{}: {}", "{},{}", "{}\t{}", "{}. {}", "{}) {}", "{} - {}", "{1} {0}", "{1}={0}"]),
+    st.lists(st.text("abcé", min_size=1), min_size=2, max_size=9, unique=True).flatmap(
+        lambda names: st.permutations([*enumerate(names)])
+    ),
+    st.sampled_from(["{}: {}", "{},{}", "{}\t{}", "{1}={0}"]),
     st.sampled_from([0, 1]),
 )
-def test_numbered_lines_in_any_order(pairs, form, first):
+def test_a_map_may_be_in_any_order(pairs, form, first):
     text = "\n".join(form.format(number + first, name) for number, name in pairs)
     assert labels_in_lines(text) == [name for _, name in sorted(pairs)]
+
+
+TREES = ["oak", "ash", "elm", "fir", "yew", "box", "lime", "pine", "beech", "birch", "larch"]
+FOLDERS = ["{}. {}", "{} {}", "{}.{}", "{}) {}", "{} - {}", "{1} {0}"]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "form"), [*(("a.txt", form) for form in [*FOLDERS, "{}: {}"]), ("a.csv", "{},{}"), ("a.csv", "{}. {}")]
+)
+def test_numbered_lines_that_are_sorted_as_text_are_ambiguous(tmp_path, name, form, first):
+    lines = [form.format(*pair) for pair in enumerate(TREES, first)]
+    assert read(tmp_path, name, "\n".join(lines)) == TREES
+    with pytest.raises(mil_lower.InvalidError, match=r"class \d is '\w+' by the order of the lines, but .* JSON list"):
+        read(tmp_path, name, "\n".join(sorted(lines)))
+    assert read(tmp_path, "a.json", json.dumps(sorted(lines))) == sorted(lines)
+
+
+@pytest.mark.parametrize("form", FOLDERS)
+def test_shuffled_names_of_folders_are_ambiguous(form):
+    with pytest.raises(mil_lower.InvalidError, match="class 0 is 'elm' by the order of the lines, but 'oak' by"):
+        labels_in_lines("\n".join(form.format(number, TREES[number]) for number in (2, 0, 1)))
+
+
+@pytest.mark.parametrize("form", ["{}_{}", "{}-{}", "{0}", "class_{0}"])
+def test_names_of_folders_that_hold_their_numbers_keep_their_order(tmp_path, form):
+    folders = sorted(form.format(*pair) for pair in enumerate(TREES))
+    assert read(tmp_path, "a.txt", "\n".join(folders)) == folders
+    assert read(tmp_path, "class_to_idx.json", json.dumps({name: n for n, name in enumerate(folders)})) == folders
 
 
 @pytest.mark.parametrize(
