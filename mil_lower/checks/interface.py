@@ -40,9 +40,10 @@ def size_ranges(feature: Model_pb2.FeatureDescription) -> list[tuple[int, int]]:
     return [(bounds.lowerBound, bounds.upperBound) for bounds in ranges]
 
 
-def _shape_count(feature: Model_pb2.FeatureDescription) -> int:
-    """How many enumerated shapes or image sizes an input lists."""
-    return len(feature.type.multiArrayType.enumeratedShapes.shapes) or len(feature.type.imageType.enumeratedSizes.sizes)
+def _listed_shapes(feature: Model_pb2.FeatureDescription) -> list[tuple[int, ...]]:
+    """An input's enumerated shapes or image sizes."""
+    shapes = [tuple(entry.shape) for entry in feature.type.multiArrayType.enumeratedShapes.shapes]
+    return shapes or [(size.height, size.width) for size in feature.type.imageType.enumeratedSizes.sizes]
 
 
 def _check_array_types(function: Function, version: int) -> Iterator[Finding]:
@@ -75,7 +76,7 @@ def _check_ranges(function: Function) -> Iterator[Finding]:
     flexible = {value.name for value in function.body.inputs if None in value.shape}
     for feature in function.description.input:
         ranges = size_ranges(feature)
-        if feature.name in flexible and not ranges and not _shape_count(feature):
+        if feature.name in flexible and not ranges and not _listed_shapes(feature):
             yield Finding("A3", "the input has a flexible dim, but no range or list of shapes", feature.name)
         for lower, upper in ranges:
             if upper < 0:
@@ -88,7 +89,8 @@ def _check_ranges(function: Function) -> Iterator[Finding]:
 
 def _check_enumerated_shapes(function: Function, version: int) -> Iterator[Finding]:
     inputs = function.description.input
-    counts = {feature.name: _shape_count(feature) for feature in inputs if _shape_count(feature) > 1}
+    lists = {feature.name: _listed_shapes(feature) for feature in inputs}
+    counts = {name: len(shapes) for name, shapes in lists.items() if len(shapes) > 1}
     ranged = [feature.name for feature in inputs if size_ranges(feature)]
     first = next(iter(counts), "")
     for name, count in counts.items():
@@ -98,6 +100,8 @@ def _check_enumerated_shapes(function: Function, version: int) -> Iterator[Findi
             yield Finding("A4", f"a second input with enumerated shapes, beside '{first}', needs iOS18", name)
         elif count != counts[first]:
             yield Finding("A4", f"its {count} shapes cannot be paired with the {counts[first]} of '{first}'", name)
+        if len(counts) > 1 and len(set(lists[name])) < count:
+            yield Finding("A32", "the input lists a shape more than once, so some combinations fail", name)
         if ranged:
             yield Finding("A4", f"enumerated shapes cannot be mixed with the range of '{ranged[0]}'", name)
     if ranged and function.description.state:

@@ -10,6 +10,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.legalize.boundary import wrap_boundary
 from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import Detector
+from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
 from mil_lower.package.options import Options
 
@@ -33,6 +34,7 @@ def wrap_interface(graph: Graph, options: Options, target: Target, source: Sourc
     inner = give_planes(take_planes(inner, taken) if taken else inner, given)
     halved = {*graph.inputs, *graph.outputs} - set(images) if options.io == "fp16" else ()
     outer, signature = wrap_boundary(inner, target, halved)
+    enumerated_cases(outer, target.max_shapes)  # So that a refusal does not wait for the measuring.
 
     for ports, values, pictures in ((signature.inputs, graph.inputs, taken), (signature.outputs, graph.outputs, given)):
         for port in (port for port in ports if port.name in pictures):

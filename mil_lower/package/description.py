@@ -10,7 +10,8 @@ from mil_lower.apple import Model_pb2, ct
 from mil_lower.converters.source import SOLE_FUNCTION
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
-from mil_lower.graph.dims import Symbol
+from mil_lower.graph.dim_flags import dim_flag
+from mil_lower.graph.dims import Shape, Symbol
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.package.digits import OF_INTEGER
@@ -48,7 +49,7 @@ def describe(
             for port in signature.outputs
             for axis, feature in port.counts.items()
         }
-        cases = _enumerated_cases(graph, max_shapes)
+        cases = enumerated_cases(graph, max_shapes)
         images = {port.feature: port.image for port in signature.inputs if port.image}
         for feature, value in graph.inputs.items():
             type = entry.input.add(name=feature, shortDescription=notes.get(feature, "Not used. Pass any value.")).type
@@ -119,7 +120,7 @@ def _note(port: Port) -> str:
     return f"{notes.get(port.dtype, '')} {shape}".strip()
 
 
-def _enumerated_cases(graph: Graph, max_shapes: int) -> list[dict[Symbol, int]]:
+def enumerated_cases(graph: Graph, max_shapes: int) -> list[dict[Symbol, int]]:
     """Every combination of the enumerated dims. Core ML pairs the shapes of several inputs by position."""
     symbols = dims.symbols(tuple(value.shape for value in graph.inputs.values()))
     listed = [symbol for symbol in symbols if symbol.choices]
@@ -130,8 +131,29 @@ def _enumerated_cases(graph: Graph, max_shapes: int) -> list[dict[Symbol, int]]:
         )
     if (count := dims.product(len(symbol.choices) for symbol in listed)) > max_shapes:
         raise UnsupportedError(f"the dims make {count} shapes, over Core ML's limit of {max_shapes} (rule A4)")
-    cases = itertools.product(*(symbol.choices for symbol in listed))
-    return [dict(zip(listed, sizes, strict=True)) for sizes in cases] if listed else []
+    combinations = itertools.product(*(symbol.choices for symbol in listed)) if listed else ()
+    cases = [dict(zip(listed, sizes, strict=True)) for sizes in combinations]
+    flexible = {name: value.shape for name, value in graph.inputs.items() if not dims.is_static(*value.shape)}
+    for name, shape in flexible.items():
+        if len({dims.substitute(shape, case) for case in cases}) < len(cases):
+            raise UnsupportedError(
+                f"input '{name}' would list a shape more than once, which is reported to fail on a device (rule A32): "
+                + _advice_on_lists(listed, list(flexible.values()))
+            )
+    return cases
+
+
+def _advice_on_lists(listed: Sequence[Symbol], shapes: Sequence[Shape]) -> str:
+    """A dim may stay a list if the same inputs have it as have the longest list."""
+    holders = {symbol: [symbol in dims.symbols(shape) for shape in shapes] for symbol in listed}
+    longest = max(listed, key=lambda symbol: len(symbol.choices))
+    pins = " ".join(dim_flag(symbol.name, [symbol.high]) for symbol in listed if holders[symbol] != holders[longest])
+    ranges = " ".join(dim_flag(symbol.name, range(symbol.low, symbol.high + 1)) for symbol in listed)
+    return (
+        f"pass {f'{pins}, or ' if pins else ''}{ranges}, or make a function for each size, as in "
+        f"`convert a=MODEL b=MODEL {dim_flag(f'a:{longest.name}', [longest.low])} "
+        f"{dim_flag(f'b:{longest.name}', [longest.high])}`"
+    )
 
 
 def _describe_image(image: Any, pixels: Pixels, value: Value, cases: list[dict[Symbol, int]]) -> None:

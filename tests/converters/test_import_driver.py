@@ -109,6 +109,15 @@ def test_dims_that_cannot_work(options, message):
         converted(parse(FLEXIBLE), **options)
 
 
+def test_lists_that_would_repeat_a_shape_are_refused_with_flags_that_work():
+    model = parse("(float[q,2] a, float[2,k] b) => (float[q,k] y) {y = MatMul(a, b)}")
+    advice = r"pass --dim k=5, or --dim q=1..4 --dim k=3..5, or .* --dim a:q=1 --dim b:q=4"
+    with pytest.raises(mil_lower.UnsupportedError, match=rf"input 'a' .* \(rule A32\): {advice}"):
+        converted(model, dims={"q": "1,4", "k": "3,5"})
+    converted(model, dims={"q": "1,4", "k": "5"})
+    converted({"a": model, "b": model}, dims={"a:q": 1, "b:q": 4, "k": "3,5"})
+
+
 def test_a_users_own_importer(monkeypatch):
     monkeypatch.setattr(RULES, "ops", dict(RULES.ops))
 

@@ -235,6 +235,7 @@ DAMAGED = {
     "A18 version": (relu, lambda s: setattr(s, "specificationVersion", 8)),
     "A18 op": (palettized, lambda s: (retarget(s, 8), setattr(find(s, "conv"), "type", "slice_update"))),
     "A18 multifunction": (lambda: relu("iOS17"), as_multifunction),
+    "A32": (enumerated, lambda s: array(s).enumeratedShapes.shapes[1].CopyFrom(array(s).enumeratedShapes.shapes[0])),
 }
 
 
