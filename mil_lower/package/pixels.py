@@ -6,12 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import Array
 
 CHANNELS = {"RGB": 3, "BGR": 3, "GRAY": 1}
 LAYOUTS = ("NCHW", "NHWC", "CHW", "HWC", "NHW", "HW")
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """The image in 8-bit grey or RGB, as it looks on a white page."""
+    if image.mode in ("I", "F"):
+        raise InvalidError("it has 32-bit or signed pixels, whose range is not known: save it with 8 or 16 bits")
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255.
+        levels = np.asarray(image)
+        levels = np.where(levels == image.info.get("transparency", -1), 65535, levels)
+        return Image.fromarray(np.rint(levels / 257).astype(np.uint8))
+    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+    if image.has_transparency_data:  # Dropping it would show the colour beneath, which is usually black.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
 
 
 @dataclass
@@ -63,8 +78,9 @@ class Pixels:
     def planes(self, picture: Any, name: str) -> Array:
         """From a picture or a PIL image."""
         mode = "L" if self.order == "GRAY" else "RGB"
-        if getattr(picture, "mode", mode) != mode:
-            raise InvalidError(f"input '{name}' is an image of mode {picture.mode}: pass image.convert('{mode}')")
+        if isinstance(picture, Image.Image):
+            with about(f"input '{name}'"):
+                picture = flatten(picture).convert(mode)
         array = np.asarray(picture)
         if array.ndim < 2 or array.shape[2:] != (() if mode == "L" else (3,)):
             wanted = "[height, width]" if mode == "L" else "[height, width, 3] in RGB order"

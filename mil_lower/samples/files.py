@@ -153,7 +153,7 @@ def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, 
         )
     if type and _suffix(path) in media.AUDIO_SUFFIXES:
         return media.read_audio(path, type, rate)
-    raise InvalidError(f"input '{name}' cannot take it: pass an .npz or .npy file, a picture, or WAV or FLAC audio")
+    raise InvalidError(f"input '{name}' cannot take it: pass an .npz or .npy file, a picture, or audio")
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

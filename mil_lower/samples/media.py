@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -16,45 +14,45 @@ from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import describe
 from mil_lower.graph.types import Array, Type
-from mil_lower.package.pixels import Pixels
+from mil_lower.package.pixels import Pixels, flatten
 from mil_lower.samples.resampling import resample
 
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".caf")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".heic", ".heif", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".webp")
+AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".aac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".aifc", ".caf")
+_PICTURE_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "HEIF")
+# FFmpeg also knows playlists, which would make it open other files.
+_AUDIO_FORMATS = {"format_whitelist": "wav,w64,flac,mov,aac,mp3,ogg,aiff,caf"}
 _MOST_CHANNELS = 8
-_BLOCK = 1 << 20  # Frames. A long recording's channels are never all in memory.
 _FILTER_REACH = 1024  # Samples to read beyond a cut, so that resampling does not fade the end.
 
 _log = logging.getLogger("mil_lower")
 
 
 def open_picture(path: Path) -> Image.Image:
-    """Upright, and with 8 bits for each channel."""
+    """Upright, and grey or RGB with 8 bits for each channel."""
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
     try:
-        with Image.open(path, formats=("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP")) as file:
-            image = ImageOps.exif_transpose(file) or file.copy()
+        with Image.open(path, formats=_PICTURE_FORMATS) as file:
+            image = ImageOps.exif_transpose(file)
     except Image.DecompressionBombError as error:
         raise InvalidError(f"it is over the limit for a picture: {error}") from None
-    except (OSError, SyntaxError, ValueError):
-        raise InvalidError("it is not a PNG or JPEG picture, or it is cut short") from None
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        if image.mode == "F" or np.asarray(image).max() > 65535:
-            raise InvalidError("it has 32-bit pixels: save it with 8 or 16 bits")
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError):
+        raise InvalidError("it is not a PNG, JPEG or HEIC picture, or it is cut short") from None
+    if image.mode.startswith("I;16"):
         _log.warning("%s: its 16-bit pixels were rounded to 8 bits", path)
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    return image
+    elif image.has_transparency_data and np.asarray(image.convert("RGBA").getchannel("A")).min() < 255:
+        _log.warning("%s: it has transparency, and was put on white", path)
+    return flatten(image)
 
 
 def read_picture(path: Path, type: Type, pixels: Pixels) -> Array:
     """The source model's tensor for a picture, which is scaled and cut or stretched if its size is not allowed."""
     image = open_picture(path)
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if np.asarray(image.getchannel("A")).min() < 255:
-            _log.warning("%s: its transparency was ignored", path)
-    if pixels.order == "GRAY" and Image.getmodebase(image.mode) != "L":
+    if pixels.order == "GRAY" and image.mode != "L":
         _log.warning("%s: it was turned to grey", path)
-    image = image.convert("L" if pixels.order == "GRAY" else "RGB")
+        image = image.convert("L")
 
     wanted = [type.shape[pixels.layout.index(axis)] for axis in "WH"]
     shrink = min(1, *(dims.bounds(size)[1] / found for size, found in zip(wanted, image.size, strict=True)))
@@ -81,28 +79,52 @@ def time_axis(type: Type) -> int | None:
     return axis if fits else None
 
 
-@contextmanager
-def _open_audio(path: Path) -> Iterator[Any]:
-    import soundfile
+def _decode(
+    path: Path, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
+) -> tuple[Array, int, bool]:
+    """Float32 [frames, channels], their rate, and whether that is the whole file.
 
+    Decoding stops once there is enough to give `needed` samples at `wanted_rate`.
+    """
+    import av
+
+    blocks, frames, rate, damaged, is_whole = [], 0, 0, 0, True
+    to_floats = av.AudioResampler(format="flt")
     try:
-        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
-            yield file
-    except soundfile.SoundFileError:
-        raise InvalidError("it is not WAV, FLAC, Ogg, MP3, AIFF or CAF audio, or it is damaged") from None
+        with path.open("rb") as stream, av.open(stream, "r", options=_AUDIO_FORMATS, metadata_errors="ignore") as file:
+            track = file.streams.audio[0]
+            if track.codec_context.name == "alac":  # It has no padding, but in a CAF file FFmpeg would trim its end.
+                track.codec_context.options = {"flags2": "+skip_manual"}
+            for packet in file.demux(track):
+                try:
+                    decoded = packet.decode()
+                except av.InvalidDataError:  # Often a tag among an MP3's frames.
+                    damaged += 1
+                    continue
+                for frame in (floats for raw in decoded for floats in to_floats.resample(raw)):
+                    block = frame.to_ndarray().reshape(frame.samples, -1)
+                    blocks.append(block.mean(1, keepdims=True) if mono else block)
+                    frames, rate = frames + frame.samples, frame.sample_rate
+                if blocks and frames > (needed + _FILTER_REACH) * rate / (wanted_rate or rate) + _FILTER_REACH:
+                    is_whole = False
+                    break
+    except (av.FFmpegError, IndexError, ValueError, OSError):
+        raise InvalidError("it is not WAV, FLAC, M4A, AAC, MP3, Ogg, AIFF or CAF audio, or it is damaged") from None
+    if not blocks:
+        raise InvalidError("it holds no samples")
+    if not np.isfinite(samples := np.concatenate(blocks)).all():
+        raise InvalidError("it holds samples that are NaN or infinite")
+    if damaged:
+        _log.warning("%s: %d of its packets could not be decoded, and were skipped", path, damaged)
+    return samples, rate, is_whole
 
 
-def read_recording(path: Path, rate: int) -> Array:
-    """The whole file, as the average of its channels at `rate` Hz."""
+def read_recording(path: Path, rate: int | None) -> Array:
+    """The whole file, as the average of its channels, at `rate` Hz or else the file's own."""
     if not path.is_file():
         raise InvalidError("it is not a file" if path.exists() else "there is no such file")
-    blocks = []
-    with _open_audio(path) as file:
-        while len(block := file.read(_BLOCK, "float32", always_2d=True)):
-            blocks.append(block.mean(1))
-    if not all(np.isfinite(block).all() for block in blocks):
-        raise InvalidError("it holds samples that are NaN or infinite")
-    if not blocks or not len(samples := resample(np.concatenate(blocks), file.samplerate, rate)):
+    samples, recorded_rate, _ = _decode(path, mono=True)
+    if not len(samples := resample(samples[:, 0], recorded_rate, rate or recorded_rate)):
         raise InvalidError("it holds no samples")
     return samples
 
@@ -111,14 +133,8 @@ def read_audio(path: Path, type: Type, wanted_rate: int | None = None) -> Array:
     """Samples in −1..1, at `wanted_rate` or else the file's own, cut or padded to a length that the input takes."""
     if (axis := time_axis(type)) is None:
         raise InvalidError(f"it is audio, but the input is {describe(type)}, which is not a waveform")
-    with _open_audio(path) as file:
-        rate, frames = file.samplerate, file.frames
-        needed = (dims.bounds(type.shape[axis])[1] + _FILTER_REACH) * rate // (wanted_rate or rate)
-        samples = file.read(min(frames, needed + _FILTER_REACH), "float32", always_2d=True)
-    if not len(samples):
-        raise InvalidError("it holds no samples")
-
-    changes = [f"{frames:,} samples at {rate:,} Hz"]
+    samples, rate, is_whole = _decode(path, dims.bounds(type.shape[axis])[1], wanted_rate)
+    changes = [f"{'' if is_whole else 'over '}{len(samples):,} samples at {rate:,} Hz"]
     if wanted_rate is None:
         changes.append("not resampled")
     elif wanted_rate != rate:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mil_lower.graph.types import Array
-from mil_lower.samples.resampling import resample
+from mil_lower.samples.media import read_recording
 
 _DATA = resources.files("mil_lower.samples") / "data"
 
@@ -38,11 +38,8 @@ def speech(samples: int, rate: int | None = None, excerpt: Excerpt | None = None
 
 @cache
 def _speech(rate: int | None) -> Array:
-    import soundfile
-
-    with (_DATA / "speech.flac").open("rb") as file:
-        samples, recorded_rate = soundfile.read(file, dtype="float32")
-    samples = resample(samples, recorded_rate, rate) if rate else samples
+    with resources.as_file(_DATA / "speech.flac") as path:
+        samples = read_recording(path, rate)
     return np.asarray(samples / np.abs(samples).max())
 
 

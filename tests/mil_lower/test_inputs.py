@@ -140,7 +140,7 @@ def test_audio_is_fitted_with_a_note(shape, want, note, caplog):
     [
         ("a.wav", taking(x=[1, 80, 3000]), "not a waveform"),
         ("bad.wav", taking(x=[100]), "damaged"),
-        ("bad.png", taking_image(4, 4), "not a PNG or JPEG"),
+        ("bad.png", taking_image(4, 4), "not a PNG, JPEG or HEIC"),
     ],
 )
 def test_wrong_media_is_refused(name, signature, message, tmp_path):
