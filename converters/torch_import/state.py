@@ -1,7 +1,7 @@
 """A buffer that the module changes, as state.
 
 A state starts as zeros. A buffer that starts otherwise is read from its first value until a flag in the state says
-that a call has been made.
+that a call has been made, or until the caller writes something other than zeros to it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.function import Graph
-from mil_lower.graph.types import BOOL
+from mil_lower.graph.types import BOOL, INT32
 
 STARTED = "buffers_started"
 
@@ -27,7 +27,8 @@ def read_buffer(graph: Graph, name: str, buffer: torch.Tensor) -> Value:
     if STARTED not in graph.states:
         graph.state(STARTED, BOOL, (1,))
         graph.update(STARTED, constant([True], BOOL))
-    return ops.where(graph.states[STARTED].reshape(()), held, first)
+    is_written = ops.cast(held != 0, INT32).max() > 0
+    return ops.where(graph.states[STARTED].reshape(()) | is_written, held, first)
 
 
 def write_buffer(graph: Graph, name: str, value: Value) -> None:

@@ -98,7 +98,7 @@ def test_buffers_are_compared_and_can_be_set(tmp_path):
     net, x = Stream(), noise(3)
     package = converted(net, tmp_path, x)
     state = package.make_state()
-    for name, value in {"position": [70001], "level": [0.1, 1e6, -3], "buffers_started": [1]}.items():
+    for name, value in {"position": [70001], "level": [0.1, 1e6, -3]}.items():
         state.write_state(name, value)
     net.position, net.level = torch.tensor([70001]), torch.tensor([0.1, 1e6, -3])
     assert_same(package.predict({"x": x.numpy()}, state), net(x))

@@ -1,14 +1,18 @@
 """States that are kept exactly. A long stream is entered late, by writing the state that it would have reached."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.parts import read_parts
+from mil_lower.conversion.pipeline import build, prepare
 from mil_lower.graph import ops
 from mil_lower.legalize.states import widen_states
+from mil_lower.package.options import Options
 from mil_lower.precision.feedback import accumulators, fed_back
 from tests.support import f32, noise, onnx_runtime, parse, snr_db
 
@@ -213,3 +217,18 @@ def test_widening_drops_the_rounding_of_what_is_moved_into_a_state():
     wide, state = widen_states(net, ["line"]), {}
     assert wide.evaluate({"x": [100000.5]}, state)["y"].dtype == np.float16
     np.testing.assert_array_equal(state["line"], f32(0, 100000.5), strict=True)
+
+
+def test_a_prepared_model_can_be_built_with_or_without_a_widened_state(tmp_path):
+    net = streaming(lambda lib, x, old: (old + 0, ops.tanh(x + old @ W)), [late(0)])
+    (part,) = read_parts(net, Options.of(precision="fp16"), None, None)
+    plain = prepare(part.source, part.interfaces, part.options)
+    wide = replace(plain, graphs={"main": widen_states(plain.graphs["main"], ["s0"])})
+    errors, start = [], noise(8)
+    for name, prepared in (("wide", wide), ("plain", plain)):
+        (tmp_path / name).mkdir()
+        build(prepared, tmp_path / name)
+        model = mil_lower.load(tmp_path / name, runtime="simulator")
+        model.predict({"x": late(0)}, state := started_from(model, {"s0": start}))
+        errors.append(np.abs(state.read_state("s0") - np.tanh(start @ W)).max())
+    assert errors[0] < 1e-6 < errors[1] < 1e-2
