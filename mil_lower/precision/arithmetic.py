@@ -17,13 +17,13 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
-from mil_lower.graph.types import FLOAT16, FLOAT32, Array, Type
+from mil_lower.graph.types import FLOAT16, FLOAT32, Array, DType, Type
 from mil_lower.graph.weights import Weight
 from mil_lower.legalize.decompose import decompose
 from mil_lower.lowering.target import Target
 from mil_lower.precision.casting import halved_nodes, limited
 from mil_lower.precision.halving import LARGEST
-from mil_lower.precision.plan import Plan, is_weight
+from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.simulator.tensors import round_to_fp16
 
 T = TypeVar("T")
@@ -62,24 +62,22 @@ class Arithmetic:
         return self._once((node, *map(id, arrays)), arrays, lambda: _compute(node, arrays, attrs))
 
     def rounded(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
+        if node not in self.halved and node.op is ops.floor_divide:
+            return self._in_steps(node, arrays, attrs, FLOAT32) or self.exact(node, arrays, attrs)
         if node not in self.halved or node in self._writes:
             return self.exact(node, arrays, attrs)
         arrays = self.limited(node, arrays)
         if node.op.moves:  # Rounding the result instead spares rounding all of a table.
             results = self.exact(node, arrays, attrs)
             whole = any(value.dtype.kind == "f" and value not in self._in_fp16 for value in node.operands)
-            return [_round(array) for array in results] if whole else results
+            return [_round(array) for array in results] if whole or node.attrs.get("fill") else results
         arrays = [self._operand(value, array) for value, array in zip(node.operands, arrays, strict=True)]
         if node.has(Role.PICKS):  # Its results are among its operands.
             return _compute(node, arrays, attrs)
-        if node.op.body is not None and node.op.pure and self._target.rule_for(node) is None:
-            types = tuple(Type(FLOAT16 if array.dtype.kind == "f" else array.dtype, array.shape) for array in arrays)
-            if spelled := _spelled_out(node.op, types, self._target, **attrs):
-                steps, readers = spelled
-                evaluator = Evaluator(dict(zip(steps.inputs.values(), arrays, strict=True)), _as_declared)
-                for _ in evaluator.steps(readers):
-                    pass
-                return [widened(evaluator[value]) for value in steps.results]
+        if self._is_spelled_out(node) and (stepwise := self._in_steps(node, arrays, attrs, FLOAT16)):
+            return stepwise
+        if node.op.elementwise:  # A slope, say, becomes a constant.
+            attrs = {name: float(np.float16(attr)) if isinstance(attr, float) else attr for name, attr in attrs.items()}
         if epsilon := attrs.get("epsilon"):  # The lowering keeps it from rounding to zero.
             attrs = attrs | {"epsilon": float(max(np.float16(epsilon), np.finfo(FLOAT16).smallest_subnormal))}
         return [_round(array) for array in _compute(node, arrays, attrs)]
@@ -89,6 +87,23 @@ class Arithmetic:
         limits = [self.plan.limits.get((node, index)) for index in range(len(arrays))]
         keeps = self.plan.keeps_infinities_at(node)
         return [limited(a, limit, keeps, np) if limit else a for a, limit in zip(arrays, limits, strict=True)]
+
+    def _is_spelled_out(self, node: Node) -> bool:
+        """Whether MIL takes several steps for the node in fp16. Some ops have a sound form only in fp32."""
+        if node.op.body is None or not node.op.pure:
+            return node.op is ops.floor_divide
+        operands = [v if v.is_known or v.dtype.kind != "f" else Value(Type(FLOAT16, v.shape)) for v in node.operands]
+        return self._target.rule_for(Node(node.op, operands, node.attrs, [v.type for v in node.outputs])) is None
+
+    def _in_steps(self, node: Node, arrays: list[Array], attrs: dict[str, Any], dtype: DType) -> list[Array] | None:
+        types = tuple(Type(dtype if array.dtype.kind == "f" else array.dtype, array.shape) for array in arrays)
+        if not floats(node.operands) or not (spelled := _spelled_out(node.op, types, self._target, **attrs)):
+            return None
+        steps, readers = spelled
+        evaluator = Evaluator(dict(zip(steps.inputs.values(), arrays, strict=True)), _as_declared)
+        for _ in evaluator.steps(readers):
+            pass
+        return [widened(evaluator[value]) for value in steps.results]
 
     def _operand(self, value: Value, array: Array) -> Array:
         if value in self._in_fp16 or array.dtype.kind != "f":
@@ -131,7 +146,7 @@ def _as_declared(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list
 
 @dims.cached
 def _spelled_out(op: AnyOp, types: tuple[Type, ...], target: Target, /, **attrs: Any) -> tuple[Graph, Readers] | None:
-    """A composite as the steps that MIL will take, each of which rounds. None if those depend on its constants."""
+    """An op as the steps that MIL will take, each of which rounds. None if those depend on its constants."""
     graph = Graph()
     try:
         operands = [graph.input(str(index), *type) for index, type in enumerate(types)]

@@ -67,7 +67,8 @@ def halved_nodes(graph: Graph, plan: Plan, default: DType = FLOAT16) -> tuple[se
         if node.op.moves and data:
             computed = [value for value in data if not is_weight(value)]
             whole = bool(computed) and held.isdisjoint(computed) and node.outputs[0] in wanted_whole
-            is_half = held.issuperset(data) or (is_half and not whole)
+            needs_its_fill = node in plan.fp32 and bool(node.attrs.get("fill"))
+            is_half = (held.issuperset(data) and not needs_its_fill) or (is_half and not whole)
         if is_half:
             found.add(node)
             held.update(results)

@@ -8,19 +8,22 @@ So is the way from a clamp at 1 - ε.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value
+from mil_lower.graph.evaluation import compute_without_fp16
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role, terms_summed
-from mil_lower.precision.halving import LARGEST, VANISHING
+from mil_lower.graph.types import FLOAT32
+from mil_lower.precision.halving import LARGEST, VANISHING, peak
 from mil_lower.precision.magnitudes import smallest
 from mil_lower.precision.plan import EPSILON, SQUARES, floats, is_weight
 
 _NEARLY_ONE = 2.0**-10  # Two of fp16's steps below 1.
+_LARGEST_EPSILON = 2.0**-6
 
 
 class WideValues:
@@ -28,16 +31,26 @@ class WideValues:
         self._readers = readers
         self._wide: dict[Value, str] = {}  # With the reason.
         self._floors: dict[Value, float] = {}  # How small an epsilon lets a wide value be.
-        self._before_root: set[Value] = set()  # On the way to a root, a logarithm or a divisor.
+        # On the way to a root, a logarithm or a divisor, with the least epsilon that would get there in fp16.
+        self._before_root: dict[Value, float] = {}
         self._before_bank: set[Value] = set()  # The same, by way of one product with constants, such as a filter bank.
         for node in reversed(nodes):
             for value in floats(node.outputs):
-                if any(
-                    _is_steep_in(reader, value) or _passes(reader, self._before_root) for reader in readers.of(value)
-                ):
-                    self._before_root.add(value)
+                if least := max((self._least_epsilon(reader, value) for reader in readers.of(value)), default=0):
+                    self._before_root[value] = least
                 elif any(self._is_bank(reader) or _passes(reader, self._before_bank) for reader in readers.of(value)):
                     self._before_bank.add(value)
+
+    def _least_epsilon(self, reader: Node, value: Value) -> float:
+        """0 if the reader leads to no root. The square of 1e-4 vanishes, and the reciprocal of 1e-5 overflows."""
+        least, power = VANISHING if _is_steep_in(reader, value) else 0.0, _power_of(reader)
+        if least and power < 0:
+            least = max(least, (LARGEST / 2) ** (1 / power))
+        elif _passes(reader, self._before_root):
+            onward = self._before_root[reader.outputs[0]]
+            has_its_own = reader.has(Role.ADDS) and any(operand.is_constant for operand in reader.operands)
+            least = VANISHING if has_its_own else max(onward ** (1 / max(power, 1)), VANISHING)
+        return min(least, _LARGEST_EPSILON)
 
     def _is_bank(self, node: Node) -> bool:
         return node.has(Role.CONTRACTS) and node.outputs[0] in self._before_root and any(map(is_weight, node.operands))
@@ -45,8 +58,8 @@ class WideValues:
     def reason(self, node: Node) -> str | None:
         """Why the node needs fp32, if it makes or reads a wide value. Call it on every node, in order."""
         result = node.outputs[0]
-        guarded = result in self._before_root or result in self._before_bank
-        epsilons = [size for size in map(_epsilon, node.operands) if size] if node.has(Role.ADDS) and guarded else []
+        least = self._before_root.get(result, VANISHING if result in self._before_bank else 0)
+        epsilons = [size for size in _constant_terms(node) if size < least] if least else []
         floor = min([*epsilons, *(self._floors[v] for v in node.operands if v in self._floors)], default=1.0)
         reason = next((self._wide[value] for value in node.operands if value in self._wide), None)
         if reason is None:
@@ -62,12 +75,13 @@ class WideValues:
 
     def _stays_wide(self, node: Node, floor: float) -> bool:
         result, power = node.outputs[0], _power_of(node)
-        if power < 0 and power * math.log(floor) > math.log(LARGEST / 2):
+        if power < 0 and power * math.log(max(floor, 1e-300)) > math.log(LARGEST / 2):
             return True  # Until it is multiplied by the zero that the epsilon stood in for.
         if result in self._before_root:
-            return _is_linear(node) or node.has(Role.CONTRACTS) or node.op in (ops.sqrt, ops.multiply, ops.divide)
+            goes_on = _is_linear(node) or node.has(Role.CONTRACTS) or node.op in (ops.sqrt, ops.multiply, ops.divide)
+            return goes_on or (floor < 1 and _keeps_small(node))
         alone = all(value in self._wide or value.is_constant for value in floats(node.operands))
-        return _is_linear(node) and (alone or (result in self._before_bank and floor < 1))
+        return (alone and _is_linear(node)) or (result in self._before_bank and floor < 1 and _keeps_small(node))
 
     def _nears_one(self, node: Node) -> bool:
         """Whether it keeps a value just under 1, by a constant that fp16 rounds to 1 or nearly so."""
@@ -85,14 +99,28 @@ def _is_steep_in(node: Node, value: Value) -> bool:
     return node.has(Role.STEEP) or (node.op is ops.divide and value is node.operands[1])
 
 
-def _passes(node: Node, onward: Set[Value]) -> bool:
-    return node.outputs[0] in onward and (node.op is ops.multiply or _is_linear(node))
+def _passes(node: Node, onward: Container[Value]) -> bool:
+    return node.outputs[0] in onward and _keeps_small(node)
+
+
+def _keeps_small(node: Node) -> bool:
+    """Whether a small operand can give a small result, as it does in a sum, a product, abs, relu or tanh."""
+    if _is_linear(node) or node.has(Role.PICKS) or node.op in (ops.multiply, ops.divide, ops.prelu):
+        return True
+    if node.op is ops.power:
+        return _power_of(node) > 0
+    if not node.op.elementwise or node.has(Role.STEPS) or len(node.operands) != 1 or not floats(node.operands):
+        return False
+    with np.errstate(all="ignore"):
+        return not compute_without_fp16(node, [np.zeros((), FLOAT32)], node.attrs)[0].any()
 
 
 def _power_of(node: Node) -> float:
-    """The power to which the node raises its one computed operand. 1 for any other node."""
+    """The power to which the node raises an epsilon in its operands. 1 if that is not known."""
     if node.op is ops.power and isinstance(exponent := node.operands[1].data, np.ndarray):
-        return float(exponent.min(initial=1))
+        return float(exponent.min() if exponent.min() < 1 else exponent.max())
+    if node.op is ops.multiply and (_is_square(node.output) or all(map(_has_epsilon, node.operands))):
+        return 2
     if node.op is ops.divide and node.operands[0].is_constant:
         return -1
     return {ops.sqrt: 0.5, ops.rsqrt: -0.5}.get(node.op, 1)
@@ -106,9 +134,16 @@ def _is_linear(node: Node) -> bool:
     return node.op.moves or node.has(Role.ADDS | Role.SUMS)
 
 
-def _epsilon(value: Value) -> float | None:
-    size = smallest(value) if value.dtype.kind == "f" and value.size == 1 else None
-    return size if size and size < VANISHING else None
+def _constant_terms(node: Node) -> list[float]:
+    """The size of each small constant that the node adds to its data, or puts in its place."""
+    terms = node.operands if node.has(Role.ADDS) or node.op is ops.where else ()
+    terms = node.operands[2:] if node.has(Role.CONTRACTS) else terms  # A bias.
+    sizes = [peak(value.data) for value in floats(terms) if isinstance(value.data, np.ndarray)]
+    return [size for size in (*sizes, abs(node.attrs.get("fill", 0))) if size]
+
+
+def _has_epsilon(value: Value) -> bool:
+    return value.node is not None and any(size < _LARGEST_EPSILON for size in _constant_terms(value.node))
 
 
 def _is_nearly_one(value: Value) -> bool:

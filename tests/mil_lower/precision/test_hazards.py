@@ -228,6 +228,44 @@ def test_an_epsilon_survives_on_its_way(body):
     np.testing.assert_allclose(got, want, rtol=5e-3, atol=5e-3)
 
 
+@pytest.mark.parametrize(
+    ("body", "eps"),
+    [
+        ("s=Add(x,eps) a=Abs(s) y=Log(a)", 1e-10),
+        ("s=Add(x,eps) a=Abs(s) y=Pow(a,minus)", 1e-10),
+        ("s=Sub(x,eps) t=Transpose(s) a=Abs(t) r=Relu(a) m=ReduceMax(r,last) y=Log(m)", 1e-10),
+        ("s=Add(x,eps) t=Tanh(s) a=Abs(t) y=Log(a)", 1e-10),
+        ("s=Add(x,eps) a=Abs(s) m=MatMul(a,bank) y=Log(m)", 1e-10),
+        ("s=Add(x,eps) a=Abs(s) c=Cosh(x) q=Div(a,c) y=Log(q)", 1e-10),
+        ("a=Abs(x) z=Greater(a,eps) w=Where(z,a,eps) y=Log(w)", 1e-10),
+        ("a=Abs(x) s=Add(a,eps) y=Log(s)", [1e-10] * 6),
+        ("a=Abs(x) m=MatMul(a,bank) s=Add(m,eps) y=Log(s)", [1e-10] * 3),
+        ("s=Add(x,eps) p=Mul(s,s) y=Log(p)", 1e-4),
+        ("a=Abs(x) s=Add(a,eps) p=Pow(s,three) y=Log(p)", 1e-3),
+        ("a=Abs(x) s=Add(a,eps) t=Max(a,eps) p=Mul(s,t) y=Div(x,p)", 1e-4),
+        ("a=Abs(x) s=Add(a,eps) r=Reciprocal(s) y=Mul(x,r)", 1e-5),
+    ],
+)
+def test_an_epsilon_is_all_that_is_left_of_zeros(body, eps):
+    stored = {"eps": np.float32(eps), "minus": np.float32(-0.3), "three": np.float32(3)}
+    stored |= {"last": np.int64([0]), "bank": np.abs(noise(6, 3))}
+    model = parse(f"(float[3,6] x) => (float[] y) {{{body}}}", **{k: v for k, v in stored.items() if k in body})
+    _, got, want = in_fp16(model, {"x": QUIET * 3})
+    np.testing.assert_allclose(got, want, rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize(("fill", "last"), [(-1e9, "Identity"), (1e-10, "Log")])
+def test_padding_outside_fp16_after_an_fp16_op(fill, last):
+    text = f"(float[3] x) => (float[4] y) <int64[2] pads={{1,0}}> {{s=Sigmoid(x) p=Pad(s,pads,fill) y={last}(p)}}"
+    _, got, want = in_fp16(parse(text, fill=np.float32(fill)), {"x": f32(-1, 0, 1)})
+    assert_close(got, want, 3e-3)
+
+
+def test_an_epsilon_that_fp16_holds_costs_no_fp32():
+    body = "{s=Add(x,eps) a=Abs(s) y=Log(a)}"
+    assert not kept(in_fp16(parse("(float[3,6] x) => (float[] y)" + body, eps=np.float32(1e-4)), {"x": QUIET})[0])
+
+
 def test_a_long_product_of_two_signals():
     model = parse("(float[1,90000] x) => (float[] y) {t=Transpose(x) p=MatMul(x,t) y=Sqrt(p)}")
     _, got, want = in_fp16(model, {"x": noise(1, 90000)})
