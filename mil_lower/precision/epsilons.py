@@ -138,7 +138,8 @@ def _constant_terms(node: Node) -> list[float]:
     """The size of each small constant that the node adds to its data, or puts in its place."""
     terms = node.operands if node.has(Role.ADDS) or node.op is ops.where else ()
     terms = node.operands[2:] if node.has(Role.CONTRACTS) else terms  # A bias.
-    sizes = [peak(value.data) for value in floats(terms) if isinstance(value.data, np.ndarray)]
+    arrays = [value.data for value in floats(terms) if isinstance(value.data, np.ndarray)]
+    sizes = [peak(a) for a in arrays if peak(a) < VANISHING or a.min() == a.max()]  # Learned biases can be small too.
     return [size for size in (*sizes, abs(node.attrs.get("fill", 0))) if size]
 
 

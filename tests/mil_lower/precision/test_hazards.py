@@ -266,6 +266,12 @@ def test_an_epsilon_that_fp16_holds_costs_no_fp32():
     assert not kept(in_fp16(parse("(float[3,6] x) => (float[] y)" + body, eps=np.float32(1e-4)), {"x": QUIET})[0])
 
 
+def test_a_small_learned_bias_is_no_epsilon():
+    text = "(float[3,6] x) => (float[] y) {m=MatMul(x,w) h=Add(m,b) p=Mul(h,h) s=ReduceSum(p) y=Sqrt(s)}"
+    summary, _, _ = in_fp16(parse(text, w=noise(6, 6), b=noise(6) / 1e4), {"x": QUIET})
+    assert not any(region.macs for region in summary.fp32_regions)
+
+
 def test_a_long_product_of_two_signals():
     model = parse("(float[1,90000] x) => (float[] y) {t=Transpose(x) p=MatMul(x,t) y=Sqrt(p)}")
     _, got, want = in_fp16(model, {"x": noise(1, 90000)})
