@@ -1,11 +1,10 @@
 """config.json, as transformers reads it. What would change the maths and is not built here is unsupported.
 
-Such a checkpoint takes the general route, in `hub/causal`.
+Such a checkpoint takes the general route, in `hub/causal`. A key that transformers never reads is ignored here too.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,17 +29,8 @@ _DEFAULTS: dict[str, dict[str, int]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 
-# Settings that cannot change the logits: they concern training, sampling or other runtimes.
-_HARMLESS = re.compile(
-    r"_.*|.*(dropout|pdrop|token_id|version|dtype|length|penalty|ngram_size).*|(output|return|unsloth)_.*"
-    r"|initializer_range|pretraining_tp|chunk_size_feed_forward|max_window_layers|(use_)?flash_att.*|attn_impl.*"
-    r"|temperature|top_k|top_p|typical_p|max_new_tokens|num_(beams|beam_groups|return_sequences|labels)"
-)
-# Any other unknown setting is refused if it is a number, or if it is switched on and its name contains one of these.
-_MATHS = re.compile(
-    "attention|attn|rope|rotary|alibi|window|causal|head|qk|norm|logit|cap|clip|scal|multipl|embed|residual|layer|mlp"
-    "|activation|bias|expert|moe|quant|compress|spars|parallel"
-)
+# transformers reads these for a model of any type, and they change its layers or where its weights come from.
+_GENERAL = ("per_layer_config", "kv_sharing_modes", "fusion_config", "transformers_weights")
 
 
 @dataclass(frozen=True)
@@ -67,6 +57,9 @@ def read_config(values: Mapping[str, Any]) -> Config:
     config.expect("architectures", [ARCHITECTURES[model_type]], [])
     config.expect("hidden_act", "silu", "swish")
     config.expect("is_causal", True)
+    for name in _GENERAL:
+        if config.get(name):
+            raise config.unsupported(name, "only transformers' own code applies it")
     if "AutoModelForCausalLM" in str(config.get("auto_map")):
         raise config.unsupported("auto_map", "the model is defined by code of its own, which is never run")
 
@@ -76,7 +69,7 @@ def read_config(values: Mapping[str, Any]) -> Config:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
     if head_dim % 2:
         raise config.invalid("head_dim", f"even, not {head_dim}")
-    found = Config(
+    return Config(
         model_type,
         config.count("vocab_size"),
         hidden_size,
@@ -91,11 +84,6 @@ def read_config(values: Mapping[str, Any]) -> Config:
         qk_norm=model_type == "qwen3",
         tied=config.flag("tie_word_embeddings"),
     )
-    for name, value in config.unread.items():
-        is_number = type(value) in (int, float)
-        if (is_number or (value and _MATHS.search(name))) and not _HARMLESS.fullmatch(name):
-            raise config.unsupported(name, f"{ARCHITECTURES[model_type]} has no such setting")
-    return found
 
 
 def _model_type(values: Mapping[str, Any]) -> str:
@@ -108,8 +96,7 @@ def _model_type(values: Mapping[str, Any]) -> str:
 
 def _biased(config: Settings, model_type: str) -> frozenset[str]:
     if model_type == "qwen2":
-        config.expect("attention_bias", True, False)  # Qwen2 has these three whatever the setting says.
-        return frozenset(["q_proj", "k_proj", "v_proj"])
+        return frozenset(["q_proj", "k_proj", "v_proj"])  # Whatever attention_bias says.
     attention = model_type != "mistral" and config.flag("attention_bias")
     mlp = model_type == "llama" and config.flag("mlp_bias")
     return frozenset(["q_proj", "k_proj", "v_proj", "o_proj"] * attention + ["gate_proj", "up_proj", "down_proj"] * mlp)
@@ -120,8 +107,6 @@ def _windows(config: Settings, model_type: str) -> tuple[int | None, ...]:
     window = None
     if model_type != "llama" and config.get("sliding_window") is not None:
         window = config.count("sliding_window") if not is_qwen or config.flag("use_sliding_window") else None
-    elif is_qwen:
-        config.flag("use_sliding_window")
     first = config.count("max_window_layers", least=0) if is_qwen and window else 0
     implied = ["sliding_attention" if window and index >= first else "full_attention" for index in range(layers)]
     if not is_qwen:

@@ -31,6 +31,8 @@ def read_rotary(config: Settings, head_dim: int, max_positions: int) -> Rotary:
     if not isinstance(given := spellings[spelling] or {}, dict):
         raise config.invalid(spelling, "an object")
     rope = Settings(given, f"{spelling} of {config.where}")
+    if by_layer := [name for name in ("full_attention", "sliding_attention") if rope.get(name)]:
+        raise rope.unsupported(by_layer[0], "all layers must have the same RoPE")
     for settings in (config, rope):
         settings.expect("partial_rotary_factor", 1)
     theta = rope.number("rope_theta", config.number("rope_theta", 10000))
@@ -54,9 +56,6 @@ def read_rotary(config: Settings, head_dim: int, max_positions: int) -> Rotary:
             raise UnsupportedError(
                 f"RoPE type '{kind}' in {rope.where} is not supported: the types are default, linear, llama3 and yarn"
             )
-    for name, value in rope.unread.items():
-        if value is not None and name != "finetuned":  # A note left by YaRN's training code.
-            raise rope.unsupported(name, "this RoPE type has no such setting")
     return rotary
 
 

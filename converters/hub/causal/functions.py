@@ -9,13 +9,15 @@ from mil_lower.converters.hub.causal.storage import KeysAndValues, Layout, Recur
 from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
-from mil_lower.graph.core import Origin, located
+from mil_lower.graph.core import Origin, Value, located
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT32, INT32, INT64
 
 
-def build_function(forward: Tracer, layout: Layout, decoder: Decoder, function: DecoderFunction) -> Graph:
-    """`forward` traces a `Forward`."""
+def build_function(
+    forward: Tracer, layout: Layout, decoder: Decoder, function: DecoderFunction
+) -> tuple[Graph, list[Value]]:
+    """With the new keys of each layer. `forward` traces a `Forward`."""
     graph, count = Graph(function.name), function.tokens
     ids, position = graph.input("input_ids", INT32, (1, count)), graph.input("position", INT32, (1,))
     cache, state = KeysAndValues(graph, decoder, function, layout.newest_last), RecurrentState(graph, layout.pieces)
@@ -41,4 +43,4 @@ def build_function(forward: Tracer, layout: Layout, decoder: Decoder, function: 
     if not graph.outputs:  # Core ML needs one.
         with located(Origin("Add", "next_position")):
             graph.output("next_position", position + count)
-    return graph
+    return graph, cache.keys

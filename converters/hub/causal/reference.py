@@ -43,6 +43,7 @@ class TransformersReference:
     model: Any
     decoder: Decoder
     functions: Mapping[str, Graph]
+    centres: Mapping[int, Array]  # By layer, what the functions take from the keys that they store.
     name: str = "transformers"
     notes: Sequence[str] = ()
     independent: bool = True
@@ -72,6 +73,7 @@ class TransformersReference:
         for part, name in enumerate(NEW_ROWS.values()):
             if name in outputs:
                 layers = [array_of(pair[part][0, :, rows]) for pair in reading.cache.rows]
+                layers = [new - self.centres.get(at, 0) if part == 0 else new for at, new in enumerate(layers)]
                 found[name] = np.stack([_padded(new, outputs[name].shape[1:]) for new in layers]).astype(FLOAT16)
         return {name: found[name] for name in outputs}
 

@@ -50,7 +50,7 @@ class Layout:
 
 
 class KeysAndValues:
-    """`rules` imports the op `remember`. `slots` is how many the function attends over."""
+    """`rules` imports the op `remember`. `slots` is how many the function attends over, and `keys` its new keys."""
 
     def __init__(self, graph: Graph, decoder: Decoder, function: DecoderFunction, newest_last: bool) -> None:
         self._newest_last = newest_last
@@ -58,6 +58,7 @@ class KeysAndValues:
         self._start = as_dim(graph.inputs["position"], 0, decoder.last_position(function))
         self._contents: dict[str, Value] = {}
         self._rows: dict[str, list[Value]] = {name: [] for name in NEW_ROWS}
+        self.keys: list[Value] = []
         self.slots = function.tokens
         if decoder.cache_shape:
             layers, heads, slots, width = decoder.cache_shape
@@ -88,6 +89,8 @@ class KeysAndValues:
         return ops.cast(ops.arange(self.slots)[None] >= first, INT64)
 
     def _remember(self, new: Value, layer: int, part: int, slots: int) -> Value:
+        if part == 0:
+            self.keys.append(new)
         held = self._store(new, layer, part, slots)
         if self._newest_last:
             padded = ops.pad(held, [(0, 0), (0, 0), (slots - new.shape[2], 0), (0, 0)])

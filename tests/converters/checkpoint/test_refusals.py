@@ -43,17 +43,13 @@ def refused(folder, **options):
         ({"quantization": {"bits": 4}}, "is quantized: convert the one that it was made from"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 3]}}, "mrope_section"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "linear"}}, "'factor'"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
-        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ({"unheard_of": 2}, "unheard_of"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"is_causal": False}, "is_causal"),
-        ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "32"}, "hidden_size"),
@@ -69,10 +65,8 @@ def test_a_setting_is_refused_by_name(tmp_path, settings, named):
     assert named in refused(tiny.write(tmp_path, **settings))
 
 
-def test_settings_that_leave_the_maths_alone_pass():
-    notes = {"_name_or_path": "x", "attention_dropout": 0.1, "pretraining_tp": 2, "use_mrope": False, "top_k": 50}
-    notes |= {"sliding_window": None, "is_llama_config": True, "transformers.js_config": {"a": 1}, "pad_token_id": 0}
-    assert read_config(tiny.CONFIG | notes).windows == (None, None)
+def test_keys_that_transformers_never_reads_keep_the_route():
+    assert read_config(tiny.CONFIG | tiny.UNREAD).windows == (None, None)
 
 
 @pytest.mark.parametrize(

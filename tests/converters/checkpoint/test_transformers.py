@@ -95,6 +95,17 @@ def test_large_key_biases_survive_the_fp16_cache(tmp_path):
     assert snr_db(tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [32]), want) > 42
 
 
+def test_transformers_ignores_the_keys_that_we_ignore(tmp_path):
+    import torch
+    import transformers
+
+    net, ids = transformers.AutoModelForCausalLM.from_pretrained(tiny.write(tmp_path, **tiny.UNREAD)), tiny.IDS[:20]
+    summary = mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=64)
+    assert "Traced" not in str(summary)
+    got = tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [16])
+    assert snr_db(got, net(torch.tensor([ids]), use_cache=False).logits[0].detach().numpy()) > 40
+
+
 def test_an_onnx_export_decodes_from_one_masked_position(tmp_path):
     import torch
     import transformers

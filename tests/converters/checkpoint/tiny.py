@@ -19,6 +19,14 @@ CONFIG = {
     "rope_theta": 500.0,
     "tie_word_embeddings": True,
 }
+UNREAD = {  # Keys of other models and of training code, which transformers' Llama and Qwen2 ignore.
+    "unheard_of": 2,
+    "rope_interleaved": True,
+    "final_logit_softcapping": 0.5,
+    "sliding_window": 8,
+    "transformers.js_config": {"a": 1},
+    "rope_scaling": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 3], "attn_factor": 0.5},
+}
 _LAYER = {
     "input_layernorm": (32,),
     "post_attention_layernorm": (32,),

@@ -15,7 +15,7 @@ from tests.support import snr_db
 pytestmark = pytest.mark.torch
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "attn_factor": 0.9}
+SLOW = {"rope_type": "default", "rope_theta": 1e6}
 KINDS = {
     "learned positions": ("gpt2", {}),
     "windows and soft caps": ("gemma2", {}),
@@ -24,7 +24,7 @@ KINDS = {
     "linear attention": ("qwen3_5_moe_text", {}),
     "a state space": ("mamba2", {}),
     "a multimodal checkpoint": ("gemma3", {}),
-    "yarn with attn_factor": ("llama", {"rope_parameters": YARN | {"rope_theta": 300.0}}),
+    "a Llama that is not built": ("llama", {"hidden_act": "gelu"}),
 }
 
 
@@ -39,6 +39,37 @@ def test_a_padded_prompt_is_decoded_as_transformers_does(kind, tmp_path):
     model, summary = converted(tmp_path, *KINDS[kind])
     assert "Traced from transformers'" in str(summary)
     assert agreement(model, summary.package) > 35
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "bias", "places", "cache"),
+    [
+        ("qwen2", {"hidden_act": "gelu", "rope_parameters": SLOW}, "k_proj.bias", [6, 7, 15, 22, 31], "state"),
+        ("qwen2", {"hidden_act": "gelu", "rope_parameters": SLOW}, "k_proj.bias", [6, 7, 15, 22, 31], "io"),
+        ("glm", {"rope_parameters": SLOW}, "k_proj.bias", [6, 7, 12, 23, 30], "state"),  # Pairs are neighbours.
+        ("gpt_neox", {"rope_parameters": SLOW}, "query_key_value.bias", [17, 19, 25, 70], "state"),  # A quarter turns.
+        ("gpt2", {}, "c_attn.bias", [64, 70, 100, 127], "state"),  # No RoPE.
+    ],
+)
+def test_large_key_biases_cost_no_precision(model_type, settings, bias, places, cache, tmp_path):
+    """The biases are on slow pairs, as in Qwen2.5. Each of these models is at 50 to 60 dB without them."""
+    model = small_model(model_type, **settings)
+    for name, weight in model.named_parameters():
+        if name.endswith(bias):
+            weight[places] += 300
+    model.save_pretrained(tmp_path)
+    summary = mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=128, cache=cache, precision="fp16")
+    assert "Traced from transformers'" in str(summary)
+    assert agreement(model, summary.package) > 45
+    assert mil_lower.verify(tmp_path, summary.package).passed
+
+
+def test_keys_keep_their_bias_where_the_softmax_has_a_sink(tmp_path):
+    model = small_model("gpt_oss", num_experts_per_tok=4)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias[7] += 12
+    model.save_pretrained(tmp_path)
+    assert agreement(model, mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=128).package) > 40
 
 
 def test_mistral_with_mixed_layer_types(tmp_path):
