@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mil_lower.converters.passed_cache import PassedCache
 from mil_lower.converters.reference import GraphReference, Step
+from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
@@ -69,15 +70,16 @@ class Decoder:
     # Some state sums up all tokens so far. It cannot be rewound, except to position 0, and padding must be `PADDING`.
     recurrent: bool = False
     tokenizer: Mapping[str, str] | None = None  # In older packages: a Hub "id" and "revision", or a "path".
+    rules: TokenRules = field(default_factory=TokenRules)
 
     @classmethod
     def from_json(cls, facts: Any) -> Decoder:
         """A record without `functions` is of a package that has only `prefill` and `decode`, with state."""
         try:
-            known = {field.name: facts[field.name] for field in fields(cls) if field.name in facts}
+            known = {each.name: facts[each.name] for each in fields(cls) if each.name in facts}
             pair = [{"name": "prefill", "tokens": facts["chunk"]}, {"name": "decode", "tokens": 1}]
             known["functions"] = [DecoderFunction(**function) for function in known.get("functions", pair)]
-            decoder = cls(**known)
+            decoder = cls(**known | {"rules": TokenRules(**known.get("rules", {}))})
             decoder._check_record()
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidError(f"the package's record of its language model is damaged: {error!r}") from None
@@ -91,6 +93,8 @@ class Decoder:
             raise ValueError("a size is not a whole number from 1")
         if self.cache not in CACHES or (self.cache == "io" and len(self.cache_shape or ()) != 4):
             raise ValueError(f"the cache is {self.cache!r}, of shape {self.cache_shape}")
+        if self.rules.stray_tokens(self.vocab_size):
+            raise ValueError("a rule names a token that is out of range")
 
     @property
     def probe_length(self) -> int:

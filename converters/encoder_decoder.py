@@ -10,28 +10,13 @@ import numpy as np
 
 from mil_lower.converters.decoder import CACHES, DECODED_TOKENS
 from mil_lower.converters.reference import GraphReference, Step
+from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT16, FLOAT32, INT32, Array
 
 ENCODE, PREFILL, DECODE = "encode", "prefill", "decode"
 SELF_CACHE, CROSS_CACHE, NEW_ROWS = "self_cache", "cross_cache", "new_rows"
-
-
-@dataclass(frozen=True)
-class TokenRules:
-    """The checkpoint's limits on the next token, under the names of its generation_config.json."""
-
-    suppress_tokens: list[int] = field(default_factory=list)
-    begin_suppress_tokens: list[int] = field(default_factory=list)
-    bad_words_ids: list[list[int]] = field(default_factory=list)
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
-    min_length: int = 0
-    min_new_tokens: int = 0
-    no_repeat_ngram_size: int = 0
-    encoder_no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -77,10 +62,8 @@ class EncoderDecoder:
 
     def stray_tokens(self) -> list[Any]:
         """What the record names as a token, and is none."""
-        rules, speech = self.rules, self.speech
-        named = [self.start_token, rules.forced_bos_token_id, rules.forced_eos_token_id]
-        named += [*self.end_tokens, *rules.suppress_tokens, *rules.begin_suppress_tokens]
-        named += [token for word in rules.bad_words_ids for token in word]
+        speech = self.speech
+        named: list[Any] = [self.start_token, *self.end_tokens, *self.rules.stray_tokens(self.vocab_size)]
         named += [speech.no_timestamps, speech.task, *speech.languages.values()] if speech else []
         return [n for n in named if n is not None and not (type(n) is int and 0 <= n < self.vocab_size)]
 

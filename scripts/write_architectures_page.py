@@ -30,7 +30,8 @@ of that type. [Language models](language-models.md) tells how to convert one.
 converts that at the default precision, with a context of 128. In the simulator it fills the cache with 75 tokens and
 decodes 6 more. The package agrees if their logits are within {least} dB of those that transformers gives for the whole
 sequence in fp32. Where two experts nearly tie, fp16 may choose the other, and a random model then differs.
-A real checkpoint may use settings that the small one lacks, so run `verify` on yours.
+A real checkpoint may use settings that the small one lacks, so run `verify` on yours. A multimodal type, such as
+`gemma3`, needs `--task text-generation`, and its row is for its text model alone.
 
 | `model_type` | result | dB | notes |
 |---|---|---|---|
@@ -55,7 +56,7 @@ def measure(model_type: str) -> tuple[str, str, str]:
             print(f"{model_type}: {error!r:.300}", file=sys.stderr)
             return "not tried", "", ""
         try:
-            mil_lower.convert(folder, package := Path(folder) / "m.mlpackage", context=128)
+            mil_lower.convert(folder, package := Path(folder) / "m.mlpackage", context=128, task="text-generation")
         except mil_lower.Error as error:
             reason = str(error).removeprefix(f"{folder}: ").splitlines()[0].split("with a cache: ", 1)[-1]
             return "refused", "", f"`{reason[:140].replace('`', '').replace('|', '/')}{'…' * (len(reason) > 140)}`"

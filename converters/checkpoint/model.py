@@ -8,9 +8,10 @@ from mil_lower.converters.checkpoint.config import read_config
 from mil_lower.converters.checkpoint.facts import choose_cache, choose_context, describe_decoder, read_settings
 from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.checkpoint.forward import ForwardPass
+from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings
 from mil_lower.converters.checkpoint.tensors import Tensors
 from mil_lower.converters.reference import GraphReference
-from mil_lower.converters.source import Hints, Request, Source
+from mil_lower.converters.source import Hints, Presets, Request, Source
 from mil_lower.graph.errors import UnsupportedError
 
 
@@ -26,4 +27,5 @@ def read_checkpoint(model: str | Path | Files, request: Request) -> Source:
     if spare := [name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")]:
         more = f" and {len(spare) - 1} more have" if len(spare) > 1 else " has"
         raise UnsupportedError(f"tensor '{spare[0]}'{more} no place in the model that {CONFIG} describes")
-    return Source(functions, lambda: GraphReference(functions), decoder=decoder, hints=Hints(private_state=True))
+    hints, presets = Hints(private_state=True), Presets(notes=generation_notes(generation_settings(files)))
+    return Source(functions, lambda: GraphReference(functions), decoder=decoder, hints=hints, presets=presets)

@@ -5,32 +5,34 @@ The files keep transformers' names, so that it and swift-transformers can load t
 
 from __future__ import annotations
 
-import json
+import inspect
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, TOKENIZER, Files
+from mil_lower.converters.checkpoint.files import TOKENIZER, Files
+from mil_lower.converters.checkpoint.generation import generation_settings, settings_to_keep
+from mil_lower.converters.checkpoint.tokenizer_config import ADDED_TOKEN_FLAGS, needed_settings, without_credentials
 from mil_lower.converters.source import Source
 from mil_lower.converters.torch_extra import require_extra
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
 TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE = "special_tokens_map.json", "chat_template.json"
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # What transformers builds a tokenizer from, in the absence of a tokenizer.json.
 _VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bpe.codes"]
 
 
 def with_tokenizer_files(source: Source, files: Files) -> Source:
     """A model is of use without its tokenizer, so one that cannot be read gives a note and no error."""
-    kept, notes = {}, []
-    if (generation := files.read_json(GENERATION_CONFIG)) is not None:
-        kept[GENERATION_CONFIG] = _portable(generation)
+    settings = generation_settings(files)
+    kept, notes = settings_to_keep(settings), []
     try:
         kept |= tokenizer_files(files)
     except Error as error:
         notes.append(f"The package holds no tokenizer: {error}. `generate` will need --tokenizer or --ids.")
+        if settings.get("stop_strings"):
+            notes.append("Without a tokenizer, `generate` cannot apply the checkpoint's stop_strings.")
     return replace(
         source,
         tokenizer_files=kept,
@@ -46,11 +48,13 @@ def tokenizer_files(files: Files) -> dict[str, bytes]:
     if "added_tokens_decoder" not in config:  # Older checkpoints name their special tokens in a file apart.
         config |= files.read_json(_SPECIAL_TOKENS) or {}
     template = _chat_template(files, config.pop("chat_template", None))
+    arguments: list[str]
     if (files.folder / TOKENIZER).is_file():
-        kept = {TOKENIZER: _with_added_tokens((files.folder / TOKENIZER).read_bytes(), config)}
+        kept, arguments = {TOKENIZER: _with_added_tokens((files.folder / TOKENIZER).read_bytes(), config)}, []
     else:
-        kept = _from_vocabulary(files, config)
-    return kept | {TOKENIZER_CONFIG: _portable(config)} | ({CHAT_TEMPLATE: template} if template else {})
+        kept, arguments = _from_vocabulary(files, config)
+    kept[TOKENIZER_CONFIG] = needed_settings(config, template, arguments)
+    return without_credentials(kept, config) | ({CHAT_TEMPLATE: template} if template else {})
 
 
 def parse_tokenizer(data: bytes, name: object = TOKENIZER) -> Any:
@@ -73,8 +77,8 @@ def load_with_transformers(folder: Path) -> Any:
         raise InvalidError(f"transformers cannot load the tokenizer ({type(error).__name__}: {reason})") from error
 
 
-def _from_vocabulary(files: Files, config: dict[str, Any]) -> dict[str, bytes]:
-    """Adds to `config` what the tokenizer's class leaves unsaid in it."""
+def _from_vocabulary(files: Files, config: dict[str, Any]) -> tuple[dict[str, bytes], list[str]]:
+    """The files, and the settings that only this tokenizer's class needs. Adds to `config` what that leaves unsaid."""
     files.fetch([*_VOCABULARIES, "added_tokens.json"])
     if not any(any(files.folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise InvalidError(f"the checkpoint has no {TOKENIZER} and no vocabulary")
@@ -83,10 +87,13 @@ def _from_vocabulary(files: Files, config: dict[str, Any]) -> dict[str, bytes]:
     tokenizer = load_with_transformers(files.folder)
     config |= {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
     if hasattr(tokenizer, "backend_tokenizer"):
-        return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}
+        return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}, []
     # This one is written in Python, as Marian's is. Only transformers can run it, from the files that it came in.
     paths = [files.folder / name for name in (*tokenizer.vocab_files_names.values(), "added_tokens.json")]
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+    kept = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    kept |= {name: _without_training_paths(data) for name, data in kept.items() if name.endswith((".model", ".spm"))}
+    arguments = inspect.signature(type(tokenizer).__init__).parameters
+    return kept, [name for name in arguments if name not in tokenizer.vocab_files_names]
 
 
 def _with_added_tokens(data: bytes, config: dict[str, Any]) -> bytes:
@@ -98,14 +105,14 @@ def _with_added_tokens(data: bytes, config: dict[str, Any]) -> bytes:
     try:
         listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
         missing = [
-            AddedToken(token["content"], **{flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token})
+            AddedToken(token["content"], **{flag: token[flag] for flag in ADDED_TOKEN_FLAGS if flag in token})
             for _, token in listed
             if token["content"] not in present
         ]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InvalidError(f"added_tokens_decoder in {TOKENIZER_CONFIG} is damaged ({error!r})") from None
     tokenizer.add_tokens(missing)
-    return tokenizer.to_str().encode() if missing else data
+    return bytes(tokenizer.to_str().encode())  # Only what the library knows is written again.
 
 
 def _chat_template(files: Files, configured: Any) -> bytes | None:
@@ -119,11 +126,13 @@ def _chat_template(files: Files, configured: Any) -> bytes | None:
     return found.encode(errors="replace") if isinstance(found, str) else None
 
 
-def _portable(settings: dict[str, Any]) -> bytes:
-    """Without the paths that transformers notes as it saves. A token such as </s> only looks like one."""
+def _without_training_paths(data: bytes) -> bytes:
+    """A SentencePiece model records the files that it was trained on."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-    def is_path(key: str, value: Any) -> bool:
-        has_separator = isinstance(value, str) and ("/" in value or "\\" in value)
-        return key.endswith(("_file", "_path", "_dir")) or (has_separator and not key.endswith("_token"))
-
-    return json.dumps({key: value for key, value in settings.items() if not is_path(key, value)}, indent=2).encode()
+    model = ModelProto.FromString(data)
+    for name in ("input", "model_prefix", "seed_sentencepieces_file"):
+        if name in model.trainer_spec.DESCRIPTOR.fields_by_name:
+            model.trainer_spec.ClearField(name)
+    model.normalizer_spec.ClearField("normalization_rule_tsv")
+    return bytes(model.SerializeToString())

@@ -11,6 +11,7 @@ from mil_lower.converters.hub.heads import add_labels
 from mil_lower.converters.hub.loading import load_model, quietly
 from mil_lower.converters.hub.pictures import picture_recipe
 from mil_lower.converters.hub.recipe import Recipe
+from mil_lower.converters.hub.senses import refuse_other_senses
 from mil_lower.converters.hub.sentences import read_sentences, refuse_further_modules
 from mil_lower.converters.hub.sizes import as_bindings, choose_shapes, examples
 from mil_lower.converters.hub.speech import speech_recipe
@@ -18,7 +19,6 @@ from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.hub.text import text_recipe
 from mil_lower.converters.source import Request, Source
 from mil_lower.converters.torch_import.source import read_module
-from mil_lower.graph.binding import Bindings
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 
 
@@ -27,7 +27,7 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
     if request.state:
         raise InvalidError(f"--state does not apply to a checkpoint for {task.name}")
     with quietly():
-        recipe, config = _recipe(files, task, request.bindings)
+        recipe, config = _recipe(files, task, request)
         shapes, notes = choose_shapes(recipe, request.bindings)
         bindings = as_bindings(shapes, request.bindings.fix)
         source = read_module(recipe.module.eval(), examples(recipe, shapes), Request(bindings))
@@ -37,7 +37,7 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
     return replace(source, hints=replace(source.hints, tokenizer=recipe.tokenizer), presets=presets)
 
 
-def _recipe(files: Files, task: Task, bindings: Bindings) -> tuple[Recipe, Any]:
+def _recipe(files: Files, task: Task, request: Request) -> tuple[Recipe, Any]:
     """With the model's config."""
     sentences = read_sentences(files) if task is tasks.EMBEDDING else None
     if task is tasks.TEXT_CLASSES:
@@ -46,7 +46,8 @@ def _recipe(files: Files, task: Task, bindings: Bindings) -> tuple[Recipe, Any]:
     model = load_model(files, task)
     reads = model.main_input_name
     if reads == "input_ids" and task is not tasks.IMAGE_FEATURES:
-        return text_recipe(model, task, files, bindings, sentences), model.config
+        refuse_other_senses(model.config, request, task.name)
+        return text_recipe(model, task, files, request.bindings, sentences), model.config
     if reads == "pixel_values" and not sentences:
         return picture_recipe(model, task, files), model.config
     if reads == "input_values" and not sentences and task is not tasks.IMAGE_FEATURES:

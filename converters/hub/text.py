@@ -13,6 +13,7 @@ from mil_lower.converters.checkpoint.files import TOKENIZER, Files
 from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.heads import TaskModule
 from mil_lower.converters.hub.loading import blaming, load_processor
+from mil_lower.converters.hub.padding import Repadding, hide_padding
 from mil_lower.converters.hub.pooling import pool
 from mil_lower.converters.hub.recipe import Recipe, Size
 from mil_lower.converters.hub.sentences import Sentences
@@ -28,6 +29,7 @@ class TextModule(TaskModule):
     def __init__(self, model: Any, task: Task, embed: torch.nn.Module | None, separator: int | None) -> None:
         super().__init__(model, task)
         self.embed, self.separator = embed, separator
+        self.repad: Repadding | None = None
 
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
@@ -35,7 +37,8 @@ class TextModule(TaskModule):
         if self.separator is not None:
             token_type_ids = _second_text(input_ids, attention_mask, self.separator)
         types = {} if token_type_ids is None else {_TYPES: token_type_ids}
-        outputs = self.outputs(input_ids=input_ids, attention_mask=attention_mask, **types)
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **types}
+        outputs = self.outputs(**(self.repad(inputs) if self.repad else inputs))
         if self.embed is None:
             return outputs
         return {"sentence_embedding": self.embed(outputs["last_hidden_state"], attention_mask)}
@@ -45,7 +48,8 @@ class TextModule(TaskModule):
             return self.model(**inputs)
         # BART classifies the last end token. Its own way to pick that makes a shape depend on the data.
         tokens = self.model.model(**inputs).last_hidden_state
-        last_end = pool(["lasttoken"], tokens, inputs["input_ids"] == self.model.config.eos_token_id)
+        is_end = (inputs["input_ids"] == self.model.config.eos_token_id) & (inputs["attention_mask"] != 0)
+        last_end = pool(["lasttoken"], tokens, is_end)
         return {"logits": self.model.classification_head(last_end)}
 
 
@@ -54,6 +58,8 @@ def text_recipe(model: Any, task: Task, files: Files, bindings: Bindings, senten
     takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
     module = TextModule(model, task, sentences.embed if sentences else None, separator)
     most = _most_tokens(model)
+    if task is tasks.TEXT_CLASSES:
+        module.repad = hide_padding(model, module.run_model, most)
     default = _DEFAULT_TOKENS_WITH_CONTEXT if task is tasks.ANSWERS else _DEFAULT_TOKENS
     default = min(default, most or default, (sentences and sentences.most_tokens) or default)
     names = ["input_ids", "attention_mask", *[_TYPES] * takes_types]

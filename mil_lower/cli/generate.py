@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,13 @@ from mil_lower.cli.common import Result, command, runtime_flags
 from mil_lower.cli.values import WholeNumber
 
 if TYPE_CHECKING:
+    from mil_lower.converters.token_rules import TokenRules
     from mil_lower.generation.chat import Conversation
     from mil_lower.generation.sampling import Sampling
+    from mil_lower.generation.text import Tokenizer
     from mil_lower.generation.writer import Writer
     from mil_lower.package.reading import SavedPackage
     from mil_lower.runtime.model import Model
-
-_MAX_TOKENS = 64  # For a continuation, which may never end by itself.
 
 
 def _token_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -46,7 +46,7 @@ def _token_ids(context: click.Context, parameter: click.Parameter, text: str | N
     "--max-tokens",
     type=WholeNumber(click.IntRange(0, sys.maxsize)),
     metavar="N",
-    help=f"The most new tokens. By default {_MAX_TOKENS}, and no limit for --chat or an encoder-decoder.",
+    help="The most new tokens. By default the checkpoint's limit, or else 64 for a decoder without --chat.",
 )
 @click.option("--temperature", type=float, metavar="T", help="Sample, with the logits divided by T.")
 @click.option("--top-k", type=int, metavar="K", help="Sample among the K likeliest tokens. 0 is all.")
@@ -73,13 +73,12 @@ def generate(
 ) -> Result:
     """Continue a prompt, chat or transcribe with PACKAGE, a converted language model.
 
-    It takes the likeliest token at each step. With --temperature, --top-k, --top-p or --seed it samples, and the
-    settings that you leave out are the checkpoint's.
+    It takes the likeliest token that the checkpoint's rules allow. With --temperature, --top-k, --top-p or --seed it
+    samples, and the settings that you leave out are the checkpoint's.
     """
     from mil_lower.generation.chat import Conversation
     from mil_lower.generation.decoding import Session
     from mil_lower.generation.sampling import Sampler, likeliest
-    from mil_lower.generation.text import find_tokenizer
     from mil_lower.generation.writer import Writer
     from mil_lower.graph.errors import InvalidError
     from mil_lower.package.manifest import Manifest
@@ -89,16 +88,17 @@ def generate(
     chat = chat or system is not None
     if chat and ids is not None:
         raise InvalidError("a chat takes text, not --ids: give the message as --prompt TEXT")
-    saved = read_package(package)
+    saved, as_text = read_package(package), ids is None or tokenizer is not None
     manifest = Manifest.of(saved.spec)
     if manifest and (facts := manifest.encoder_decoder):
         from mil_lower.cli.generate_encoded import Generation, Source
 
         source, sampling = Source(prompt, ids, audio, language, chat), _sampling(saved, sampling_flags)
         source.check(facts)
-        found = find_tokenizer(saved, tokenizer) if ids is None or tokenizer is not None else None
+        found = _tokenizer(saved, tokenizer, as_text, facts.rules)
         model = Model(saved, runtime, compute_units)
-        return _result(Generation(model, facts, found, sampling, max_tokens, as_json).run(source), model, sampling)
+        generation = Generation(model, facts, found, as_text, sampling, max_tokens, as_json)
+        return _result(generation.run(source), model, sampling)
     if audio is not None or language is not None:
         raise InvalidError(f"--audio and --language are for encoder-decoders such as Whisper, and {package} is none")
     if not chat and (prompt is None) == (ids is None):
@@ -108,7 +108,7 @@ def generate(
             f"{package} was not converted from a language-model checkpoint: call it with `mil-lower run`"
         )
     sampling = _sampling(saved, sampling_flags)
-    found = find_tokenizer(saved, tokenizer, decoder.tokenizer) if ids is None or tokenizer is not None else None
+    found = _tokenizer(saved, tokenizer, as_text, decoder.rules, decoder.tokenizer)
     conversation = Conversation(found, system) if found and chat else None
     if found and prompt is not None and not chat:
         ids = found.encode(prompt)
@@ -118,8 +118,9 @@ def generate(
         Session(model, decoder),
         decoder,
         found,
+        as_text,
         Sampler(sampling) if sampling else likeliest,
-        _MAX_TOKENS if max_tokens is None and not chat else max_tokens,
+        max_tokens,
         show=lambda piece: None if as_json else click.echo(piece, nl=False),
         remark=lambda line: click.echo(line, err=True),
     )
@@ -135,6 +136,21 @@ def generate(
 def _result(data: dict[str, Any], model: Model, sampling: Sampling | None) -> Result:
     settings = {"runtime": model.runtime, "compute_units": model.compute_units}
     return Result(data | settings | {"sampling": asdict(sampling) if sampling else None}, "")
+
+
+def _tokenizer(
+    package: SavedPackage,
+    given: str | None,
+    as_text: bool,
+    rules: TokenRules,
+    recorded: Mapping[str, str] | None = None,
+) -> Tokenizer | None:
+    """With --ids, the package's own is still needed to find stop strings."""
+    from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG
+    from mil_lower.generation.text import find_tokenizer
+
+    is_needed = as_text or (rules.stop_strings and TOKENIZER_CONFIG in package.tokenizer_files())
+    return find_tokenizer(package, given, recorded) if is_needed else None
 
 
 def _sampling(package: SavedPackage, flags: dict[str, Any]) -> Sampling | None:

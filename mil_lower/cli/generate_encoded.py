@@ -12,7 +12,7 @@ from mil_lower.converters.encoder_decoder import EncoderDecoder
 from mil_lower.generation.answering import collect
 from mil_lower.generation.encoding import Encoded
 from mil_lower.generation.sampling import Choose, Sampler, Sampling, likeliest
-from mil_lower.generation.text import TextStream, Tokenizer
+from mil_lower.generation.text import TextStream, Tokenizer, stop_strings
 from mil_lower.generation.transcribing import Transcription, choose_language
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.runtime.model import Model
@@ -46,6 +46,7 @@ class Generation:
     model: Model
     facts: EncoderDecoder
     tokenizer: Tokenizer | None
+    as_text: bool  # Otherwise ids are shown.
     sampling: Sampling | None
     max_tokens: int | None
     as_json: bool
@@ -61,9 +62,12 @@ class Generation:
         facts = self.facts
         if language is not None:
             facts = replace(facts, rules=replace(facts.rules, forced_bos_token_id=self._token_for(language)))
-        tokens = Encoded(self.model, facts, prompt).tokens(facts.prompt(), self._chooser(), self.max_tokens)
-        stream = TextStream(self.tokenizer, []) if self.tokenizer else None
-        answer = collect(tokens, prompt, stream, facts.end_tokens, self.max_tokens, self._show)
+        start = facts.prompt()
+        most = facts.rules.most_new_tokens(len(start)) if self.max_tokens is None else self.max_tokens
+        tokens = Encoded(self.model, facts, prompt).tokens(start, self._chooser(), most)
+        stream = TextStream(self.tokenizer, []) if self.tokenizer and self.as_text else None
+        stops = stop_strings(facts.rules.stop_strings, self.tokenizer, start)
+        answer = collect(tokens, prompt, stream, facts.end_tokens, stops, most, self._show)
         if answer.stopped == "context":
             click.echo(f"\nStopped: the context of {facts.context} tokens is full.", err=True)
         return asdict(answer)
@@ -96,7 +100,7 @@ class Generation:
             click.echo(piece, nl=False)
 
     def _chooser(self) -> Choose:
-        return Sampler(self.sampling.without_penalty()) if self.sampling else likeliest
+        return Sampler(self.sampling) if self.sampling else likeliest
 
     def _token_for(self, language: str) -> int:
         """A model for many languages is told which to write by the first token of its answer."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from mil_lower.converters.decoder import Call, Decoder
+from mil_lower.generation.rules import Limits
 from mil_lower.generation.sampling import Choose, finite, likeliest
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
@@ -30,9 +31,13 @@ class Session:
         self._empty()
 
     def tokens(
-        self, prompt: Sequence[int], choose: Choose = likeliest, end_tokens: Sequence[int] = ()
+        self,
+        prompt: Sequence[int],
+        choose: Choose = likeliest,
+        end_tokens: Sequence[int] = (),
+        max_tokens: int | None = None,
     ) -> Iterator[int]:
-        """The tokens after `prompt`, each computed when asked for, up to an end token or a full context.
+        """The tokens after `prompt`, computed on demand, up to an end token, `max_tokens` or a full context.
 
         `end_tokens` are in addition to the model's own.
         """
@@ -41,11 +46,14 @@ class Session:
         # Only the last token's logits are needed, so the others just fill the cache (rule N18).
         for call in decoder.filling(ids[:-1], start=self._go_back(ids[:-1])):
             self._run(call)
-        while (position := len(ids) - 1) < decoder.context:
-            scores = finite(self._run(decoder.decoding(ids[-1], position))["logits"][0, 0], position)
-            ids.append(token := choose(scores, ids))
+        ends = [*decoder.end_tokens, *end_tokens]
+        limits = Limits.of(decoder.rules, ends, len(ids), decoder.context, max_tokens, prompt)
+        while len(ids) < limits.most_tokens:
+            position = len(ids) - 1
+            logits = finite(self._run(decoder.decoding(ids[-1], position))["logits"][0, 0], position)
+            ids.append(token := choose(limits.apply(logits, ids), ids))
             yield token
-            if token in decoder.end_tokens or token in end_tokens:
+            if token in ends:
                 return
 
     def _empty(self) -> None:

@@ -29,9 +29,8 @@ class Encoded:
     def tokens(self, prompt: Sequence[int], choose: Choose, max_tokens: int | None = None) -> Iterator[int]:
         """The tokens after `prompt`, each computed when asked for, up to an end token or a full context."""
         facts, ids, held = self._facts, list(prompt), 0
-        most = facts.context + 1 if max_tokens is None else min(len(ids) + max_tokens, facts.context + 1)
-        limits = Limits(facts.rules, facts.end_tokens, len(ids), most, self._source)
-        while len(ids) < most:
+        limits = Limits.of(facts.rules, facts.end_tokens, len(ids), facts.context, max_tokens, self._source)
+        while len(ids) < limits.most_tokens:
             scores, held = limits.apply(self.logits(ids[held:], held), ids), len(ids)
             ids.append(token := choose(scores, ids))
             yield token

@@ -1,4 +1,7 @@
-"""The limits that a checkpoint sets on an encoder-decoder's next token. They mean what they do in transformers."""
+"""Applying a checkpoint's rules to the scores of the next token, for decoders and encoder-decoders alike.
+
+The steps and their order are those of transformers' logits processors. Limits.swift follows this file.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mil_lower.converters.encoder_decoder import TokenRules
-from mil_lower.generation.sampling import penalized
+from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.types import Array
+
+_LARGEST_GROWTH = 1e200  # Of the end token's score. It wins long before, and must stay finite.
 
 
 @dataclass(frozen=True)
@@ -18,24 +22,62 @@ class Limits:
     end_tokens: Sequence[int]
     prompt_length: int
     most_tokens: int  # With the prompt.
-    source: Sequence[int] = ()
+    source: Sequence[int] = ()  # What the encoder read. For a decoder, its prompt.
+
+    @classmethod
+    def of(
+        cls,
+        rules: TokenRules,
+        end_tokens: Sequence[int],
+        prompt_length: int,
+        context: int,
+        max_tokens: int | None,
+        source: Sequence[int],
+    ) -> Limits:
+        """The last token is never read, so a sequence can be one longer than the context."""
+        most = context + 1 if max_tokens is None else min(prompt_length + max_tokens, context + 1)
+        return cls(rules, end_tokens, prompt_length, most, source)
 
     def apply(self, logits: Array, ids: Sequence[int]) -> Array:
         """The scores for the token after `ids`, with -inf for those that may not come."""
-        rules, new = self.rules, len(ids) - self.prompt_length
+        rules, new, scores = self.rules, len(ids) - self.prompt_length, logits.astype(np.float64)
+        ends = [token for token in set(self.end_tokens) if 0 <= token < scores.size]
+        for phrase, bias in rules.sequence_bias:
+            if _ends_with(ids, phrase[:-1]):
+                scores[phrase[-1]] += bias
+        _penalize(scores, self.source, 1 / rules.encoder_repetition_penalty)
+        _penalize(scores, ids, rules.repetition_penalty)
+
+        phrases = rules.bad_words_ids + _runs(ids, rules.no_repeat_ngram_size)
+        phrases += _runs(self.source, rules.encoder_no_repeat_ngram_size)
+        scores[[phrase[-1] for phrase in phrases if _ends_with(ids, phrase[:-1])]] = -np.inf
+        if new < rules.min_new_tokens if rules.min_new_tokens else len(ids) < rules.min_length:
+            scores[ends] = -np.inf
+
         last = rules.forced_eos_token_id if len(ids) == self.most_tokens - 1 else None
         first = rules.forced_bos_token_id if len(ids) == 1 else None
         if (forced := first if last is None else last) is not None:
-            return np.where(np.arange(logits.size) == forced, 0, -np.inf)
-        phrases = rules.bad_words_ids + _runs(ids, rules.no_repeat_ngram_size)
-        phrases += _runs(self.source, rules.encoder_no_repeat_ngram_size)
-        banned = [phrase[-1] for phrase in phrases if _ends_with(ids, phrase[:-1])]
-        banned += rules.suppress_tokens + (rules.begin_suppress_tokens if new == 0 else [])
-        if new < rules.min_new_tokens if rules.min_new_tokens else len(ids) < rules.min_length:
-            banned += self.end_tokens
-        scores = penalized(logits, ids, rules.repetition_penalty)
-        scores[banned] = -np.inf
+            scores = np.where(np.arange(scores.size) == forced, 0, -np.inf)
+
+        start, factor = rules.exponential_decay_length_penalty or (new, 1)
+        if new > start:
+            with np.errstate(over="ignore"):
+                growth = min(np.float64(factor) ** (new - start), _LARGEST_GROWTH) - 1
+            allowed = [token for token in ends if np.isfinite(scores[token])]
+            scores[allowed] += np.abs(scores[allowed]) * growth
+
+        scores[rules.suppress_tokens] = -np.inf
+        follows_forced = self.prompt_length == 1 and rules.forced_bos_token_id is not None
+        if new == (1 if follows_forced else 0):
+            scores[rules.begin_suppress_tokens] = -np.inf
         return scores
+
+
+def _penalize(scores: Array, ids: Sequence[int], penalty: float) -> None:
+    """Above 1, it makes these tokens less likely. An encoder may have tokens that the decoder lacks."""
+    if penalty != 1:
+        seen = [token for token in set(ids) if token < scores.size]
+        scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
 
 
 def _runs(ids: Sequence[int], size: int) -> list[list[int]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,17 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import Array
 from mil_lower.package.reading import SavedPackage
 
-Choose = Callable[[Array, Sequence[int]], int]  # From the logits, and the tokens so far.
+Choose = Callable[[Array, Sequence[int]], int]  # From the scores, and the tokens so far.
 
 _LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda value: 0 <= value < math.inf, "a number from 0"),
     "top_k": (lambda value: type(value) is int and value >= 0, "a whole number from 0"),
-    "top_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
-    "min_p": (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
-    "repetition_penalty": (lambda value: 0 < value < math.inf, "a number above 0"),
+    **dict.fromkeys(
+        ("top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+        (lambda value: 0 <= value <= 1, "a number from 0 to 1"),
+    ),
 }
+_TOP_H_TOKENS = 100  # transformers measures the entropy of only the likeliest.
 
 
 def stored_settings(package: SavedPackage) -> dict[str, Any]:
@@ -40,26 +42,22 @@ def finite(logits: Array, position: int) -> Array:
     return logits
 
 
-def penalized(logits: Array, ids: Sequence[int], penalty: float) -> Array:
-    """Scores in which the tokens that have already come are less likely."""
-    scores, seen = logits.astype(np.float64), np.array(ids, np.int64)
-    scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-    return scores
-
-
 def likeliest(scores: Array, ids: Sequence[int]) -> int:
     return int(scores.argmax())
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings have the names and the meanings that they have in transformers."""
+    """The settings have the names, the meanings and the defaults that they have in transformers."""
 
     temperature: float = 1
-    top_k: int = 0  # 0 keeps every token.
+    top_k: int = 50  # 0 keeps every token.
     top_p: float = 1
     min_p: float = 0
-    repetition_penalty: float = 1
+    top_h: float | None = None
+    typical_p: float = 1
+    epsilon_cutoff: float = 0
+    eta_cutoff: float = 0
     seed: int = 0
 
     @classmethod
@@ -76,25 +74,40 @@ class Sampling:
             settings[name] = value
         return cls(**settings, seed=secrets.randbits(32) if seed is None else seed)  # type: ignore[arg-type]
 
-    def without_penalty(self) -> Sampling:
-        """For an encoder-decoder, whose own rules apply the checkpoint's penalty, with or without sampling."""
-        return replace(self, repetition_penalty=1)
-
-    def probabilities(self, logits: Array, ids: Sequence[int]) -> Array:
-        """Of each token in the vocabulary. The steps come in transformers' order."""
-        scores = penalized(logits, ids, self.repetition_penalty)
-        if self.temperature == 0:
+    def probabilities(self, scores: Array) -> Array:
+        """Of each token in the vocabulary. The steps come in transformers' order, each on what the last one left."""
+        if self.temperature == 0 or scores.max() == -np.inf:
             return np.where(np.arange(scores.size) == scores.argmax(), 1.0, 0.0)
         with np.errstate(over="ignore"):
-            odds = np.exp((scores - scores.max()) / self.temperature)  # 1 for the likeliest token.
+            odds: Array = np.exp((scores.astype(np.float64) - scores.max()) / self.temperature)  # The likeliest has 1.
+        if self.top_h is not None:
+            order = np.argsort(-odds, kind="stable")
+            entropies = np.cumsum(_entropy_terms(odds[order[:_TOP_H_TOKENS]]))
+            odds[order[max(np.count_nonzero(entropies <= self.top_h * entropies[-1]), 1) :]] = 0
         if 0 < self.top_k < odds.size:
-            odds[scores < np.partition(scores, -self.top_k)[-self.top_k]] = 0
+            odds[odds < np.partition(odds, -self.top_k)[-self.top_k]] = 0
         if self.top_p < 1:
             order = np.argsort(-odds, kind="stable")
             enough = np.searchsorted(np.cumsum(odds[order]), self.top_p * odds.sum())
             odds[order[enough + 1 :]] = 0
         odds[odds < self.min_p] = 0
+        if self.typical_p < 1:
+            with np.errstate(divide="ignore"):
+                distances = np.abs(np.log(odds / odds.sum()) + _entropy_terms(odds).sum())
+            order = np.argsort(distances, kind="stable")
+            enough = np.searchsorted(np.cumsum(odds[order])[:-1], self.typical_p * odds.sum())
+            odds[distances > distances[order[enough]]] = 0
+        if 0 < self.epsilon_cutoff < 1:
+            odds[odds < min(self.epsilon_cutoff * odds.sum(), odds.max())] = 0
+        if 0 < self.eta_cutoff < 1:
+            least = min(self.eta_cutoff, math.sqrt(self.eta_cutoff) * math.exp(-_entropy_terms(odds).sum()))
+            odds[odds < min(least * odds.sum(), odds.max())] = 0
         return np.asarray(odds / odds.sum())
+
+
+def _entropy_terms(odds: Array) -> Array:
+    shares = odds / odds.sum()
+    return np.asarray(-shares * np.log(np.where(shares > 0, shares, 1)))
 
 
 class Sampler:
@@ -103,8 +116,8 @@ class Sampler:
     def __init__(self, sampling: Sampling) -> None:
         self._sampling, self._state = sampling, sampling.seed
 
-    def __call__(self, logits: Array, ids: Sequence[int]) -> int:
-        totals = np.cumsum(self._sampling.probabilities(logits, ids))
+    def __call__(self, scores: Array, ids: Sequence[int]) -> int:
+        totals = np.cumsum(self._sampling.probabilities(scores))
         return int(np.searchsorted(totals, self._uniform() * totals[-1], side="right"))
 
     def _uniform(self) -> float:

@@ -91,8 +91,8 @@ def _read(place: Mapping[str, str]) -> dict[str, bytes]:
 class TextStream:
     """The text that tokens add to a prompt. One may hold part of a character, or a space that shows only mid-text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self._tokenizer, self._ids = tokenizer, list(prompt)
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool = True) -> None:
+        self._tokenizer, self._ids, self._skips = tokenizer, list(prompt), skip_special_tokens
         self._shown = len(self._whole())
 
     def add(self, token: int) -> str:
@@ -102,11 +102,28 @@ class TextStream:
 
     def finish(self) -> str:
         """What was held back in case a later token completed it."""
-        return self._advance(self._tokenizer.decode(self._ids))
+        return self._advance(self._tokenizer.decode(self._ids, self._skips))
 
     def _whole(self) -> str:
-        return self._tokenizer.decode(self._ids).rstrip("\ufffd")
+        return self._tokenizer.decode(self._ids, self._skips).rstrip("\ufffd")
 
     def _advance(self, text: str) -> str:
         new, self._shown = text[self._shown :], max(self._shown, len(text))
         return new
+
+
+class StopStrings:
+    """Tells when a token completes one of the strings. It may begin in the prompt, and hold special tokens."""
+
+    def __init__(self, strings: Sequence[str], tokenizer: Tokenizer, prompt: list[int]) -> None:
+        self._strings, self._stream = strings, TextStream(tokenizer, prompt, skip_special_tokens=False)
+        self._text = tokenizer.decode(prompt, skip_special_tokens=False).rstrip("\ufffd")
+
+    def __call__(self, token: int) -> bool:
+        old = len(self._text)
+        self._text += self._stream.add(token)
+        return any(string in self._text[max(old + 1 - len(string), 0) :] for string in self._strings)
+
+
+def stop_strings(strings: Sequence[str], tokenizer: Tokenizer | None, prompt: list[int]) -> StopStrings | None:
+    return StopStrings(strings, tokenizer, prompt) if strings and tokenizer else None

@@ -10,7 +10,9 @@ from mil_lower.generation.answering import Answer, collect
 from mil_lower.generation.chat import Conversation
 from mil_lower.generation.decoding import Session, check_prompt
 from mil_lower.generation.sampling import Choose
-from mil_lower.generation.text import TextStream, Tokenizer
+from mil_lower.generation.text import TextStream, Tokenizer, stop_strings
+
+MAX_TOKENS = 64  # For a continuation, which may never end by itself.
 
 
 @dataclass
@@ -18,13 +20,14 @@ class Writer:
     session: Session
     decoder: Decoder
     tokenizer: Tokenizer | None
+    as_text: bool  # Otherwise ids are shown.
     choose: Choose
-    max_tokens: int | None
+    max_tokens: int | None  # The user's.
     show: Callable[[str], None]  # Takes the text, piece by piece.
     remark: Callable[[str], None]  # Takes a line that is not the model's.
 
     def continuation(self, prompt: list[int]) -> Answer:
-        return self._write(prompt, shown_after=prompt)
+        return self._write(prompt, shown_after=prompt, fallback=MAX_TOKENS)
 
     def answer(self, conversation: Conversation, question: str) -> Answer:
         """A conversation that nears the end of the context forgets its oldest turns."""
@@ -39,11 +42,17 @@ class Writer:
         conversation.add(question, answer.text or "")
         return answer
 
-    def _write(self, prompt: list[int], shown_after: list[int], end_tokens: Sequence[int] = ()) -> Answer:
+    def _write(
+        self, prompt: list[int], shown_after: list[int], end_tokens: Sequence[int] = (), fallback: int | None = None
+    ) -> Answer:
+        """`fallback` is the most tokens if neither the user nor the checkpoint says."""
         check_prompt(self.decoder, prompt)
-        stream = TextStream(self.tokenizer, shown_after) if self.tokenizer else None
-        tokens = self.session.tokens(prompt, self.choose, end_tokens)
-        answer = collect(tokens, prompt, stream, [*self.decoder.end_tokens, *end_tokens], self.max_tokens, self.show)
+        rules, ends = self.decoder.rules, [*self.decoder.end_tokens, *end_tokens]
+        most = (rules.most_new_tokens(len(prompt)) or fallback) if self.max_tokens is None else self.max_tokens
+        stream = TextStream(self.tokenizer, shown_after) if self.tokenizer and self.as_text else None
+        tokens = self.session.tokens(prompt, self.choose, end_tokens, most)
+        stops = stop_strings(rules.stop_strings, self.tokenizer, prompt)
+        answer = collect(tokens, prompt, stream, ends, stops, most, self.show)
         if answer.stopped == "context":
             self.remark(f"\nStopped: the context of {self.decoder.context} tokens is full.")
         return answer

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from mil_lower.converters.decoder import PADDING, Decoder, DecoderFunction
 from mil_lower.converters.encoder_decoder import EncoderDecoder
+from mil_lower.converters.token_rules import TokenRules
 from mil_lower.generation.sampling import Sampling
 from mil_lower.package.swift import literal
 
@@ -30,14 +33,10 @@ def facts_source(facts: Iterable[Fact]) -> str:
     return "\n".join(["/// What mil-lower recorded of the model.", "enum Facts {", *lines, "}", ""])
 
 
-def sampling_facts(sampling: Sampling) -> list[Fact]:
-    return [
-        Fact("temperature", "Double", sampling.temperature),
-        Fact("topK", "Int", sampling.top_k),
-        Fact("topP", "Double", sampling.top_p),
-        Fact("minP", "Double", sampling.min_p),
-        Fact("repetitionPenalty", "Double", sampling.repetition_penalty),
-    ]
+def sampling_fact(stored: Mapping[str, Any]) -> Fact:
+    """`stored` is the checkpoint's generation_config.json."""
+    sampling = Sampling.of(stored) if stored.get("do_sample") else Sampling(temperature=0)
+    return Fact("recommended", "Sampling", sampling)
 
 
 def decoder_facts(decoder: Decoder, chat_end_tokens: list[int]) -> list[Fact]:
@@ -56,21 +55,10 @@ def decoder_facts(decoder: Decoder, chat_end_tokens: list[int]) -> list[Fact]:
 
 
 def encoder_decoder_facts(model: EncoderDecoder) -> list[Fact]:
-    rules = model.rules
     facts = [
         *_model_facts(model),
         Fact("sourceLength", "Int", model.source_length),
         Fact("startToken", "Int", model.start_token),
-        Fact("suppressedTokens", "[Int]", rules.suppress_tokens),
-        Fact("suppressedFirstTokens", "[Int]", rules.begin_suppress_tokens),
-        Fact("badWords", "[[Int]]", rules.bad_words_ids),
-        Fact("forcedFirstToken", "Int?", rules.forced_bos_token_id),
-        Fact("forcedLastToken", "Int?", rules.forced_eos_token_id),
-        Fact("minLength", "Int", rules.min_length),
-        Fact("minNewTokens", "Int", rules.min_new_tokens),
-        Fact("noRepeatSize", "Int", rules.no_repeat_ngram_size),
-        Fact("noCopySize", "Int", rules.encoder_no_repeat_ngram_size),
-        Fact("requiredPenalty", "Double", rules.repetition_penalty),
     ]
     if (speech := model.speech) is None:
         return [
@@ -96,6 +84,7 @@ def _model_facts(model: Decoder | EncoderDecoder) -> list[Fact]:
         Fact("vocabularySize", "Int", model.vocab_size),
         Fact("context", "Int", model.context),
         Fact("endTokens", "[Int]", model.end_tokens),
+        Fact("rules", "TokenRules", model.rules),
         Fact("hasState", "Bool", model.cache == "state"),
         Fact("cacheShape", "[Int]", model.cache_shape or []),
     ]
@@ -109,9 +98,26 @@ def _spelled(value: Any) -> str:
         return repr(value).lower()
     if isinstance(value, _Choice):
         return f"Choice({', '.join(f'{name}: {_spelled(item)}' for name, item in value._asdict().items())})"
+    if isinstance(value, TokenRules):
+        pairs = {
+            "sequence_bias": list(map(tuple, value.sequence_bias)),
+            "exponential_decay_length_penalty": tuple(value.exponential_decay_length_penalty) or None,
+        }
+        return _made("TokenRules", asdict(value) | pairs)
+    if isinstance(value, Sampling):
+        return _made("Sampling", asdict(value) | {"seed": None})
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))})"
     if isinstance(value, dict):
         return _listed([f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()]) if value else "[:]"
     return _listed(list(map(_spelled, value))) if isinstance(value, list) else literal(str(value))
+
+
+def _made(struct: str, fields: Mapping[str, Any]) -> str:
+    """Swift's struct has the fields of Python's class, in camel case."""
+    labels = [re.sub("_(.)", lambda found: found[1].upper(), name) for name in fields]
+    lines = [f"        {label}: {_spelled(item)}" for label, item in zip(labels, fields.values(), strict=True)]
+    return f"{struct}(\n" + ",\n".join(lines) + "\n    )"
 
 
 def _listed(items: list[str], width: int = 70) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, TOKENIZER
-from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG, parse_tokenizer
+from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, TOKENIZER, parse_json
+from mil_lower.converters.checkpoint.tokenizer_config import needed_settings, without_credentials
+from mil_lower.converters.checkpoint.tokenizer_files import CHAT_TEMPLATE, TOKENIZER_CONFIG, parse_tokenizer
 
 # It chooses the algorithm by the config's class, and knows few. Each of these does nothing but name an algorithm.
 _CLASSES = {"BPE": "PreTrainedTokenizer", "Unigram": "T5Tokenizer", "WordPiece": "BertTokenizer"}
@@ -30,6 +31,8 @@ class SwiftTokenizer:
 
 def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
     files = {TOKENIZER_CONFIG: b"{}"} | {name: data for name, data in stored.items() if name != GENERATION_CONFIG}
+    config = parse_json(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG)  # An older package holds all of the checkpoint's.
+    files = without_credentials(files | {TOKENIZER_CONFIG: needed_settings(config, files.get(CHAT_TEMPLATE))}, config)
     if TOKENIZER not in files:
         return SwiftTokenizer(files, f"the model has no {TOKENIZER}")
     tokenizer = parse_tokenizer(files[TOKENIZER])

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 from mil_lower.generation.chat import Conversation
-from mil_lower.generation.sampling import Sampling, stored_settings
+from mil_lower.generation.sampling import stored_settings
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
@@ -19,15 +19,15 @@ from mil_lower.package.manifest import Manifest
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
-from mil_lower.swift_package.facts import Fact, decoder_facts, encoder_decoder_facts, facts_source, sampling_facts
+from mil_lower.swift_package.facts import Fact, decoder_facts, encoder_decoder_facts, facts_source, sampling_fact
 from mil_lower.swift_package.tokenizer import for_swift
 
 _DATA = resources.files("mil_lower.swift_package") / "data"
-_SHARED = ["Functions", "PassedCache", "Sampling", "Text"]
+_SHARED = ["Functions", "Limits", "PassedCache", "Sampling", "Text"]
 _SOURCES = {  # By the class that an app uses.
     "LanguageModel": [*_SHARED, "LanguageModel"],
-    "TextToTextModel": [*_SHARED, "EncoderDecoder", "Limits", "TextToTextModel"],
-    "SpeechModel": [*_SHARED, "EncoderDecoder", "Limits", "Audio", "Timestamps", "SpeechModel"],
+    "TextToTextModel": [*_SHARED, "EncoderDecoder", "TextToTextModel"],
+    "SpeechModel": [*_SHARED, "EncoderDecoder", "Audio", "Timestamps", "SpeechModel"],
 }
 
 
@@ -47,7 +47,8 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
             "to write. Leave out the folder, and --swift prints the code that calls it"
         )
     tokenizer = _tokenizer(package, manifest)
-    model, facts = _describe(manifest, tokenizer, Sampling.of(stored_settings(package)))
+    model, facts = _describe(manifest, tokenizer)
+    facts.append(sampling_fact(stored_settings(package)))
     ported = for_swift(tokenizer.files if tokenizer else package.tokenizer_files())
     facts += [Fact("hasTokenizer", "Bool", not ported.obstacle), Fact("letterToken", "Int?", ported.letter)]
     notes = [f"Only the methods that take token ids will work, as {ported.obstacle}."] * bool(ported.obstacle)
@@ -85,13 +86,12 @@ def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:
             entry.rename(folder / entry.name)
 
 
-def _describe(manifest: Manifest, tokenizer: Tokenizer | None, sampling: Sampling) -> tuple[str, list[Fact]]:
+def _describe(manifest: Manifest, tokenizer: Tokenizer | None) -> tuple[str, list[Fact]]:
     """The class for the model, and its facts."""
     if pair := manifest.encoder_decoder:
-        facts = encoder_decoder_facts(pair) + sampling_facts(sampling.without_penalty())
-        return "SpeechModel" if pair.speech else "TextToTextModel", facts
+        return "SpeechModel" if pair.speech else "TextToTextModel", encoder_decoder_facts(pair)
     assert manifest.decoder is not None
-    return "LanguageModel", decoder_facts(manifest.decoder, _chat_end_tokens(tokenizer)) + sampling_facts(sampling)
+    return "LanguageModel", decoder_facts(manifest.decoder, _chat_end_tokens(tokenizer))
 
 
 def _tokenizer(package: SavedPackage, manifest: Manifest) -> Tokenizer | None:

@@ -11,8 +11,10 @@ import transformers
 from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.hub.loading import load_config
+from mil_lower.converters.hub.senses import refuse_other_senses
 from mil_lower.converters.hub.streaming import stream_model
 from mil_lower.converters.hub.tasks import GENERATION
+from mil_lower.converters.source import Request
 from mil_lower.graph.dims import UNBOUNDED
 from mil_lower.graph.errors import UnsupportedError
 
@@ -22,7 +24,7 @@ _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 class Checkpoint:
     """Making one reads only the settings, so that a model can be refused before its weights are downloaded."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, request: Request) -> None:
         self.files, self.notes = files, list[str]()
         settings = Settings(files.read_json(CONFIG) or {}, CONFIG)
         kind, code = settings.get("model_type"), settings.get("auto_map")
@@ -35,6 +37,7 @@ class Checkpoint:
             )
         self.config = load_config(files, ignores_own_code=True)
         self.model_class = _model_class(self.config)
+        refuse_other_senses(self.config, request, GENERATION)
         if self.model_class.config_class is type(self.config.get_text_config()):
             self.config = self.config.get_text_config()
         self.config._attn_implementation = "eager"  # Every model has it, and the graph's passes recognise it.

@@ -1,8 +1,7 @@
-"""How a checkpoint says that text is generated with it."""
+"""The tokens that an encoder-decoder starts from, and Whisper's settings."""
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
@@ -10,17 +9,11 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, TOKENIZER, Files
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.checkpoint.tokenizer_files import parse_tokenizer
-from mil_lower.converters.encoder_decoder import Speech, TokenRules
+from mil_lower.converters.encoder_decoder import Speech
 from mil_lower.graph.errors import InvalidError
 
 _NO_TIMESTAMPS, _ADDED_TOKENS = "<|notimestamps|>", "added_tokens.json"
 _MULTILINGUAL_TOKENS = 51865  # Whisper's vocabulary for English alone is smaller.
-
-
-def read_settings(files: Files) -> Settings:
-    """Older checkpoints have these settings in their config."""
-    name = GENERATION_CONFIG if (files.folder / GENERATION_CONFIG).is_file() else CONFIG
-    return Settings(files.read_json(name) or {}, name)
 
 
 def special_tokens(settings: Settings, config: Any) -> tuple[int, list[int], int]:
@@ -35,22 +28,12 @@ def special_tokens(settings: Settings, config: Any) -> tuple[int, list[int], int
     return start, [] if ends is None else ends if isinstance(ends, list) else [ends], token("pad_token_id") or 0
 
 
-def read_rules(settings: Settings, end_tokens: list[int]) -> TokenRules:
-    found: dict[str, Any] = {}
-    for name in (field.name for field in fields(TokenRules) if settings.get(field.name) is not None):
-        default, given = getattr(TokenRules(), name), settings.get(name)
-        if isinstance(default, list):
-            words = given if name == "bad_words_ids" and isinstance(given, list) else [given]
-            if not all(isinstance(word, list) for word in words):
-                raise settings.invalid(name, "a list of lists of ids" if name == "bad_words_ids" else "a list of ids")
-            found[name] = given
-        elif default is None:
-            found[name] = min(given) if isinstance(given, list) and given else given  # Several are given equal scores.
-        else:
-            found[name] = settings.number(name) if isinstance(default, float) else settings.count(name, least=0)
-    # transformers never bans an end token as a word.
-    words = [word for word in found.pop("bad_words_ids", []) if word and not (len(word) == 1 and word[0] in end_tokens)]
-    return TokenRules(**found, bad_words_ids=words)
+def speech_settings_not_applied(settings: Settings, context: int) -> list[str]:
+    """Each window is decoded once, by itself, to its end."""
+    short = [name for name in ("max_length", "max_new_tokens") if settings.count(name, context, least=0) < context]
+    thresholds = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
+    others = ("stop_strings", "return_timestamps", "condition_on_prev_tokens", *thresholds)
+    return short + [name for name in others if settings.get(name)]
 
 
 def read_speech(files: Files, settings: Settings, config: Any, extractor: Any) -> Speech:

@@ -11,10 +11,12 @@ import transformers
 
 from mil_lower.converters.checkpoint.facts import choose_cache
 from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings, read_rules
 from mil_lower.converters.encoder_decoder import ENCODE, EncoderDecoder
 from mil_lower.converters.hub.loading import blaming, load_config, load_processor, quietly, refuse_own_code
+from mil_lower.converters.hub.senses import refuse_other_senses
 from mil_lower.converters.hub.seq2seq.functions import build_functions
-from mil_lower.converters.hub.seq2seq.generation import read_rules, read_settings, read_speech, special_tokens
+from mil_lower.converters.hub.seq2seq.generation import read_speech, special_tokens, speech_settings_not_applied
 from mil_lower.converters.hub.seq2seq.reference import TransformersReference
 from mil_lower.converters.hub.streaming import stream_model
 from mil_lower.converters.hub.tasks import GENERATION
@@ -37,6 +39,7 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
         config._attn_implementation = "eager"  # Every model has it, and the graph's passes recognise it.
         is_speech = config.model_type == "whisper"
         model_class = _model_class(config, is_speech)
+        refuse_other_senses(config, request, GENERATION)
         _check_flags(request, is_speech)
         extractor = _load_extractor(files, config) if is_speech else None
         lengths = _lengths(request, config, extractor)
@@ -51,9 +54,9 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
                 f"{model_class.__name__} cannot be converted with a cache: {error}\nTo do without one, {_BY_HAND}"
             ) from error
 
-    presets = Presets(notes=[_note(facts)], sample_rate=facts.speech.rate if facts.speech else None)
-    if type(beams := read_settings(files).get("num_beams")) is int and beams > 1:
-        presets.notes.append(f"The checkpoint asks for {beams} beams. `generate` follows one, so its text may differ.")
+    settings = generation_settings(files)
+    notes = generation_notes(settings, speech_settings_not_applied(settings, facts.context) if is_speech else ())
+    presets = Presets(notes=[_note(facts), *notes], sample_rate=facts.speech.rate if facts.speech else None)
     return Source(graphs, lambda: reference, encoder_decoder=facts, hints=Hints(private_state=True), presets=presets)
 
 
@@ -112,7 +115,7 @@ def _lengths(request: Request, config: Any, extractor: Any) -> tuple[int, int]:
 
 
 def _facts(files: Files, model: Any, extractor: Any, lengths: tuple[int, int], cache: str) -> EncoderDecoder:
-    settings, config, (length, context) = read_settings(files), model.config, lengths
+    settings, config, (length, context) = generation_settings(files), model.config, lengths
     with blaming("transformers cannot tell its vocabularies"):
         read, written = len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight)
     start_token, end_tokens, pad_token = special_tokens(settings, config)
@@ -126,7 +129,7 @@ def _facts(files: Files, model: Any, extractor: Any, lengths: tuple[int, int], c
         start_token=start_token,
         end_tokens=end_tokens,
         pad_token=pad_token,
-        rules=read_rules(settings, end_tokens),
+        rules=read_rules(settings, end_tokens, written),
         speech=read_speech(files, settings, config, extractor) if extractor else None,
         cache=cache,
     )

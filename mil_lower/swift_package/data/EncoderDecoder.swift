@@ -56,25 +56,24 @@ final class EncoderDecoder {
     }
 
     /// Decodes an answer from position 0. `choose` is given the scores and all tokens so far, and returns the next.
-    /// The result is the new tokens, up to an end token, `maxTokens` or a full context.
+    /// The result is the new tokens, up to an end token, one at which it `stops`, `maxTokens` or a full context.
     func answer(
         after prompt: [Int], maxTokens: Int, source: [Int] = [], firstToken: Int? = nil,
-        choose: ([Float], [Int]) throws -> Int
+        stops: ([Int]) -> Bool = { _ in false }, choose: ([Double], [Int]) throws -> Int
     ) throws -> [Int] {
-        let most = prompt.count + min(max(maxTokens, 0), Facts.context + 1 - prompt.count)
-        let limits = Limits(
-            promptLength: prompt.count, mostTokens: most, source: source,
-            firstToken: firstToken ?? Facts.forcedFirstToken)
+        var rules = Facts.rules
+        rules.forcedBosTokenId = firstToken ?? rules.forcedBosTokenId
+        let limits = Limits(after: prompt, maxTokens: maxTokens, source: source, rules: rules, alsoEnding: [])
         var ids = prompt
         tokens = []
-        while ids.count < most {
+        while ids.count < limits.mostTokens {
             var scores: [Float] = []
             for token in ids.dropFirst(tokens.count) {
                 scores = try decode(token)
             }
             let next = try choose(limits.apply(to: scores, after: ids), ids)
             ids.append(next)
-            if Facts.endTokens.contains(next) {
+            if Facts.endTokens.contains(next) || stops(ids) {
                 break
             }
         }

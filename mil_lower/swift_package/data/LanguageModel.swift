@@ -46,15 +46,16 @@ public final class LanguageModel: @unchecked Sendable {
 
     // MARK: Text
 
-    /// The text that follows `prompt`, piece by piece.
+    /// The text that follows `prompt`, piece by piece. `maxTokens` is by default the checkpoint's limit, or else 64.
     public func stream(
-        _ prompt: String, maxTokens: Int = 64, sampling: Sampling = .greedy
+        _ prompt: String, maxTokens: Int? = nil, sampling: Sampling = .greedy
     ) -> AsyncThrowingStream<String, Error> {
         return streaming(String.self, on: queue) { emit in
             let coder = try need(self.tokenizer)
             let ids = coder.encode(text: prompt)
             var pieces = TextStream(coder, after: ids)
-            try self.generate(after: ids, maxTokens: maxTokens, sampling: sampling) { token in
+            let most: Int = maxTokens ?? Facts.rules.mostNewTokens(promptLength: ids.count) ?? 64
+            try self.generate(after: ids, maxTokens: most, sampling: sampling) { token in
                 try emit(pieces.add(token))
             }
             try emit(pieces.finish())
@@ -63,7 +64,7 @@ public final class LanguageModel: @unchecked Sendable {
 
     /// The assistant's next message. Pass the whole conversation each time: only its new tokens are computed.
     public func stream(
-        chat messages: [ChatMessage], maxTokens: Int = Int.max, sampling: Sampling = .greedy
+        chat messages: [ChatMessage], maxTokens: Int? = nil, sampling: Sampling = .greedy
     ) -> AsyncThrowingStream<String, Error> {
         return streaming(String.self, on: queue) { emit in
             let coder = try need(self.tokenizer)
@@ -83,10 +84,10 @@ public final class LanguageModel: @unchecked Sendable {
 
     // MARK: Tokens
 
-    /// Hands each new token to `receive`, up to an end token, `maxTokens` or a full context.
-    /// `endTokens` are in addition to the model's own.
+    /// Hands each new token to `receive`, up to an end token, a stop string, `maxTokens` or a full context.
+    /// `maxTokens` is by default the checkpoint's limit. `endTokens` are in addition to the model's own.
     public func generate(
-        after prompt: [Int], maxTokens: Int, sampling: Sampling = .greedy, endTokens: [Int] = [],
+        after prompt: [Int], maxTokens: Int? = nil, sampling: Sampling = .greedy, endTokens: [Int] = [],
         receive: (Int) throws -> Void
     ) throws {
         guard var token = prompt.last, prompt.count <= Facts.context else {
@@ -100,13 +101,13 @@ public final class LanguageModel: @unchecked Sendable {
         try prefill(Array(prompt[tokens.count..<(prompt.count - 1)]))
 
         var sampler = Sampler(sampling)
-        var count = 0
-        while count < maxTokens && tokens.count < Facts.context {
-            let scores = try decode(token)
-            token = sampler.sample(scores, after: tokens)
-            count += 1
+        let most: Int = maxTokens ?? Facts.rules.mostNewTokens(promptLength: prompt.count) ?? Int.max
+        let limits = Limits(after: prompt, maxTokens: most, source: prompt, rules: Facts.rules, alsoEnding: endTokens)
+        while tokens.count + 1 < limits.mostTokens {
+            let logits = try decode(token)
+            token = sampler.sample(limits.apply(to: logits, after: tokens), after: tokens)
             try receive(token)
-            if Facts.endTokens.contains(token) || endTokens.contains(token) {
+            if limits.endTokens.contains(token) || endsWithStopString(tokens + [token], in: tokenizer) {
                 return
             }
         }

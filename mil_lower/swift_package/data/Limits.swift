@@ -1,53 +1,138 @@
-/// The limits that the checkpoint sets on an encoder-decoder's next token. They mean what they do in transformers.
-struct Limits {
+import Foundation
+
+/// What the checkpoint says of the tokens that it may write. The settings mean what they do in transformers.
+struct TokenRules: Sendable {
+    let suppressTokens: [Int]
+    let beginSuppressTokens: [Int]
+    let badWordsIds: [[Int]]
+    /// Some ids, and the bias of the last one.
+    let sequenceBias: [([Int], Double)]
+    var forcedBosTokenId: Int?
+    let forcedEosTokenId: Int?
+    let minLength: Int
+    let minNewTokens: Int
+    let maxLength: Int?
+    let maxNewTokens: Int?
+    let noRepeatNgramSize: Int
+    let encoderNoRepeatNgramSize: Int
+    let repetitionPenalty: Double
+    let encoderRepetitionPenalty: Double
+    /// Its start and its factor.
+    let exponentialDecayLengthPenalty: (Int, Double)?
+    let stopStrings: [String]
+
+    /// The checkpoint's own limit. A `maxLength` that the prompt already reaches sets none.
+    func mostNewTokens(promptLength: Int) -> Int? {
+        if maxNewTokens == nil, let most = maxLength, most > promptLength {
+            return most - promptLength
+        }
+        return maxNewTokens
+    }
+}
+
+/// Applies the rules to the scores of each token of one answer, in transformers' order.
+public struct Limits {
+    let rules: TokenRules
+    let endTokens: [Int]
     let promptLength: Int
     /// With the prompt.
     let mostTokens: Int
+    /// What the encoder read. For a decoder, its prompt.
     let source: [Int]
-    let firstToken: Int?
 
     /// The scores for the token after `ids`, with -infinity for those that may not come.
-    func apply(to logits: [Float], after ids: [Int]) -> [Float] {
-        if let forced = forcedToken(after: ids) {
-            var scores = [Float](repeating: -Float.infinity, count: logits.count)
-            scores[forced] = 0
-            return scores
-        }
+    public func apply(to logits: [Float], after ids: [Int]) -> [Double] {
         var scores: [Double] = logits.map { Double($0) }
-        penalize(&scores, tokens: ids, by: Facts.requiredPenalty)
-        for token in bannedTokens(after: ids) {
-            scores[token] = -Double.infinity
-        }
-        return scores.map { Float($0) }
-    }
-
-    private func forcedToken(after ids: [Int]) -> Int? {
-        if ids.count == mostTokens - 1, let last = Facts.forcedLastToken {
-            return last
-        }
-        return ids.count == 1 ? firstToken : nil
-    }
-
-    private func bannedTokens(after ids: [Int]) -> [Int] {
         let written = ids.count - promptLength
-        var banned: [Int] = Facts.suppressedTokens
-        if written == 0 {
-            banned += Facts.suppressedFirstTokens
-        }
-        let isTooShort: Bool = Facts.minNewTokens > 0 ? written < Facts.minNewTokens : ids.count < Facts.minLength
-        if isTooShort {
-            banned += Facts.endTokens
-        }
-        var phrases: [[Int]] = Facts.badWords
-        phrases += runs(in: ids, of: Facts.noRepeatSize)
-        phrases += runs(in: source, of: Facts.noCopySize)
-        for phrase in phrases {
-            if let last = phrase.last, ids.suffix(phrase.count - 1).elementsEqual(phrase.dropLast()) {
-                banned.append(last)
+        let ends: Set<Int> = Set(endTokens.filter { scores.indices.contains($0) })
+        for (phrase, bias) in rules.sequenceBias {
+            if let token = completion(of: phrase, after: ids) {
+                scores[token] += bias
             }
         }
-        return banned
+        penalize(&scores, tokens: source, by: 1 / rules.encoderRepetitionPenalty)
+        penalize(&scores, tokens: ids, by: rules.repetitionPenalty)
+
+        var phrases: [[Int]] = rules.badWordsIds
+        phrases += runs(in: ids, of: rules.noRepeatNgramSize)
+        phrases += runs(in: source, of: rules.encoderNoRepeatNgramSize)
+        ban(phrases.compactMap { completion(of: $0, after: ids) }, in: &scores)
+        if rules.minNewTokens > 0 ? written < rules.minNewTokens : ids.count < rules.minLength {
+            ban(Array(ends), in: &scores)
+        }
+
+        let last: Int? = ids.count == mostTokens - 1 ? rules.forcedEosTokenId : nil
+        let first: Int? = ids.count == 1 ? rules.forcedBosTokenId : nil
+        if let forced = last ?? first {
+            scores = scores.indices.map { $0 == forced ? 0 : -Double.infinity }
+        }
+
+        if let (start, factor) = rules.exponentialDecayLengthPenalty, written > start {
+            let growth: Double = min(pow(factor, Double(written - start)), 1e200) - 1
+            for token in ends where scores[token].isFinite {
+                scores[token] += abs(scores[token]) * growth
+            }
+        }
+
+        ban(rules.suppressTokens, in: &scores)
+        let followsForced: Bool = promptLength == 1 && rules.forcedBosTokenId != nil
+        if written == (followsForced ? 1 : 0) {
+            ban(rules.beginSuppressTokens, in: &scores)
+        }
+        return scores
     }
+}
+
+extension Limits {
+    /// For an answer of at most `maxTokens` after `prompt`. An encoder-decoder's `source` is what its encoder read.
+    public init(after prompt: [Int], maxTokens: Int = Int.max, source: [Int]? = nil) {
+        self.init(after: prompt, maxTokens: maxTokens, source: source ?? prompt, rules: Facts.rules, alsoEnding: [])
+    }
+
+    init(after prompt: [Int], maxTokens: Int, source: [Int], rules: TokenRules, alsoEnding: [Int]) {
+        // The last token is never read, so a sequence can be one longer than the context.
+        let most = prompt.count + min(max(maxTokens, 0), Facts.context + 1 - prompt.count)
+        self.init(
+            rules: rules, endTokens: Facts.endTokens + alsoEnding, promptLength: prompt.count, mostTokens: most,
+            source: source)
+    }
+}
+
+/// Whether the last token completes one of the strings. `decode` must keep special tokens.
+func completesStopString(_ strings: [String], ids: [Int], decode: ([Int]) -> String) -> Bool {
+    func scalars(_ tokens: [Int]) -> [Unicode.Scalar] {
+        var found = Array(decode(tokens).unicodeScalars)
+        while found.last?.value == 0xFFFD {  // Part of a character.
+            found.removeLast()
+        }
+        return found
+    }
+    guard !strings.isEmpty else {
+        return false
+    }
+    let text = scalars(ids)
+    let old = min(scalars(Array(ids.dropLast())).count, text.count)
+    return (old..<text.count).contains { end in
+        strings.contains { text[...end].reversed().starts(with: $0.unicodeScalars.reversed()) }
+    }
+}
+
+/// Above 1, it makes these tokens less likely.
+func penalize(_ scores: inout [Double], tokens: [Int], by penalty: Double) {
+    for token in Set(tokens) where scores.indices.contains(token) {
+        scores[token] *= scores[token] < 0 ? penalty : 1 / penalty
+    }
+}
+
+private func ban(_ tokens: [Int], in scores: inout [Double]) {
+    for token in tokens where scores.indices.contains(token) {
+        scores[token] = -Double.infinity
+    }
+}
+
+/// The last token of the phrase, if `ids` end with the rest of it.
+private func completion(of phrase: [Int], after ids: [Int]) -> Int? {
+    return ids.suffix(max(phrase.count - 1, 0)).elementsEqual(phrase.dropLast()) ? phrase.last : nil
 }
 
 private func runs(in ids: [Int], of size: Int) -> [[Int]] {

@@ -55,12 +55,20 @@ struct TextStream {
     }
 }
 
-func text(of tokens: [Int], in tokenizer: any Tokenizer) -> String {
+/// Whether the last of `ids` completes one of the checkpoint's stop strings.
+func endsWithStopString(_ ids: [Int], in tokenizer: (any Tokenizer)?) -> Bool {
+    guard let coder = tokenizer else {
+        return false
+    }
+    return completesStopString(Facts.rules.stopStrings, ids: ids) { text(of: $0, in: coder, skipSpecialTokens: false) }
+}
+
+func text(of tokens: [Int], in tokenizer: any Tokenizer, skipSpecialTokens: Bool = true) -> String {
     guard let letter = Facts.letterToken else {
-        return tokens.isEmpty ? "" : tokenizer.decode(tokens: tokens, skipSpecialTokens: true)
+        return tokens.isEmpty ? "" : tokenizer.decode(tokens: tokens, skipSpecialTokens: skipSpecialTokens)
     }
     // swift-transformers decodes byte tokens, such as <0x0A>, only when another kind of token follows them.
-    var decoded = tokenizer.decode(tokens: tokens + [letter], skipSpecialTokens: true)
+    var decoded = tokenizer.decode(tokens: tokens + [letter], skipSpecialTokens: skipSpecialTokens)
     decoded.unicodeScalars.removeLast()
     return decoded
 }

@@ -34,7 +34,7 @@ public final class TextToTextModel: @unchecked Sendable {
     /// The answer to `prompt`, piece by piece. `language` is for a model that is told which one to write by the first
     /// token of its answer, such as "fra_Latn" for NLLB.
     public func stream(
-        _ prompt: String, language: String? = nil, maxTokens: Int = Int.max, sampling: Sampling = .greedy
+        _ prompt: String, language: String? = nil, maxTokens: Int? = nil, sampling: Sampling = .greedy
     ) -> AsyncThrowingStream<String, Error> {
         return streaming(String.self, on: queue) { emit in
             let coder = try need(self.tokenizer)
@@ -53,9 +53,10 @@ public final class TextToTextModel: @unchecked Sendable {
 
     // MARK: Tokens
 
-    /// Hands each token of the answer to `receive`, up to an end token, `maxTokens` or a full context.
+    /// Hands each token of the answer to `receive`, up to an end token, a stop string, `maxTokens` or a full context.
+    /// `maxTokens` is by default the checkpoint's limit.
     public func generate(
-        from source: [Int], firstToken: Int? = nil, maxTokens: Int = Int.max, sampling: Sampling = .greedy,
+        from source: [Int], firstToken: Int? = nil, maxTokens: Int? = nil, sampling: Sampling = .greedy,
         receive: (Int) throws -> Void
     ) throws {
         if let first = firstToken {
@@ -63,8 +64,11 @@ public final class TextToTextModel: @unchecked Sendable {
         }
         try encode(source)
         var sampler = Sampler(sampling)
-        _ = try model.answer(after: [Facts.startToken], maxTokens: maxTokens, source: source, firstToken: firstToken) {
-            scores, ids in
+        let most: Int = maxTokens ?? Facts.rules.mostNewTokens(promptLength: 1) ?? Int.max
+        _ = try model.answer(
+            after: [Facts.startToken], maxTokens: most, source: source, firstToken: firstToken,
+            stops: { endsWithStopString($0, in: tokenizer) }
+        ) { scores, ids in
             let token = sampler.sample(scores, after: ids)
             try receive(token)
             return token

@@ -15,11 +15,11 @@ struct Span {
 }
 
 /// The scores for the token after the `written` ones, with -infinity for those that would break the form.
-func withTimestampRules(_ logits: [Float], after written: [Int]) -> [Float] {
+func withTimestampRules(_ logits: [Double], after written: [Int]) -> [Double] {
     var scores = logits
     func ban(_ start: Int, _ end: Int) {
         for token in stride(from: start, to: min(end, scores.count), by: 1) {
-            scores[token] = -Float.infinity
+            scores[token] = -Double.infinity
         }
     }
     let latest: Int = written.last(where: { $0 >= timeZero }) ?? timeZero
@@ -41,7 +41,7 @@ func withTimestampRules(_ logits: [Float], after written: [Int]) -> [Float] {
         ban(timeZero, latest)
     }
     // Neighbouring timestamps share their probability, so they compete with the words as one.
-    let best: Float = scores.prefix(timeZero).max() ?? -Float.infinity
+    let best: Double = scores.prefix(timeZero).max() ?? -Double.infinity
     var odds = 0.0
     for score in scores.dropFirst(timeZero) where score.isFinite {
         odds += exp(Double(score) - Double(best))

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import mil_lower
+from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.source import Request
 from mil_lower.package.reading import read_package
 from mil_lower.placement.plan import plan_program
 from scripts.small_decoders import agreement, small_model
@@ -36,7 +38,7 @@ def converted(folder, model_type, settings=(), **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_padded_prompt_is_decoded_as_transformers_does(kind, tmp_path):
-    model, summary = converted(tmp_path, *KINDS[kind])
+    model, summary = converted(tmp_path, *KINDS[kind], task="text-generation")
     assert "Traced from transformers'" in str(summary)
     assert agreement(model, summary.package) > 35
 
@@ -70,6 +72,29 @@ def test_keys_keep_their_bias_where_the_softmax_has_a_sink(tmp_path):
         layer.self_attn.k_proj.bias[7] += 12
     model.save_pretrained(tmp_path)
     assert agreement(model, mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=128).package) > 40
+
+
+@pytest.mark.parametrize(
+    ("model_type", "loader"),
+    [
+        ("gemma3", "AutoModelForCausalLM"),
+        ("fuyu", "AutoModelForCausalLM"),  # It has no vision model, and projects patches itself.
+        ("qwen3_5", "AutoModelForImageTextToText"),
+        ("qwen2_audio", "AutoModelForSeq2SeqLM"),
+        ("t5gemma2", "AutoModelForSeq2SeqLM"),
+        ("gemma3", "AutoModelForSequenceClassification"),
+    ],
+)
+def test_a_model_with_other_senses_is_refused(model_type, loader, tmp_path):
+    small_model(model_type, loader).save_pretrained(tmp_path)
+    with pytest.raises(mil_lower.UnsupportedError, match=r"multimodal model.*Pass --task text-"):
+        mil_lower.convert(tmp_path, tmp_path / "m.mlpackage")
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_5", "mpt"])
+def test_a_text_model_saved_by_itself_is_not(model_type, tmp_path):
+    small_model(model_type).save_pretrained(tmp_path)
+    library("mil_lower.converters.hub.causal.loading").Checkpoint(Files(tmp_path), Request())
 
 
 def test_mistral_with_mixed_layer_types(tmp_path):

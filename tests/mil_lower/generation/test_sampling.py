@@ -21,31 +21,13 @@ LOGITS = np.log([0.1, 0.4, 0.3, 0.2]).astype(np.float32)
         ({"top_p": 0}, [0, 1, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 3, 0]),
         ({"min_p": 0.6}, [0, 4, 3, 0]),
-        ({"repetition_penalty": 2}, [1, 1.6, 3, 2]),
+        ({"epsilon_cutoff": 0.25}, [0, 4, 3, 0]),
+        ({"epsilon_cutoff": 0.9}, [0, 1, 0, 0]),
+        ({"typical_p": 0.25}, [0, 0, 1, 0]),
     ],
 )
 def test_probabilities(settings, odds):
-    np.testing.assert_allclose(Sampling(**settings).probabilities(LOGITS, [1, 1]), odds / np.sum(odds), atol=1e-6)
-
-
-@pytest.mark.torch
-def test_probabilities_are_transformers():
-    import torch
-    import transformers as tf
-
-    rng = np.random.default_rng(0)
-    for _ in range(50):
-        logits, ids = rng.normal(0, 3, 200).astype(np.float32), rng.integers(200, size=30)
-        s = Sampling(rng.uniform(0.3, 2), int(rng.integers(1, 99)), rng.random(), rng.random() / 9, rng.uniform(0.8, 2))
-        steps = [
-            tf.RepetitionPenaltyLogitsProcessor(s.repetition_penalty),
-            tf.TemperatureLogitsWarper(s.temperature),
-            tf.TopKLogitsWarper(s.top_k),
-            tf.TopPLogitsWarper(s.top_p),
-            tf.MinPLogitsWarper(s.min_p),
-        ]
-        want = tf.LogitsProcessorList(steps)(torch.tensor(ids[None]), torch.tensor(logits[None])).softmax(-1)[0]
-        np.testing.assert_allclose(s.probabilities(logits, ids.tolist()), want, atol=1e-5)
+    np.testing.assert_allclose(Sampling(**settings).probabilities(LOGITS), odds / np.sum(odds), atol=1e-6)
 
 
 def test_draws_follow_the_probabilities():
@@ -57,7 +39,7 @@ def test_draws_follow_the_probabilities():
 
 def test_the_random_numbers_are_splitmix64s():
     """Its first outputs for the seed 0 start with these bytes."""
-    draw = Sampler(Sampling(seed=0))
+    draw = Sampler(Sampling(top_k=0, seed=0))
     assert [draw(np.zeros(256), []) for _ in range(3)] == [0xE2, 0x6E, 0x06]
 
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 import mil_lower
 from mil_lower.converters.decoder import Decoder, decoder_functions
-from mil_lower.swift_package.facts import Fact, decoder_facts, facts_source
+from mil_lower.swift_package.facts import Fact, decoder_facts, facts_source, sampling_fact
 from mil_lower.swift_package.tokenizer import for_swift
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.swift_packages import inspect, names_in, names_in_the_swift, written
@@ -18,8 +18,9 @@ from tests.test_stored_formats import FORMAT_1
 
 def test_a_decoder(package, tmp_path):
     facts = written(package, tmp_path / "state")
-    want = {"context": "70", "chatEndTokens": "[69]", "hasState": "true", "temperature": "0.8", "topK": "20"}
+    want = {"context": "70", "chatEndTokens": "[69]", "hasState": "true"}
     assert {name: facts[name] for name in want} == want
+    assert "temperature: 0.8,\n        topK: 20," in next(tmp_path.rglob("Facts.swift")).read_text()
     other = mil_lower.convert(tiny.write(tmp_path), tmp_path / "io.mlpackage", context=8, cache="io", precision="fp16")
     facts = written(other.package, tmp_path / "io")
     assert (facts["hasState"], facts["cacheShape"], facts["hasTokenizer"]) == ("false", "[2, 2, 8, 8]", "false")
@@ -42,6 +43,11 @@ def test_functions_come_in_order_of_cost():
     assert facts["fillFunctions"] == [("fill_256", 192, 256), ("fill", 599, 600), ("prefill", 599, 600)]
     assert facts["decodeFunctions"] == [("decode_256", 255, 256), ("decode_512", 511, 512), ("decode", 599, 600)]
     assert Fact("padding", "Int", -1) in decoder_facts(replace(decoder, recurrent=True), [])
+
+
+def test_recommended_samples_only_if_the_checkpoint_does():
+    settings = [{"temperature": 0.7} | given for given in ({}, {"do_sample": False}, {"do_sample": True})]
+    assert [sampling_fact(each).value.temperature for each in settings] == [0, 0, 0.7]
 
 
 def test_metadata_stays_data():

@@ -13,6 +13,7 @@ from mil_lower.generation.chat import Conversation
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.package.reading import read_package
 from mil_lower.samples.recordings import _DATA
+from mil_lower.swift_package.tokenizer import for_swift
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.vocabularies import write_tokenizer
 from tests.test_stored_formats import FORMAT_1
@@ -33,6 +34,26 @@ def test_no_path_is_recorded(package):
     contents = b"".join(file.read_bytes() for file in package.rglob("*") if file.is_file())
     assert b"/home/ada" not in contents
     assert str(package.parent.parent).encode() not in contents
+
+
+PRIVATE = {"use_auth_token": "hf_private1", "api_key": "private", "extra": {"a": ["private"]}, "src_lang": "/private/x"}
+
+
+def test_only_the_keys_that_are_needed_leave_the_checkpoint(tmp_path):
+    """transformers has added the access token to this vocabulary, as it does with any argument of such a name."""
+    tokens = {"bos_token": {"content": "<user>", "note": "private"}, "turn_token": "<system>", "other_token": "private"}
+    added = {"70": {"content": "hf_private1", "note": "private"}, "71": {"content": "<b>"}}
+    config = {"added_tokens_decoder": added, "chat_template": "{{ bos_token }}{{ turn_token }}", "legacy": False}
+    write_tokenizer(tiny.write(tmp_path, **PRIVATE), **PRIVATE, **tokens, **config)
+    (tmp_path / "generation_config.json").write_text(json.dumps(PRIVATE | {"top_k": 3}))
+    kept = survey(tmp_path, Request(context=1)).tokenizer_files
+    assert b"private" not in b"".join(kept.values())
+    assert json.loads(kept["generation_config.json"]) == {"top_k": 3}
+    tokenizer = Tokenizer(kept)
+    assert (tokenizer.config["legacy"], tokenizer.encode("<b>")) == (False, [71])
+    assert Conversation(tokenizer).prompt("") == [67, 66]
+    older = {"tokenizer.json": kept["tokenizer.json"], "tokenizer_config.json": json.dumps(PRIVATE).encode()}
+    assert b"private" not in b"".join(for_swift(older).files.values())
 
 
 def test_an_older_package_has_its_tokenizer_where_it_recorded(tmp_path, monkeypatch):
@@ -78,9 +99,8 @@ def _sentencepiece(path, model_type):
     import sentencepiece
 
     with path.open("wb") as file:
-        lines = iter((_DATA / "text.txt").read_text(encoding="utf-8").splitlines())
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines, model_writer=file, vocab_size=150, model_type=model_type, minloglevel=2
+            input=str(_DATA / "text.txt"), model_writer=file, vocab_size=150, model_type=model_type, minloglevel=2
         )
     model = sentencepiece.SentencePieceProcessor(str(path))
     return [model.id_to_piece(token) for token in range(150)]
@@ -114,9 +134,10 @@ def test_a_vocabulary_without_a_tokenizer_json(tmp_path, model_type, write):
 
     write(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"hf_token": "hf_private1"}))
     files, theirs = tokenizer_files(Files(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert ("tokenizer.json" in files) == (model_type != "marian")
-    assert str(tmp_path).encode() not in b"".join(files.values())
+    assert not any(text.encode() in b"".join(files.values()) for text in (str(tmp_path), str(_DATA), "hf_private1"))
     ours, ids = Tokenizer(files), theirs(SENTENCE).input_ids
     assert len(set(ids)) > 15
     assert (ours.encode(SENTENCE), ours.decode(ids)) == (ids, theirs.decode(ids, skip_special_tokens=True))

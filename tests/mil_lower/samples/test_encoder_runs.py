@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from mil_lower import InvalidError
-from mil_lower.converters.encoder_decoder import EncoderDecoder, TokenRules
+from mil_lower.converters.encoder_decoder import EncoderDecoder
 from mil_lower.converters.source import Source
+from mil_lower.converters.token_rules import TokenRules
 from mil_lower.samples.encoder_runs import generated_runs, given_run
 
 TOKENS = {"start_token": 2, "end_tokens": [2], "pad_token": 1, "rules": TokenRules()}

@@ -62,7 +62,7 @@ def test_a_copied_package_needs_nothing_else(bart, tmp_path):
     want = their_answer(folder, max_new_tokens=12)
     assert generate(copy, "--prompt", PROMPT, "--max-tokens", 12).stdout.split() == [f"w{n}" for n in want if n < 40]
     assert not [file for file in copy.rglob("*.*") if file.is_file() and folder.name.encode() in file.read_bytes()]
-    assert summary.measurement.passed and "4 beams" in str(summary)
+    assert summary.measurement.passed and "num_beams=4" in str(summary)
 
 
 def test_verify_and_its_kit(bart, tmp_path):
@@ -114,9 +114,11 @@ def test_bad_input_to_generate(bart, arguments, message):
 
 def test_the_swift_package(bart, tmp_path):
     facts = written(bart[1].package, tmp_path)
-    want = {"sourceLength": "8", "padding": "41", "forcedLastToken": "40", "forcedFirstToken": "nil"}
-    want |= {"requiredPenalty": "1.3", "repetitionPenalty": "1"}  # The penalty applies once.
+    want = {"sourceLength": "8", "padding": "41"}
     assert {name: facts[name] for name in want} == want
+    source = next(tmp_path.rglob("Facts.swift")).read_text()
+    assert "forcedEosTokenId: 40," in source and "forcedBosTokenId: nil," in source
+    assert source.count("repetitionPenalty") == source.count("repetitionPenalty: 1.3,") == 1  # It applies once.
 
 
 def test_calls_stay_in_range(bart):
@@ -131,7 +133,7 @@ def test_calls_stay_in_range(bart):
         ({"context": 41}, {}, "at most 40 positions"),
         ({"dims": {"sequence": "1..8"}}, {}, "one whole number"),
         ({"dims": {"batch": 2}}, {}, "--dim batch does not apply"),
-        ({}, {"suppress_tokens": [43]}, "names the token 43"),
+        ({}, {"forced_bos_token_id": 43}, "names the token 43"),
         ({}, {"bad_words_ids": [3]}, "a list of lists of ids"),
     ],
 )

@@ -1,0 +1,36 @@
+"""Checkpoints that read pictures or sound beside text, of which only the text model can be converted."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from typing import Any
+
+import transformers
+
+from mil_lower.converters.source import Request
+from mil_lower.graph.errors import UnsupportedError
+
+_MEDIA = re.compile("pixel_values|input_features|input_values")  # transformers' names for such inputs.
+
+
+def refuse_other_senses(config: Any, request: Request, task: str) -> None:
+    """Refuse such a checkpoint, unless the user named a task, or it is read to verify a package that exists."""
+    if request.task in (None, "automatic-speech-recognition") and not request.input_types and _has_senses(config):
+        raise UnsupportedError(
+            f"'{config.model_type}' is a multimodal model, and a package of it could read only text: no pictures, "
+            f"video or sound. Pass --task {task} to convert its text model alone"
+        )
+
+
+def _has_senses(config: Any) -> bool:
+    """A class's `input_modalities` does not tell, since text models inherit it from their family."""
+    saved_by = getattr(transformers, str((config.architectures or [""])[0]), None)
+    if saved_by is not None and saved_by.config_class is not type(config):
+        return False  # The text model was saved by itself.
+    others = [getattr(config, name, None) for name in config.sub_configs if name != "text_config"]
+    if not config.sub_configs or (others and all(part is None for part in others)):
+        return False
+    classes = (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    inputs = inspect.signature(saved_by.forward).parameters if saved_by else ()
+    return any(type(config) in mapping for mapping in classes) or any(map(_MEDIA.search, inputs))
