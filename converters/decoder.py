@@ -79,7 +79,8 @@ class Decoder:
             known = {each.name: facts[each.name] for each in fields(cls) if each.name in facts}
             pair = [{"name": "prefill", "tokens": facts["chunk"]}, {"name": "decode", "tokens": 1}]
             known["functions"] = [DecoderFunction(**function) for function in known.get("functions", pair)]
-            decoder = cls(**known | {"rules": TokenRules(**known.get("rules", {}))})
+            known["rules"] = TokenRules(**known.get("rules", {}))
+            decoder = cls(**known)
             decoder._check_record()
         except (KeyError, TypeError, ValueError) as error:
             raise InvalidError(f"the package's record of its language model is damaged: {error!r}") from None

@@ -37,15 +37,17 @@ def needed_settings(config: Mapping[str, Any], template: bytes | None, arguments
     return json.dumps(kept, indent=2).encode()
 
 
-def without_credentials(files: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
+def without_credentials(
+    files: Mapping[str, bytes], config: Mapping[str, Any], template: bytes | None
+) -> dict[str, bytes]:
     """transformers takes an argument such as use_auth_token for a special token, and adds its value to the vocabulary.
 
-    Such a token keeps its id, and is given another text.
+    Such a token keeps its id, and is given another text. One that the chat `template` writes is the model's own.
     """
     values = [value for name, value in config.items() if name.endswith("_token") and name not in _TOKENS]
     kept = dict(files)
     for number, value in enumerate(values):
-        if isinstance(value, str) and _CREDENTIAL.fullmatch(value):
+        if isinstance(value, str) and _CREDENTIAL.fullmatch(value) and value.encode() not in (template or b""):
             old, new = f'"{value}"'.encode(), f'"<removed_{number}>"'.encode()
             kept |= {name: data.replace(old, new) for name, data in kept.items() if name.endswith(".json")}
     return kept

@@ -54,7 +54,7 @@ def tokenizer_files(files: Files) -> dict[str, bytes]:
     else:
         kept, arguments = _from_vocabulary(files, config)
     kept[TOKENIZER_CONFIG] = needed_settings(config, template, arguments)
-    return without_credentials(kept, config) | ({CHAT_TEMPLATE: template} if template else {})
+    return without_credentials(kept, config, template) | ({CHAT_TEMPLATE: template} if template else {})
 
 
 def parse_tokenizer(data: bytes, name: object = TOKENIZER) -> Any:
@@ -128,7 +128,7 @@ def _chat_template(files: Files, configured: Any) -> bytes | None:
 
 def _without_training_paths(data: bytes) -> bytes:
     """A SentencePiece model records the files that it was trained on."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(data)
     for name in ("input", "model_prefix", "seed_sentencepieces_file"):
