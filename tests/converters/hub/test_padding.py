@@ -3,7 +3,10 @@
 import pytest
 
 import mil_lower
-from scripts.small_decoders import small_model
+from mil_lower.converters.reading import read_source
+from mil_lower.converters.source import Request
+from mil_lower.samples.indices import index_limits
+from scripts.small_decoders import VOCABULARY, small_model
 from tests.converters.hub.tiny import converted, library
 from tests.support import snr_db
 
@@ -33,3 +36,8 @@ def test_either_side_and_any_id(model_type, settings, sequence, tmp_path):
         got = predict({"input_ids": ids, "attention_mask": [[1] * 4 + [0] * 4, [0] * 3 + [1] * 5]})["logits"]
         assert snr_db(got, want) > 80
     assert mil_lower.verify(tmp_path, summary.package).passed
+
+
+def test_probes_still_find_the_vocabulary(tmp_path):
+    small_model("gpt2", "AutoModelForSequenceClassification", pad_token_id=None).save_pretrained(tmp_path)
+    assert index_limits(read_source(tmp_path, Request()).functions["main"], {}) == {"input_ids": VOCABULARY}
