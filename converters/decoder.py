@@ -172,20 +172,32 @@ class Decoder:
             prompt = np.resize(ids, min(filled + len(decodes), self.context))
             yield list(self._steps(prompt.tolist(), fill, decodes, graphs))
 
+    def closing_steps(self, ids: Sequence[int], graphs: Mapping[str, Graph], skips: bool) -> Iterator[Step]:
+        """As `steps`, for a prompt of the whole context, of which only the end is scored.
+
+        With `skips`, all between its first chunk and its last is left out, and those slots of the cache stay empty.
+        """
+        end = max(self.context - DECODED_TOKENS, 1)
+        start = max(end - self.chunk, 0)
+        calls = self.filling(ids[:start])[: 1 if skips else None]
+        calls += self.filling(ids[:end], self.function("prefill"), start)
+        return self._as_steps(ids, calls + [self.decoding(ids[at], at) for at in range(end, self.context)], graphs)
+
     def _steps(
         self, ids: list[int], fill: DecoderFunction, decodes: list[DecoderFunction], graphs: Mapping[str, Graph]
     ) -> Iterator[Step]:
-        """A cache that is passed in holds what the source's `graphs` returned for the earlier steps."""
         filled = max(len(ids) - len(decodes), 1)
-        calls = self.filling(ids[:filled], fill)
-        if not self.recurrent:
-            calls = [call._replace(ids=ids[call.position :]) for call in calls]
-        calls += [Call(decode, at, [ids[at]]) for at, decode in zip(range(filled, len(ids)), decodes, strict=False)]
+        calls = [Call(decode, at, [ids[at]]) for at, decode in zip(range(filled, len(ids)), decodes, strict=False)]
+        return self._as_steps(ids, self.filling(ids[:filled], fill) + calls, graphs)
+
+    def _as_steps(self, ids: Sequence[int], calls: Sequence[Call], graphs: Mapping[str, Graph]) -> Iterator[Step]:
+        """A cache that is passed in holds what the source's `graphs` returned for the earlier steps."""
         cache = self.new_cache()
         for call in calls:
             name, at = call.function.name, call.position
+            inputs = (call if self.recurrent else call._replace(ids=ids[at:])).inputs
             held = {key: view.copy() for key, view in cache.inputs(call.function.reach).items()} if cache else {}
-            yield (step := Step(f"{name} at {at}", name, call.inputs | held, continues=at > 0 and not cache))
+            yield (step := Step(f"{name} at {at}", name, inputs | held, continues=at > 0 and not cache))
             if cache and call is not calls[-1]:
                 with np.errstate(all="ignore"):
                     cache.store(next(GraphReference(graphs).run([step])), at)

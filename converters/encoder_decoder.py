@@ -124,11 +124,17 @@ class EncoderDecoder:
         """Of an answer that fills one call of `prefill`, and leaves a few tokens to decode."""
         return min(self.chunk + DECODED_TOKENS, self.context)
 
-    def steps(self, label: str, source: Array, answer: Array, graphs: Mapping[str, Graph]) -> Iterator[Step]:
-        """A call of each function. Caches that are passed in hold what the `graphs` returned for earlier steps."""
+    def steps(
+        self, label: str, source: Array, answer: Array, graphs: Mapping[str, Graph], skips: bool = False
+    ) -> Iterator[Step]:
+        """A call of each function. Caches that are passed in hold what the `graphs` returned for earlier steps.
+
+        With `skips`, the answer goes on from its first chunk to the last one of the context.
+        """
         self.check_tokens(answer)
-        ids = np.resize(answer, self.probe_length)
-        calls = [(PREFILL, 0), *((DECODE, at) for at in range(len(ids))[-DECODED_TOKENS:])]
+        ids = np.resize(answer, self.context if skips else self.probe_length)
+        calls = [(PREFILL, at) for at in sorted({0, len(ids) - self.probe_length})]
+        calls += [(DECODE, at) for at in range(len(ids))[-DECODED_TOKENS:]]
         steps = [Step(f"{label}, {ENCODE}", ENCODE, self.encoding(source))]
         steps += [Step(f"{label}, {name} at {at}", name, self.decoding(name, ids[at:], at), True) for name, at in calls]
         if self.cache == "state":

@@ -11,6 +11,7 @@ import numpy as np
 from mil_lower.graph.core import Value
 from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
+from mil_lower.graph.interpreter import Apply
 from mil_lower.graph.types import Array
 
 Watch = Callable[[str, Array], None]
@@ -51,6 +52,7 @@ class GraphReference:
     notes: Sequence[str] = ()
     name: str = "the graph evaluator"
     independent: bool = False
+    apply: Apply[Array] = compute_without_fp16
 
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
@@ -63,7 +65,7 @@ class GraphReference:
         for step in steps:
             graph = self.functions[step.function]
             state = (state if step.continues else {}) | dict(step.state)
-            evaluator = Evaluator(graph.arguments(step.inputs, state), compute_without_fp16)
+            evaluator = Evaluator(graph.arguments(step.inputs, state), self.apply)
             found = evaluator.run(graph.results, observe if watch else None)
             with np.errstate(over="ignore"):
                 found = [

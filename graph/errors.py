@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Error(Exception):
@@ -19,6 +20,14 @@ class InvalidError(Error, ValueError):
 
 class UnsupportedError(Error):
     """The input is valid, but mil-lower or Core ML cannot express it."""
+
+
+class GoalError(Error):
+    """The package does not agree with its source well enough. `summary` is what `convert` would have returned."""
+
+    def __init__(self, message: str, summary: Any = None) -> None:
+        super().__init__(message)
+        self.summary = summary
 
 
 class UnknownNameError(InvalidError):

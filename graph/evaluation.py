@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ import numpy as np
 from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Region, Value
 from mil_lower.graph.dims import Symbol
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.interpreter import Apply, Interpreter
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array
 from mil_lower.graph.weights import Weight
 
 Observer = Callable[[Value, Array], None]
+
+_MOST_STEPS = 650_000  # More than a graph without loops can have.
 
 
 def compute(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
@@ -26,6 +30,17 @@ def compute(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Arra
 def compute_without_fp16(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
     """The same, but fp16 results stay in fp32. Only an explicit cast to fp16 rounds."""
     return node.op.compute(arrays, attrs, [FLOAT32 if v.dtype == FLOAT16 else v.dtype for v in node.outputs])
+
+
+def countdown() -> Callable[[], None]:
+    """A function to call for each node that is run. Generated inputs, or rounding, can keep a loop from ever ending."""
+    steps = itertools.count()
+
+    def step() -> None:
+        if next(steps) > _MOST_STEPS:
+            raise UnsupportedError("a loop runs too long")
+
+    return step
 
 
 class Evaluator(Interpreter[Array]):

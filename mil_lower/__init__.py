@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from mil_lower.conversion.convert import convert
     from mil_lower.converters.custom_ops import register_importer
     from mil_lower.converters.graph_io import load_graph, save_graph
-    from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
+    from mil_lower.graph.errors import Error, GoalError, InvalidError, UnsupportedError
     from mil_lower.runtime.model import load
     from mil_lower.verification.verify import verify
 
 # Loaded on first use, so that `import mil_lower` costs neither coremltools nor onnx.
 _HOMES = {
     "Error": "graph.errors",
+    "GoalError": "graph.errors",
     "InvalidError": "graph.errors",
     "UnsupportedError": "graph.errors",
     "convert": "conversion.convert",
@@ -37,6 +38,7 @@ _HOMES = {
 }
 __all__ = [
     "Error",
+    "GoalError",
     "InvalidError",
     "UnsupportedError",
     "convert",

@@ -50,9 +50,9 @@ class Summary:
     metadata: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     fp32_regions: list[Fp32Region] = field(default_factory=list)
-    verification: Verification | None = None  # If `convert` was given inputs.
+    verification: Verification | None = None  # From `convert`, if it ran the package.
     neural_engine: str = ""  # The estimated plan, in one line.
-    measurement: Measurement | None = None  # From `convert`, unless it was asked for fp32.
+    measurement: Measurement | None = None  # From `convert`, under precision "auto".
     compression: Compression | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,10 +84,8 @@ class Summary:
             *self.notes,
         ]
         loss = [str(self.compression)] * bool(self.compression)
-        verdict = [str(found) for found in (self.verification, self.measurement) if found is not None]
-        if self.verification is not None and self.measurement and self.measurement.passed:
-            # The package itself was run, which says more than its emulation.
-            verdict[1:] = [note for note in self.measurement.notes if note not in self.verification.notes]
+        verdict = [str(self.verification)] * (self.verification is not None)
+        verdict += self.measurement.notes if self.measurement else []
         return "\n".join([self.package, *(f"  {line}" for line in lines), *loss, *verdict])
 
 

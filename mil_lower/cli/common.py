@@ -26,6 +26,7 @@ class Result(NamedTuple):
     data: dict[str, Any]  # For --json.
     text: str
     status: int = 0
+    error: str = ""  # For standard error, after the text.
 
 
 def command(function: Callable[..., Result]) -> click.Command:
@@ -62,6 +63,8 @@ def command(function: Callable[..., Result]) -> click.Command:
             cause = f"{type(error).__name__}: {error}"
             _fail(f"this is a bug in mil-lower ({cause}). Please report it, with the traceback", as_json, BUG)
         click.echo(text)
+        if result.error:
+            click.echo(f"error: {result.error}", err=True)
         sys.exit(result.status)
 
     return run

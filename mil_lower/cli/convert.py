@@ -26,7 +26,7 @@ from mil_lower.cli.verify import sample_flags
     type=click.Choice(["auto", "fp16", "fp32"]),
     default="auto",
     show_default=True,
-    help="auto measures, and mends fp16 by scaling or with fp32. fp16 is faster to convert, and unmeasured.",
+    help="auto runs the package, and mends fp16 by scaling or with fp32. The others need --inputs or a goal to run.",
 )
 @click.option(
     "--target", metavar="OS", help="iOS16 to iOS26, or macOS13 to macOS26. By default, the oldest that serves."
@@ -64,6 +64,7 @@ from mil_lower.cli.verify import sample_flags
 @click.option("--uncompressed", metavar="GLOB", multiple=True, help="Leave matching nodes or weights uncompressed.")
 @sample_flags
 @click.option("--force", is_flag=True, help="Replace an existing package.")
+@click.option("--keep-failed", is_flag=True, help="Write the package even if it misses its goal.")
 @app_flags
 def convert(model: str | dict[str, str], output: str | None, **options: Any) -> Result:
     """Convert MODEL to an .mlpackage.
@@ -75,10 +76,12 @@ def convert(model: str | dict[str, str], output: str | None, **options: Any) -> 
     """
     default = "-".join(model) if isinstance(model, dict) else _model_name(model)
     options["labels"] = _labels(options["labels"], list(model) if isinstance(model, dict) else [])
-    summary = mil_lower.convert(model, output or f"{default}.mlpackage", **options)
-    return Result(
-        summary.to_dict(), str(summary), int(summary.verification is not None and not summary.verification.passed)
-    )
+    try:
+        summary = mil_lower.convert(model, output or f"{default}.mlpackage", **options)
+    except mil_lower.GoalError as error:
+        reason = str(error).partition("\n")[0]
+        return Result(error.summary.to_dict() | {"error": reason}, str(error.summary), 1, reason)
+    return Result(summary.to_dict(), str(summary))
 
 
 def _labels(files: Sequence[str], names: Sequence[str]) -> str | dict[str, str] | None:

@@ -12,7 +12,10 @@ from mil_lower.cli.common import F, Result, command, models, runtime_flags
 
 def sample_flags(function: F) -> F:
     min_snr = click.option(
-        "--min-snr", type=float, default=35, show_default=True, metavar="DB", help="What each float output must reach."
+        "--min-snr",
+        type=float,
+        metavar="DB",
+        help="What each float output must reach. By default 35, or less with compressed weights.",
     )
     max_kl = click.option(
         "--max-kl",
@@ -42,7 +45,7 @@ def sample_flags(function: F) -> F:
 def verify(model: str | dict[str, str], package: str, **options: Any) -> Result:
     """Compare PACKAGE with MODEL, and name the first node that diverges.
 
-    Without --inputs, generated ones are used.
+    It runs on generated inputs and on any --inputs. The goal is the one that the package was converted to.
     """
     result = mil_lower.verify(model, package, **options)
     written = {kind: options[kind] for kind in ("report", "kit") if options[kind]}

@@ -1,28 +1,44 @@
-"""Judging one output over all the cases that were run."""
+"""The one judge of an output. `convert`, `verify` and the kit all use it."""
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mil_lower.comparison.arrays import compare, decibels_of
-from mil_lower.comparison.losses import divergences, log_softmax
-from mil_lower.comparison.parts import Part, misranked_rows, parts_of
-from mil_lower.comparison.results import Figures
-from mil_lower.graph.types import Array
+from mil_lower.comparison.arrays import (
+    MASK,
+    Array,
+    Difference,
+    Figures,
+    compare,
+    cosines,
+    decibels_of,
+    difference,
+    divergences,
+    log_softmax,
+    mean_square,
+)
+from mil_lower.comparison.parts import Part, concentration, misranked_rows, parts_of
 
+Kind: TypeAlias = Literal["tokens", "classes", "embedding", "values"]
+
+USUAL_SNR = 35.0
 ROUGH_SLACK = 15  # In dB below the goal.
+LEAST_SNR = 1.5  # No goal is lower. An output of zeros scores 0 dB.
+TOGETHER = "all ordinary cases together"
+UNSEEN = 3  # In dB. Real inputs may do this much worse than generated ones.
 _NEGLIGIBLE = 1e-3  # Of the usual power. An output that is fainter than this is judged as if it were this loud.
 _FEW = 16  # So few numbers can all be near zero by chance.
 _TIE = 3  # In units of the error that the goal allows.
-_LARGEST = 1e30
+_COARSE_TIE = 0.25  # Of the best class's lead, for a compressed model.
 _MISRANKED = -6.0  # The margin in dB that a wrong order counts as.
 _ONE_CALL = 10  # How many times the allowed mean KL divergence a single call may have.
+_OWN_NOISE = 4  # How many times the source's own noise a package may have.
+_KEPT_CASES, _KEPT_ELEMENTS = 32, 4096  # To see what varies from case to case.
 
 
 class Demand(enum.IntEnum):
@@ -34,84 +50,215 @@ class Demand(enum.IntEnum):
     NONE = 0  # An extreme one. It is judged as ROUGH is, but only to report the limit.
 
 
+@dataclass(frozen=True)
+class Goal:
+    min_snr: float = USUAL_SNR
+    max_kl: float | None = None  # For a language model's logits.
+    # For compressed weights: the ordinary cases meet the goal together, by the figure that suits the output's kind.
+    is_coarse: bool = False
+
+    @property
+    def min_cosine(self) -> float:
+        """What unrelated noise of that SNR leaves."""
+        return round(1 / math.sqrt(1 + 10 ** (-self.min_snr / 10)), 3)
+
+    def describe(self, kind: Kind) -> str:
+        if kind == "tokens" and self.max_kl is not None:
+            return f"{self.min_snr:g} dB and " * (not self.is_coarse) + f"a mean KL divergence of {self.max_kl:g}"
+        return (
+            f"a mean cosine of {self.min_cosine}" if self.is_coarse and kind == "embedding" else f"{self.min_snr:g} dB"
+        )
+
+
 class Case(NamedTuple):
     label: str
     got: Array
     want: Array
-    demand: Demand
-
-
-@dataclass(frozen=True)
-class Judge:
-    name: str
-    min_snr: float
-    is_scores: bool = False  # The order along its last axis matters.
+    demand: Demand = Demand.FULL
     is_random: bool = False
-    strict: bool = False  # Hold essential parts to the whole goal, as when choosing precision.
-    max_kl: float | None = None  # For a language model, in the place of `min_snr`.
+    calls: int = 1  # In a long run, the results of this many calls are stacked.
+    noise: float = 0  # How far the source's own result moves for no good reason, as `distance` gives it.
 
-    def __call__(self, cases: Sequence[Case]) -> list[Figures]:
-        if self.max_kl is not None:
-            return self._by_divergence(cases, self.max_kl)
-        powers = [_power(case.want) for case in cases if case.demand is Demand.FULL and case.want.dtype.kind in "fc"]
-        usual = float(np.median(powers)) if powers else 0.0
-        found = [self._one(case, usual) for case in cases]
-        alike = [n for n, case in enumerate(cases) if case.demand is Demand.FULL and found[n].snr_db is not None]
-        alike = [n for n in alike if cases[n].want.size and cases[n].want.shape == cases[alike[0]].want.shape]
-        if len(alike) > 1 and all(found[n].passed for n in alike):
-            want, error = (np.stack(side) for side in zip(*(_real(cases[n]) for n in alike), strict=True))
-            part = Part("the part that varies from case to case", want.var(0).mean(), error.var(0).mean(), ROUGH_SLACK)
-            found[alike[0]] = self._with_part(found[alike[0]], part, _power(want))
-        return found
 
-    def _by_divergence(self, cases: Sequence[Case], max_kl: float) -> list[Figures]:
-        """Ordinary cases are judged by their mean. Other cases, and a cache's rows, only have to be finite."""
-        found = [compare(self.name, case.label, case.got, case.want, -math.inf) for case in cases]
-        found = [replace(figures, margin_db=None) if figures.passed else figures for figures in found]
-        judged = [
-            n for n, case in enumerate(cases) if self.is_scores and case.demand is Demand.FULL and found[n].passed
-        ]
-        rows = {n: divergences(log_softmax(cases[n].got), log_softmax(cases[n].want)).ravel() for n in judged}
-        mean = float(np.concatenate(list(rows.values())).mean()) if rows else 0.0
-        for n, own in rows.items():
-            # One broken function has too few tokens to move the mean.
-            kl, most = max((mean, max_kl), (float(own.mean()), _ONE_CALL * max_kl), key=lambda pair: pair[0] / pair[1])
-            problem = f"needs at most {most:g}" + f" in one call, which has {kl:.3g}" * (most > max_kl)
-            margin = decibels_of(most, kl)
-            found[n] = replace(found[n], kl=mean, margin_db=margin, problem=problem if margin < 0 else None)
-        return found
+def near_tie(min_snr: float) -> float:
+    """Two numbers that differ by less than this share of their scale may change places."""
+    return float(_TIE * 10 ** (-min_snr / 20))
 
-    def _one(self, case: Case, usual: float) -> Figures:
-        if self.is_random or case.demand is Demand.FINITE:
-            figures = compare(self.name, case.label, case.got, case.want, self.min_snr, random=True)
-            return replace(figures, random=self.is_random)
-        full = case.demand is Demand.FULL
-        least = usual if case.want.size < _FEW else 0 if full else usual * _NEGLIGIBLE
-        figures = compare(self.name, case.label, case.got, case.want, self.min_snr - ROUGH_SLACK * (not full), least)
+
+def distance(got: Array, want: Array) -> float:
+    """The squared error of floats, or the number of integers that differ."""
+    if got.shape != want.shape:
+        return math.inf
+    return difference(got, want).noise if want.dtype.kind in "fc" else float(np.count_nonzero(got != want))
+
+
+def is_drowned(case: Case) -> bool:
+    """Whether the source's own noise is so large that a result within it could be anything."""
+    if case.want.dtype.kind not in "fc":
+        return _OWN_NOISE * case.noise > case.want.size / 2
+    shown = case.want[np.abs(case.want) < MASK]
+    return _OWN_NOISE * case.noise > (mean_square(shown - shown.mean()) * shown.size / 4 if shown.size else 0)
+
+
+@dataclass
+class Judge:
+    """Call it on each case. Then `count` the cases, and ask what they come to `together`."""
+
+    name: str
+    goal: Goal = Goal()
+    kind: Kind = "values"
+    usual: float = 0.0  # The output's mean square in an ordinary case.
+    is_generated: bool = False  # The inputs are not the user's.
+    _sums: dict[str, float] = field(default_factory=dict, init=False)
+    _difference: Difference = field(default=Difference(), init=False)
+    _kept: list[tuple[tuple[int, ...], Array, Array]] = field(default_factory=list, init=False)
+
+    def __call__(self, case: Case) -> Figures:
+        if case.is_random or case.demand is Demand.FINITE:
+            figures = compare(self.name, case.label, case.got, case.want, 0, random=True)
+            return replace(figures, random=case.is_random)
+        figures = self._by_noise(case)
+        if figures.passed or not case.noise or figures.snr_db == -math.inf:
+            return figures if not figures.passed or not self._counts(case) else self._by_divergence(case, figures)
+        if is_drowned(case):  # As when near ties reorder rows. The same values must still be there.
+            if case.got.shape != case.want.shape:
+                is_excused = case.noise == math.inf
+            else:
+                got, want = (np.sort(array, None).astype(np.result_type(array, 1.0)) for array in case[1:3])
+                is_excused = compare("", "", got, want, self._level - ROUGH_SLACK).passed
+        else:
+            is_excused = distance(case.got, case.want) <= _OWN_NOISE * case.noise
+        return replace(figures, problem=None, margin_db=0.0) if is_excused else figures
+
+    @property
+    def _level(self) -> float:
+        """What one ordinary case must reach."""
+        return LEAST_SNR if self.goal.is_coarse else self.goal.min_snr
+
+    def _counts(self, case: Case) -> bool:
+        """Whether the case is an ordinary one, with floats that can be compared."""
+        is_whole = case.want.size and case.got.shape == case.want.shape and case.want.dtype.kind in "fc"
+        return bool(is_whole) and case.demand is Demand.FULL and not case.is_random
+
+    def _by_noise(self, case: Case) -> Figures:
+        full, is_few = case.demand is Demand.FULL, case.want.size < _FEW * case.calls
+        if self.goal.is_coarse and (not full or is_few or (self.goal.max_kl and not self._has_many_tokens(case))):
+            # Compression promises nothing for odd inputs or for one token, and a cache shows in the logits.
+            figures = compare(self.name, case.label, case.got, case.want, -math.inf)
+            is_excused = figures.passed or (not full and figures.snr_db is None)
+            return replace(figures, problem=None, margin_db=None) if is_excused else figures
+        least = self.usual if is_few else 0 if full else self.usual * _NEGLIGIBLE
+        got, want = self._compared(case)
+        figures = compare(self.name, case.label, got, want, self._level - ROUGH_SLACK * (not full), least)
         if not full or not figures.passed or figures.snr_db in (None, math.inf):
             return figures
-        want, error = _real(case)
-        power = _power(want)
+        want, error = _real(got, want)
+        spare, power = UNSEEN * self.is_generated, mean_square(want)
+        room = figures.rank[1] - spare
+        # A decoder's rows are its tokens. Some always do worse, above all the first, whose huge values the last
+        # layers cancel. Holding each to the goal would take whole models off the Neural Engine.
+        if self.is_generated and self.kind != "tokens" and case.calls == 1 and (risk := concentration(error)):
+            room = min(room, figures.rank[1] - risk)
         for part in parts_of(want, error):
             figures = self._with_part(figures, part, power)
-        tie = _TIE * 10 ** (-self.min_snr / 20)
-        if self.is_scores and figures.passed and (count := misranked_rows(want + error, want, tie)):
+            room = min(room, self._margin(part._replace(slack=0) if part.is_essential else part, power) - spare)
+        if self.goal.is_coarse:
+            return replace(figures, margin_db=None) if figures.passed else figures
+        is_scores = self.kind in ("tokens", "classes")
+        if is_scores and figures.passed and (count := misranked_rows(want + error, want, near_tie(self._level))):
             problem = f"another class is best in {count:,} of {want.size // want.shape[-1]:,} rows"
             return replace(figures, problem=problem, margin_db=_MISRANKED)
-        return figures
+        return replace(figures, room_db=room)
+
+    def _has_many_tokens(self, case: Case) -> bool:
+        return self.kind == "tokens" and math.prod(case.want.shape[:-1]) >= _FEW
+
+    def _compared(self, case: Case) -> tuple[Array, Array]:
+        """A compressed model's probabilities are judged by their roots, whose error follows the KL divergence."""
+        got, want = case.got, case.want
+        if self.goal.is_coarse and self.kind == "classes" and want.dtype.kind == "f" and want.size and want.ndim:
+            with np.errstate(invalid="ignore"):
+                if want.min() >= 0 and np.allclose(want.sum(-1), 1, atol=0.01):
+                    return np.sqrt(got), np.sqrt(want)
+        return got, want
+
+    def _needed(self, part: Part) -> float:
+        return max(self._level - part.slack, -math.inf if part.is_minor else min(LEAST_SNR, self._level))
+
+    def _margin(self, part: Part, whole_power: float) -> float:
+        """An error is no fault if it is small in absolute terms too, or is what fp32's own rounding leaves."""
+        small = 10 ** (-(max(self._level, 20) + ROUGH_SLACK) / 10)
+        harmless = max(small * min(whole_power, 1), 2.0**-42 * min(whole_power, 1e8))
+        return max(decibels_of(part.signal, part.error) - self._needed(part), decibels_of(harmless, part.error))
 
     def _with_part(self, figures: Figures, part: Part, whole_power: float) -> Figures:
-        """An error is no fault if it is small in absolute terms too, or is what fp32's own rounding leaves."""
-        needed = self.min_snr - (0 if self.strict and part.is_essential else part.slack)
-        harmless = max(
-            10 ** (-(self.min_snr + ROUGH_SLACK) / 10) * min(whole_power, 1), 2.0**-42 * min(whole_power, 1e8)
-        )
-        snr = decibels_of(part.signal, part.error)
-        margin = max(snr - needed, decibels_of(harmless, part.error))
-        if figures.margin_db is None or margin >= figures.margin_db:
+        if (margin := self._margin(part, whole_power)) >= figures.rank[1]:
             return figures
-        problem = f"{part.name}: {snr:.1f} dB, needs {needed:g}" if margin < 0 else None
-        return replace(figures, margin_db=margin, problem=problem)
+        problem = f"{part.name}: {decibels_of(part.signal, part.error):.1f} dB, needs {self._needed(part):g}"
+        return replace(figures, margin_db=margin, problem=problem if margin < 0 else None)
+
+    def _by_divergence(self, case: Case, figures: Figures) -> Figures:
+        """One broken function has too few tokens to move the mean."""
+        if self.kind != "tokens" or self.goal.max_kl is None:
+            return figures
+        kl, most = float(_divergences(case).mean()), _ONE_CALL * self.goal.max_kl
+        problem = f"needs at most {most:g} in one call"
+        return figures if kl <= most else replace(figures, kl=kl, margin_db=decibels_of(most, kl), problem=problem)
+
+    def count(self, case: Case) -> None:
+        if not self._counts(case) or case.noise:
+            return
+        got, want = self._compared(case)
+        if (found := difference(got, want)).strays:
+            return
+        self._difference = self._difference.plus(found)
+        if len(self._kept) < _KEPT_CASES and case.calls == 1:
+            thinned = (array.flat[:: array.size // _KEPT_ELEMENTS | 1] for array in (got, want))
+            self._kept.append((want.shape, *_real(*thinned)))
+        terms = {"rows": want.size / (want.shape or (1,))[-1]}
+        if self.kind == "tokens" and self.goal.max_kl is not None:
+            terms["kl"] = _divergences(case).sum()
+        elif self.kind == "embedding" and self.goal.is_coarse and want.ndim:
+            terms["cosine"] = np.nan_to_num(cosines(got, want)).sum()
+        elif self.kind == "classes" and self.goal.is_coarse:
+            terms["misranked"] = misranked_rows(got, want, _COARSE_TIE)
+        self._sums |= {key: self._sums.get(key, 0) + float(term) for key, term in terms.items()}
+
+    def together(self) -> Figures | None:
+        """What only all the cases show. None if that is nothing."""
+        if not (rows := self._sums.get("rows")):
+            return None
+        goal, found = self.goal, self._difference
+        figures = Figures(self.name, TOGETHER, decibels_of(found.power, found.noise), found.largest, 0)
+        if "kl" in self._sums and goal.max_kl is not None:
+            kl = self._sums["kl"] / rows
+            figures = _held_to(replace(figures, kl=kl), decibels_of(goal.max_kl, kl), f"needs at most {goal.max_kl:g}")
+        elif "cosine" in self._sums:
+            cosine = self._sums["cosine"] / rows
+            margin = decibels_of(1 - goal.min_cosine, max(1 - cosine, 0))
+            figures = _held_to(replace(figures, cosine=cosine), margin, f"needs a mean cosine of {goal.min_cosine}")
+        elif goal.is_coarse and goal.max_kl is None:
+            margin = decibels_of(found.power, found.noise) - goal.min_snr
+            figures = _held_to(figures, margin, f"needs {goal.min_snr:g} dB")
+            if figures.passed and (count := int(self._sums.get("misranked", 0))) > max(rows / 2, 2):
+                figures = _held_to(figures, _MISRANKED, f"another class is best in {count:,} of {rows:,.0f} rows")
+        alike = [arrays for shape, *arrays in self._kept if shape == self._kept[0][0]]
+        if len(alike) > 1:
+            want, error = (np.stack(side) for side in zip(*alike, strict=True))
+            varying = float(want.var(0).mean()), float(error.var(0).mean())
+            is_minor = want.size < _FEW * 4
+            part = Part("the part that varies from case to case", *varying, ROUGH_SLACK, is_minor=is_minor)
+            if not (varied := self._with_part(figures, part, mean_square(want))).passed:
+                return varied
+        return None if figures.margin_db is None else figures
+
+
+def _held_to(figures: Figures, margin: float, problem: str) -> Figures:
+    return replace(figures, margin_db=margin, problem=problem if margin < 0 else None)
+
+
+def _divergences(case: Case) -> Array:
+    return divergences(log_softmax(case.got), log_softmax(case.want))
 
 
 def is_stirred(want: Array) -> bool:
@@ -121,15 +268,13 @@ def is_stirred(want: Array) -> bool:
     return bool(want.any()) or 0 < want.size < _FEW
 
 
-def _real(case: Case) -> tuple[Array, Array]:
-    """The expected values and the errors, as real float64. What is not finite counts as a mask."""
-    got, want = (np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in (case.got, case.want))
-    huge = ~(np.abs(want := want.astype(np.float64)) < _LARGEST)
-    want = np.where(huge, -_LARGEST, want)
-    with np.errstate(invalid="ignore"):
+def _real(got: Array, want: Array) -> tuple[Array, Array]:
+    """The expected values and the errors, as real numbers. What is not finite counts as a mask."""
+    got, want = (np.stack([x.real, x.imag], -1) if x.dtype.kind == "c" else x for x in (got, want))
+    with np.errstate(all="ignore"):
+        if want.size > 2**16 and want.itemsize <= 4 and 1e-9 < float(max(want.max(), -want.min())) < 1e12:
+            want = want.astype(np.float32, copy=False)  # Its squares fit too, and a large output is not doubled.
+            return want, np.subtract(got, want, dtype=np.float32)
+        huge = ~(np.abs(want := want.astype(np.float64)) < MASK)
+        want = np.where(huge, -MASK, want)
         return want, np.where(huge, 0, got - want)
-
-
-def _power(want: Array) -> float:
-    size = np.abs(want).astype(np.float64)
-    return float(np.square(size[size < _LARGEST]).sum()) / max(size.size, 1)

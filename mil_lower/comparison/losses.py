@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 import numpy as np
 
-from mil_lower.comparison.arrays import decibels_of
-from mil_lower.graph.types import FLOAT32, Array
+from mil_lower.comparison.arrays import MASK, MOST_NATS, Array, cosines, decibels_of, divergences, log_softmax
+from mil_lower.comparison.judging import Kind
 
-Kind: TypeAlias = Literal["tokens", "classes", "embedding", "values"]
-
-RUINOUS_KL, _RUINOUS_SNR, _RUINOUS_COSINE, _RUINOUS_TOP1 = 0.5, 6.0, 0.9, 0.5
-_ENOUGH_ROWS = 16  # For a share of them to be judged.
-_MOST_DB, _MOST_NATS = 200.0, 50.0  # Figures are kept finite, for JSON.
-_MASK = 1e30
+_MOST_DB = 200.0  # Figures are kept finite, for JSON.
 
 
 @dataclass(frozen=True)
@@ -33,16 +27,6 @@ class Loss:
     cosine: float | None = None
     problem: str | None = None
 
-    @property
-    def is_ruinous(self) -> bool:
-        if self.kl is not None:
-            return self.kl > RUINOUS_KL
-        return (
-            (self.snr_db is not None and self.snr_db < _RUINOUS_SNR)
-            or (self.cosine is not None and self.cosine < _RUINOUS_COSINE)
-            or (self.top1 is not None and self.rows >= _ENOUGH_ROWS and self.top1 < _RUINOUS_TOP1)
-        )
-
     def __str__(self) -> str:
         figures = [
             self.kl is not None and f"KL divergence {self.kl:.3g}",
@@ -57,20 +41,6 @@ class Loss:
 
 def bounded_decibels(signal: float, noise: float) -> float:
     return float(np.clip(np.nan_to_num(decibels_of(signal, noise), nan=-_MOST_DB), -_MOST_DB, _MOST_DB))
-
-
-def log_softmax(logits: Array) -> Array:
-    shifted: Array = logits.astype(FLOAT32, copy=False) - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
-
-
-def divergences(got: Array, want: Array) -> Array:
-    """The KL divergence in each row, from log-probabilities. NaN counts as the largest."""
-    with np.errstate(invalid="ignore"):
-        odds = np.exp(want)
-        sums = np.where(odds > 0, odds * (want - got), 0).sum(-1, dtype=float)
-    return np.asarray(np.nan_to_num(sums, nan=_MOST_NATS).clip(0, _MOST_NATS))
 
 
 @dataclass
@@ -103,12 +73,11 @@ class Tally:
                 places = np.arange(len(want)), following.reshape(-1)
                 self._count(predicted=len(want), ours=-got[places].sum(), theirs=-want[places].sum())
             return
-        counts = np.abs(want) < _MASK
+        counts = np.abs(want) < MASK
         got, want = (np.where(counts, array, 0).astype(np.result_type(want, float)) for array in (got, want))
-        self._count(power=np.vdot(want, want).real, noise=np.vdot(got - want, got - want).real)
+        self._count(power=float(np.vdot(want, want).real), noise=float(np.vdot(got - want, got - want).real))
         if self.kind == "embedding":
-            lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(want, axis=-1)
-            self._count(cosine=np.where(lengths == 0, ~(got - want).any(-1), np.vecdot(got, want).real / lengths).sum())
+            self._count(cosine=cosines(got, want).sum())
 
     def _count(self, **terms: float | np.number) -> None:
         self._sums |= {key: self._sums.get(key, 0) + float(term) for key, term in terms.items()}
@@ -126,7 +95,7 @@ class Tally:
             return float(np.nan_to_num(sums[key] / rows)) if key in sums else None
 
         def perplexity(key: str) -> float | None:
-            return math.exp(np.fmin(sums[key] / sums["predicted"], _MOST_NATS)) if key in sums else None
+            return math.exp(np.fmin(sums[key] / sums["predicted"], MOST_NATS)) if key in sums else None
 
         snr = bounded_decibels(sums["power"], sums["noise"]) if sums.get("power") or sums.get("noise") else None
         reshaped = int(sums.get("reshaped", 0))

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from mil_lower.comparison.results import Coverage, Figures, Measurement, Verification
+from mil_lower.comparison.arrays import Figures
+from mil_lower.comparison.results import Coverage, Verification
 
 T = TypeVar("T")
 
@@ -20,26 +21,13 @@ def merge_verifications(found: Mapping[str, Verification], functions: int) -> Ve
         first,
         passed=all(found.values()),
         reference=" and ".join(dict.fromkeys(one.reference for one in found.values())),
+        goal=" and ".join(dict.fromkeys(one.goal for one in found.values())),
         cases=_marked({name: one.cases for name, one in found.items()}),
         outputs=_outputs({name: one.outputs for name, one in found.items()}),
         first_bad_node=next((one.first_bad_node for one in found.values() if one.first_bad_node), None),
         notes=_marked({name: one.notes for name, one in found.items()}),
         coverage=_coverage({name: one.coverage for name, one in found.items()}),
         unstirred=_marked({name: one.unstirred for name, one in found.items()}),
-    )
-
-
-def merge_measurements(found: Mapping[str, Measurement]) -> Measurement:
-    if len(found) == 1:
-        return next(iter(found.values()))
-    verdicts = {one.passed for one in found.values()}
-    coverages = {name: one.coverage for name, one in found.items() if one.coverage}
-    notes = {name: [str(one)] if coverages and not one.coverage else one.notes for name, one in found.items()}
-    return Measurement(
-        False if False in verdicts else None if None in verdicts else True,
-        _outputs({name: one.outputs for name, one in found.items()}),
-        _coverage(coverages) if coverages else None,
-        _marked(notes),
     )
 
 
@@ -58,7 +46,7 @@ def _outputs(tables: Mapping[str, Mapping[str, Figures]]) -> dict[str, Figures]:
 def _coverage(found: Mapping[str, Coverage]) -> Coverage:
     """It held for what all of them held for."""
     return Coverage(
-        "yours" if all(one.inputs == "yours" for one in found.values()) else "generated",
+        "yours" if any(one.inputs == "yours" for one in found.values()) else "generated",
         list(dict.fromkeys(kind for one in found.values() for kind in one.kinds)),
         _marked_keys({name: one.sizes for name, one in found.items()}),
         _marked_keys({name: one.allowed_sizes for name, one in found.items()}),

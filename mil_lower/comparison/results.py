@@ -2,46 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from mil_lower.comparison.arrays import Figures
 from mil_lower.compute_units import describe_run
 
 _MOST_DIMS = 6  # That are printed.
-
-
-@dataclass(frozen=True)
-class Figures:
-    """One output in one case."""
-
-    name: str
-    case: str
-    snr_db: float | None  # None for integers and bools, which must be equal, and for what could not be compared.
-    max_error: float | None
-    nans: int  # NaNs and infinities that the reference does not have.
-    problem: str | None = None
-    random: bool = False  # It depends on random numbers, so only its shape and NaNs were checked.
-    margin_db: float | None = None  # By how much the whole, or its worst part, exceeds what this case asks of it.
-    kl: float | None = None  # The mean over all ordinary cases, if a language model is judged by that.
-
-    @property
-    def passed(self) -> bool:
-        return self.problem is None
-
-    @property
-    def rank(self) -> tuple[bool, float]:
-        """Sorts the worst first."""
-        return self.passed, math.inf if self.margin_db is None else self.margin_db
-
-    def __str__(self) -> str:
-        if self.snr_db is None:
-            return self.problem or ("random, so its values were not compared" if self.random else "equal")
-        if self.nans and self.problem:  # The figures cover only the finite values, and would mislead.
-            return self.problem
-        figures = f"SNR {self.snr_db:.1f} dB, largest error {self.max_error:.3g}, {self.nans:,} NaN or infinite"
-        figures = figures if self.kl is None else f"mean KL divergence {self.kl:.3g}, {figures}"
-        return figures + f": {self.problem}" * (not self.passed)
 
 
 @dataclass(frozen=True)
@@ -65,7 +32,7 @@ class Divergence:
 class Coverage:
     """The inputs that were tried. Nothing is known of others."""
 
-    inputs: str  # "yours" or "generated".
+    inputs: str  # "yours" if the user's samples are among them, or else "generated".
     kinds: list[str]  # Of the generated ones.
     sizes: dict[str, list[int]]  # For each flexible dim.
     allowed_sizes: dict[str, str]  # As `--dim` spells them.
@@ -73,7 +40,8 @@ class Coverage:
     failing_input: float | None  # The least larger magnitude that was tried and did not hold.
 
     def __str__(self) -> str:
-        return "your inputs" if self.inputs == "yours" else f"generated inputs ({', '.join(self.kinds)})"
+        generated = [f"generated inputs ({', '.join(self.kinds)})"] * bool(self.kinds)
+        return " and ".join(["your inputs"] * (self.inputs == "yours") + generated)
 
     @property
     def lines(self) -> list[str]:
@@ -90,25 +58,12 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Measurement:
-    """What `convert` found by running the model in fp32 and, as the package will compute it, in fp16."""
+    """What choosing the precision came to: the package's figures, and notes on how it was mended."""
 
-    passed: bool | None  # None if it was not measured.
+    passed: bool | None  # None if the package was not run.
     outputs: dict[str, Figures] = field(default_factory=dict)  # Each in its worst case.
     coverage: Coverage | None = None
     notes: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        if self.coverage is None:
-            return " ".join(["Not measured:", *self.notes])
-        failed = [f"  {name}: {found}  [{found.case}]" for name, found in self.outputs.items() if not found.passed]
-        if failed:
-            head = f"WARNING  In fp16 the model may be wrong. Emulated on {self.coverage}, it falls short of fp32:"
-        else:
-            least = min((found.snr_db for found in self.outputs.values() if found.snr_db is not None), default=math.inf)
-            head = (
-                f"Emulated on {self.coverage}, it agrees with fp32" + f" to {least:.1f} dB" * (least < math.inf) + "."
-            )
-        return "\n".join([head, *failed, *self.coverage.lines, *self.notes])
 
 
 @dataclass(frozen=True)
@@ -122,9 +77,10 @@ class Verification:
     first_bad_node: Divergence | None
     notes: list[str]
     coverage: Coverage
-    unstirred: list[str]  # Outputs that were empty, all zeros or NaN in every case, so that nothing was compared.
+    unstirred: list[str]  # Outputs that were empty, all zeros or NaN in every case.
     compute_units: str | None = None
-    max_kl: float | None = None  # If that was the goal, and not `min_snr`.
+    max_kl: float | None = None  # A language model's, if that is part of the goal.
+    goal: str = ""  # In words.
 
     def __bool__(self) -> bool:
         return self.passed
@@ -137,11 +93,8 @@ class Verification:
         where = describe_run(self.runtime, self.compute_units)
         if self.passed and all(figures.random for figures in self.outputs.values()):
             return f"The package runs {where}, but every output is random, so no values were compared"
-        if self.unstirred and all(found.passed or name in self.unstirred for name, found in self.outputs.items()):
-            return f"The package runs {where}, but {self.coverage} leave an output with nothing to compare"
         agrees = "agrees" if self.passed else "does not agree"
-        goal = f"{self.min_snr:g} dB" if self.max_kl is None else f"a mean KL divergence of {self.max_kl:g}"
-        return f"The package, run {where}, {agrees} with {self.reference} to {goal} on {self.coverage}"
+        return f"The package, run {where}, {agrees} with {self.reference} to {self.goal} on {self.coverage}"
 
     def __str__(self) -> str:
         width = max(map(len, self.outputs), default=0)

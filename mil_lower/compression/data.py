@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,13 +24,14 @@ from mil_lower.progress import progress
 from mil_lower.samples import recordings
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import Prober
-from mil_lower.samples.sizes import work
+from mil_lower.samples.sizes import Load, load_of, work
 
 _ROW, _ROWS_IN_A_RUN = 64, 16  # Tokens in a row that is calibrated on, and rows that run as one batch.
 _FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 512, 4096, 8192
 _HELD_OUT_ROW, _HELD_OUT_TOKENS = 256, 1024
 _GENERATED, _GENERATED_HELD_OUT, _MOST_HELD_OUT = 12, 4, 32  # Runs.
 _CALIBRATION_WORK, _HELD_OUT_WORK = 2e12, 5e11  # In multiply-accumulates, as `work` counts them.
+_MOST_HELD = 2**25  # Elements in the largest tensors of all runs, which go through the model side by side.
 _SPLIT = 0.6  # Of the built-in photo, speech and text, the part before this is calibrated on, and the rest measured on.
 
 
@@ -105,7 +106,7 @@ class Samples:
         return self._data([probe.steps for probe in probes], most_work, f"generated inputs ({kinds})")
 
     def _data(self, runs: Sequence[Sequence[Step]], most_work: float, what: str) -> Data:
-        found = self._within([run for steps in runs for run in self._runs(steps)], most_work)
+        found = self._within((run for steps in runs for run in self._runs(steps)), most_work)
         if facts := self.source.encoder_decoder:
             found = list(answered(facts, self.graphs, progress(found, "Sampling answers", "run")))
             what += ", with the model's own answers"
@@ -120,25 +121,27 @@ class Samples:
             runs[-1].append(Feed(step.function, program_inputs(signature, step.inputs), state))
         return runs
 
-    def _within(self, runs: Sequence[Run], most_work: float) -> list[Run]:
+    def _within(self, runs: Iterable[Run], most_work: float) -> list[Run]:
         """The first ones, and always one for each function."""
-        found, spent, reached = [], 0.0, set[str]()
+        found, spent, held, reached = [], 0.0, 0.0, set[str]()
         for run in runs:
-            cost = sum(map(self._work, run))
-            if spent + cost <= most_work or not reached.issuperset(feed.function for feed in run):
+            loads = [self._load(feed) for feed in run]
+            cost, size = sum(load.work for load in loads), max(load.largest for load in loads)
+            fits = spent + cost <= most_work and held + size <= _MOST_HELD
+            if fits or not reached.issuperset(feed.function for feed in run):
                 found.append(run)
-                spent += cost
+                spent, held = spent + cost, held + size
                 reached.update(feed.function for feed in run)
         return found
 
-    def _work(self, feed: Feed) -> float:
+    def _load(self, feed: Feed) -> Load:
         graph = self.graphs[feed.function]
         solved = (
             dims.solve(graph.inputs[name].shape, array.shape)
             for name, array in feed.inputs.items()
             if name in graph.inputs
         )
-        return work(graph, {symbol: size for sizes in solved for symbol, size in sizes.items()})
+        return load_of(graph, {symbol: size for sizes in solved for symbol, size in sizes.items()})
 
 
 @dataclass

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from mil_lower.comparison.losses import Kind, Loss, Tally
+from mil_lower.comparison.losses import Loss, Tally
 from mil_lower.compression.data import Model
 from mil_lower.compression.running.batches import Held, array_of
 from mil_lower.compression.running.sessions import Feed, Run, Session, Swaps, varied, widened
@@ -14,9 +13,8 @@ from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import progress
-from mil_lower.samples.trials import holds_scores
+from mil_lower.samples.meanings import output_kind
 
-_EMBEDDING = re.compile(r"embed|hidden_state|pooler", re.IGNORECASE)
 _AT_ONCE = 12  # Weights that are tried side by side.
 
 
@@ -63,11 +61,5 @@ class Meter:
             ours, theirs = array_of(got[feature]), array_of(want[feature])
             if feed.following is not None:
                 ours, theirs = (logits[..., : feed.following.shape[-1], :] for logits in (ours, theirs))
-            tallies.setdefault(name, Tally(name, self._kind(name))).add(ours, theirs, feed.following)
-
-    def _kind(self, name: str) -> Kind:
-        if self.model.source.hints.private_state and name == "logits":
-            return "tokens"
-        if holds_scores(name, self.model.source.functions, self.model.signatures):
-            return "classes"
-        return "embedding" if _EMBEDDING.search(name) else "values"
+            kind = output_kind(name, self.model.source, self.model.signatures)
+            tallies.setdefault(name, Tally(name, kind)).add(ours, theirs, feed.following)

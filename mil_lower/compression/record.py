@@ -51,9 +51,4 @@ class Compression:
         lines = [f"Weights: {formats}; {how}."]
         if self.measured_on:
             lines += [f"What compression cost, on {self.measured_on}:", *(f"  {x.name}: {x}" for x in self.outputs)]
-        if ruined := [loss.name for loss in self.outputs if loss.is_ruinous]:
-            lines.append(
-                f"WARNING  Compression has ruined this model: {', '.join(map(repr, ruined))} is far from the float "
-                "model's. Use more bits or a larger --max-size, or calibrate on real --inputs."
-            )
         return "\n".join([*lines, *self.notes])

@@ -7,21 +7,18 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from mil_lower.compression.budget import LADDER, spelled_upward
 from mil_lower.compression.compressor import Compressed, Compressor
 from mil_lower.compression.data import Model
 from mil_lower.compression.schemes import SCHEMES
 from mil_lower.conversion.parts import Part
-from mil_lower.conversion.pipeline import Interfaces, Prepared, build, prepare
+from mil_lower.conversion.pipeline import Built, Interfaces, Prepared, build, prepare
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError
 from mil_lower.lowering.rules import choose_target
 from mil_lower.package.options import Options
 from mil_lower.summary import format_size, size_on_disk
-
-T = TypeVar("T")
 
 _MARGIN_BYTES, _MARGIN_SHARE = 1000, 0.001  # For the record of the loss, and for ops that the choice of precision adds.
 _ONE_PALETTE = (
@@ -37,10 +34,10 @@ def write_compressed(
     interfaces: Interfaces,
     options: Options,
     folder: Path,
-    write: Callable[[Prepared, Path], T],
-) -> T:
+    write: Callable[[Prepared, Path], Built],
+) -> Built:
     """`write` fills the empty `folder`."""
-    models = [Model(part.source, part.interfaces.signatures, part.samples or (), part.tokens) for part in parts]
+    models = [Model(part.source, part.interfaces.signatures, part.given.runs, part.given.tokens) for part in parts]
     ios, float_bytes = choose_target(interfaces.graphs, options.ios).ios, 4 if options.precision == "fp32" else 2
 
     def prepared(compressed: Compressed, options: Options = options) -> Prepared:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mil_lower.comparison.arrays import check_min_snr
-from mil_lower.comparison.results import Measurement, Verification
+from mil_lower.comparison.results import Measurement
 from mil_lower.compression.budget import parse_size
 from mil_lower.compression.schemes import check_compression
 from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.parts import read_parts, whole
-from mil_lower.conversion.pipeline import Prepared, build, prepare
-from mil_lower.graph.errors import about
+from mil_lower.conversion.pipeline import Built, Prepared, build, prepare
+from mil_lower.graph.errors import GoalError, about
 from mil_lower.package.description import read_metadata
 from mil_lower.package.destination import check_destination, staged
 from mil_lower.package.options import Options
-from mil_lower.package.reading import SavedPackage
 from mil_lower.process import tuned_for_graphs
 from mil_lower.summary import Summary, summarize
+
+_KEEP = "--keep-failed writes it all the same."
+_UNCHECKED = "Not checked: --precision fp16 skips the run that the default makes. `mil-lower verify` makes it."
 
 
 @tuned_for_graphs()
@@ -34,7 +35,7 @@ def convert(
     fix: Mapping[str, Any] | None = None,
     precision: str = "auto",
     inputs: Any = None,
-    min_snr: float = 35,
+    min_snr: float | None = None,
     max_kl: float | None = None,
     target: str | None = None,
     attention_tile: int | None = None,
@@ -53,6 +54,7 @@ def convert(
     io: str | None = None,
     sample_rate: int | None = None,
     force: bool = False,
+    keep_failed: bool = False,
 ) -> Summary:
     """Write `model` as an .mlpackage. docs/reference.md describes each argument."""
     options = Options.of(
@@ -65,6 +67,7 @@ def convert(
         state=state,
         context=context,
         cache=cache,
+        min_snr=min_snr,
         max_kl=max_kl,
         weights=weights,
         max_size=None if max_size is None else parse_size(max_size),
@@ -78,29 +81,33 @@ def convert(
         io=io,
         sample_rate=sample_rate,
     )
-    check_min_snr(min_snr)
     check_compression(options)
     path = Path(package)
     check_destination(path, force)
     with about(model):
         parts = read_parts(model, options, labels, inputs)
         source, options, interfaces = whole(parts, options, isinstance(model, Mapping))
-        has_samples = any(part.samples is not None for part in parts)
+        write: Callable[[Prepared, Path], Built] = _write_unchecked
+        if options.precision == "auto" or (min_snr, max_kl) != (None, None) or any(part.given.runs for part in parts):
+            from mil_lower.conversion.mending import Writer  # The other path starts faster without it.
 
-        def write(prepared: Prepared, folder: Path) -> tuple[SavedPackage, Measurement | None, Verification | None]:
-            if not has_samples and options.precision != "auto":
-                return build(prepared, folder), None, None
-            from mil_lower.conversion.measuring import build_measured  # The other path starts faster without it.
-
-            return build_measured(parts, prepared, folder, min_snr)
-
+            write = Writer(parts)
         with staged(path, force) as folder:
             if options.compresses:
                 from mil_lower.conversion.compressing import write_compressed
 
-                saved, measurement, verification = write_compressed(parts, source, interfaces, options, folder, write)
+                built = write_compressed(parts, source, interfaces, options, folder, write)
             else:
-                saved, measurement, verification = write(prepare(source, interfaces, options), folder)
-    if options.precision == "fp16" and not has_samples:
-        measurement = Measurement(None, notes=["--precision fp16 skips the measuring that the default does."])
-    return replace(summarize(path, saved.program), verification=verification, measurement=measurement)
+                built = write(prepare(source, interfaces, options), folder)
+            summary = summarize(folder, built.package.program)
+            summary = replace(
+                summary, package=str(path), verification=built.verification, measurement=built.measurement
+            )
+            if built.verification is not None and not built.verification.passed and not keep_failed:
+                raise GoalError(f"the package misses its goal, so it was not written. {_KEEP}\n{summary}", summary)
+    return summary
+
+
+def _write_unchecked(prepared: Prepared, folder: Path) -> Built:
+    is_half = prepared.options.precision == "fp16"
+    return Built(build(prepared, folder), Measurement(None, notes=[_UNCHECKED]) if is_half else None)

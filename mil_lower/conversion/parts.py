@@ -11,14 +11,13 @@ from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.pipeline import Interfaces, give_interfaces
 from mil_lower.conversion.presets import with_presets
 from mil_lower.converters.reading import read_source
-from mil_lower.converters.reference import Step
 from mil_lower.converters.several import as_function, joined, qualified, share_of
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, UnknownNameError, UnsupportedError, about
-from mil_lower.graph.types import Array
 from mil_lower.package.names import identifier
 from mil_lower.package.options import Options
-from mil_lower.samples.given import given_runs, given_tokens
+from mil_lower.samples.given import Given, read_given
+from mil_lower.verification.goals import check_goal
 
 _BY_NAME = {"shapes": "input", "fix": "input", "dims": "dim", "images": "input or output", "state": "state"}
 
@@ -29,8 +28,7 @@ class Part(NamedTuple):
     source: Source
     options: Options
     interfaces: Interfaces
-    samples: Sequence[Sequence[Step]] | None
-    tokens: Sequence[Array]  # For a decoder, all of each sample's.
+    given: Given
 
 
 def read_parts(model: Any, options: Options, labels: Any, inputs: Any) -> list[Part]:
@@ -74,8 +72,9 @@ def _part(source: Source, options: Options, inputs: Any) -> Part:
     if options.detector is not None:
         source, options = as_detector(source, options)
     interfaces = give_interfaces(source, options)
-    samples = None if inputs is None else given_runs(inputs, source, options, interfaces.signatures)
-    return Part(source, options, interfaces, samples, given_tokens(inputs, source))
+    check_goal(source, options)
+    given = read_given(inputs, source, options, interfaces.signatures)
+    return Part(source, replace(options, calibrated=options.compresses and bool(given.runs)), interfaces, given)
 
 
 def _options_of(name: str, names: Sequence[str], options: Options, labels: Any) -> Options:

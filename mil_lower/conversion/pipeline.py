@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from mil_lower.comparison.results import Measurement, Verification
 from mil_lower.conversion.classifier import add_classify
 from mil_lower.conversion.interface import wrap_interface
 from mil_lower.converters.source import Source
@@ -52,6 +53,12 @@ class Prepared:
     target: Target
     metadata: Mapping[str, str]  # User-defined entries, beside the manifest.
     tokenizer_files: Mapping[str, bytes]
+
+
+class Built(NamedTuple):
+    package: SavedPackage
+    measurement: Measurement | None = None
+    verification: Verification | None = None  # None if the package was not run.
 
 
 def give_interfaces(source: Source, options: Options) -> Interfaces:

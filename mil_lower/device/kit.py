@@ -7,19 +7,23 @@ import math
 import os
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mil_lower import comparison
+from mil_lower.comparison.judging import Judge
 from mil_lower.compute_units import simulated_arithmetic
 from mil_lower.device import validate_on_device as script
 from mil_lower.device.predictions import predicted_plan, simulated_outputs
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.reading import SavedPackage, read_package
 
+_JUDGE_MODULES = ("arrays", "parts", "judging", "objects")
 _README = """\
 This folder checks a Core ML model on your Mac. In Terminal, from this folder:
 
@@ -41,6 +45,7 @@ class Case:
     outputs are its label and its dict of probabilities. Outputs left out of `expected` are not compared. `function`
     defaults to the package's default. With `continues`, the case starts from the state that the previous one left,
     even if that ran another function. A detector's case has `thresholds`, and expects the candidates to choose from.
+    An output has to reach the kit's `min_snr`, unless it has one of the `judges`. `noises` are as in a judge's `Case`.
     """
 
     inputs: Mapping[str, Any]
@@ -49,6 +54,8 @@ class Case:
     continues: bool = False
     name: str = ""
     thresholds: Mapping[str, float] = field(default_factory=dict)
+    judges: Mapping[str, Judge] = field(default_factory=dict)
+    noises: Mapping[str, float] = field(default_factory=dict)
 
 
 def check_kit_folder(folder: str | os.PathLike[str]) -> None:
@@ -100,8 +107,31 @@ def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: f
     _write_predictions(folder, package, cases, entries)
     shutil.copytree(package.path, folder / script.PACKAGE)
     shutil.copy(script.__file__, folder)
+    with zipfile.ZipFile(folder / script.JUDGE, "w") as archive:
+        for name in ("mil_lower/__init__.py", "mil_lower/comparison/__init__.py"):
+            archive.writestr(zipfile.ZipInfo(name), "")
+        for name in _JUDGE_MODULES:
+            source = Path(comparison.__file__).with_name(f"{name}.py").read_bytes()
+            archive.writestr(zipfile.ZipInfo(f"mil_lower/comparison/{name}.py"), source)
+    judges: list[dict[str, Any]] = []
+    for case, entry in zip(cases, entries, strict=True):
+        own = {
+            name: {f.name: asdict(judge)[f.name] for f in fields(judge) if f.init}
+            for name, judge in case.judges.items()
+        }
+        judges += [settings for settings in own.values() if settings not in judges]
+        entry |= {
+            "judges": {name: judges.index(settings) for name, settings in own.items()},
+            "noises": dict(case.noises),
+        }
     (folder / "README.txt").write_text(_README, encoding="utf-8")
-    manifest = {"format": script.FORMAT, "version": script.VERSION, "min_snr": min_snr, "cases": entries}
+    manifest = {
+        "format": script.FORMAT,
+        "version": script.VERSION,
+        "min_snr": min_snr,
+        "judges": judges,
+        "cases": entries,
+    }
     (folder / script.MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
 

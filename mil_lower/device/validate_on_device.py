@@ -8,8 +8,8 @@ mil-lower's predictions. Needs NumPy and coremltools, and Pillow if the model ta
 Exit status: 0 every case agrees, 1 something disagrees, fails or could not be checked, 2 nothing could be run.
 """
 
-# This file is copied into each kit, so it imports nothing from mil_lower. "Rule D4" and the like refer to
-# docs/coreml-rules.md in that project.
+# This file is copied into each kit, with the few modules of mil_lower that judge a result. "Rule D4" and the like
+# refer to docs/coreml-rules.md in that project.
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ import argparse
 import asyncio
 import importlib.util
 import json
+import math
 import platform
 import signal
 import statistics
@@ -31,6 +32,15 @@ from typing import Any
 
 import numpy as np
 
+JUDGE = "judge.zip"
+if __name__ == "__main__":
+    _here = Path(__file__).absolute().parent
+    sys.path.insert(0, str(_here / JUDGE if (_here / JUDGE).exists() else _here.parents[1]))
+
+from mil_lower.comparison.arrays import Figures, compare  # noqa: E402
+from mil_lower.comparison.judging import TOGETHER, Case, Goal, Judge  # noqa: E402
+from mil_lower.comparison.objects import compare_objects  # noqa: E402
+
 MANIFEST = "kit.json"
 PACKAGE = "model.mlpackage"
 PLAN = "plan.json"  # Older kits lack this file, and the simulated outputs.
@@ -39,8 +49,6 @@ UNITS = ("CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE", "ALL")
 
 _DEVICES = {"MLCPUComputeDevice": "CPU", "MLGPUComputeDevice": "GPU", "MLNeuralEngineComputeDevice": "NE"}
 _MOST_ROWS = 25  # Of a table of differences.
-_TIE = 3  # In units of the error that the minimum SNR allows.
-_FEW_OBJECTS = 10  # In dB below the minimum SNR, since a few objects may do worse than the candidates as a whole.
 
 Json = dict[str, Any]
 
@@ -70,79 +78,22 @@ def as_array(value: Any) -> Any:
     return np.asarray(from_feature(value))
 
 
-def compare(got: Any, want: Any, min_snr: float) -> Json:
-    """Floats and pixels must reach `min_snr`. Integers, labels, infinities and NaNs must be the same."""
+def judged(judge: Judge, got: Any, want: Any, noise: float = 0) -> Json:
+    """One output of one case, which also counts towards what the judge says of all cases together."""
     got = as_array(got)
-    if got.shape != want.shape and not (want.ndim == 0 and got.shape == (1,)):
-        return {"ok": False, "problem": f"has shape {list(got.shape)}, not {list(want.shape)}"}
-    got, want = got.ravel(), want.ravel()
-    if want.dtype.kind != "f" and want.dtype != np.uint8:
-        wrong = np.flatnonzero(got != want)
-        if not wrong.size:
-            return {"ok": True}
-        first = f"{got[wrong[0]].item()!r} for {want[wrong[0]].item()!r}"
-        return {"ok": False, "problem": f"{wrong.size} of {want.size} values differ, first {first}"}
-    rounding = 1 if want.dtype == np.uint8 else 0  # A pixel may be rounded either way.
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    finite = np.isfinite(got) & np.isfinite(want)
-    strays = int(np.sum(~finite & (got != want) & ~(np.isnan(got) & np.isnan(want))))
-    error = got[finite] - want[finite]
-    noise, power = float(np.sum(error**2)), float(np.sum(want[finite] ** 2))
-    snr = float(10 * (np.log10(power) - np.log10(noise))) if noise and power else None
-    figures = {"snr_db": snr, "max_error": float(np.abs(error).max(initial=0)), "nans": int(np.isnan(got).sum())}
-    if strays:
-        return {"ok": False, "problem": f"{strays} of {want.size} values differ in being NaN or infinite", **figures}
-    if np.abs(error).max(initial=0) <= rounding:
-        return {"ok": True, **figures}
-    if noise and not power:
-        return {"ok": False, "problem": "is not zero, as expected", **figures}
-    if snr is not None and snr < min_snr:
-        return {"ok": False, "problem": f"{snr:.1f} dB is below {min_snr:g} dB", **figures}
-    return {"ok": True, **figures}
+    got = got.reshape(()) if want.ndim == 0 and got.shape == (1,) else got
+    if want.dtype == np.uint8 and got.shape == want.shape:  # A pixel may be rounded either way.
+        want = want.astype(np.float32)
+        got = np.where(np.abs(got - want) <= 1, want, got)
+    judge.count(case := Case("", got, want, noise=noise))
+    return _verdict(judge(case))
 
 
-def compare_objects(outputs: Json, candidates: Json, thresholds: Json, min_snr: float) -> Json:
-    """Whether a detector's objects are what suppression leaves of the reference's candidates.
-
-    Rounding may decide a near tie either way, so two right answers can differ in their boxes. But each object must be
-    one of the candidates, none may hide another, and every clear candidate must be an object or be hidden by one.
-    """
-    scores, boxes, all_scores, all_boxes = (
-        np.asarray(side[name], np.float64) for side in (outputs, candidates) for name in ("confidence", "coordinates")
-    )
-    if len(scores) != len(boxes) or scores.size != len(scores) * all_scores.shape[1] or boxes.size != len(boxes) * 4:
-        return {"ok": False, "problem": f"have the shapes {list(scores.shape)} and {list(boxes.shape)}"}
-    floor, overlap = thresholds["confidenceThreshold"], thresholds["iouThreshold"]
-    best, slack = np.nan_to_num(all_scores).max(1), _TIE * 10 ** (-min_snr / 20)
-    margin = slack * max(best.max(), floor)
-    waiting, matches = best >= floor + margin, []
-    for number, (row, box) in enumerate(zip(scores, boxes, strict=True)):
-        near = np.flatnonzero((best >= floor - margin) & (np.abs(all_boxes - box).max(1) <= slack))
-        errors = np.abs(all_scores[near] - row).max(1) / margin
-        if not (errors <= 1).any():
-            return {"ok": False, "problem": f"object {number + 1} of {len(boxes)} is not one that the model finds"}
-        matches.append(near[np.argmin(np.maximum(errors, np.abs(all_boxes[near] - box).max(1) / slack))])
-        rivals = boxes[:number][scores[:number].argmax(1) == row.argmax()]
-        if (_overlaps(box, rivals) > overlap + 1e-3).any():
-            return {"ok": False, "problem": f"object {number + 1} overlaps another of its class"}
-        # A small box's overlaps change much with the last bit of its coordinates.
-        hidden = _overlaps(box, all_boxes) > overlap - 0.1 - 2e-3 / max(box[2:].min(), 1e-6)
-        waiting &= ~(hidden & (all_scores[:, row.argmax()] >= best - 2 * margin) & (best <= row.max() + margin))
-        waiting[near[errors <= 1]] &= np.abs(all_boxes[near[errors <= 1]] - box).max(1) > slack / 10
-        waiting[matches[-1]] = False
-    if waiting.any():
-        return {"ok": False, "problem": f"one with a confidence of {best[waiting].max():.3g} is missing"}
-    if not matches:
-        return {"ok": True}
-    got, want = np.hstack([scores, boxes]), np.hstack([all_scores, all_boxes])[matches]
-    return compare(got, want, min_snr - _FEW_OBJECTS)
-
-
-def _overlaps(box: Any, others: Any) -> Any:
-    """Intersection over union, for boxes given by centre and size."""
-    reach = (box[2:] + others[:, 2:]) / 2 - np.abs(box[:2] - others[:, :2])
-    shared = np.minimum(reach, np.minimum(box[2:], others[:, 2:])).clip(0).prod(1)
-    return shared / np.maximum(box[2:].prod() + others[:, 2:].prod(1) - shared, 1e-30)
+def _verdict(figures: Figures) -> Json:
+    numbers = {"snr_db": figures.snr_db, "max_error": figures.max_error, "kl": figures.kl, "nans": figures.nans}
+    numbers = {key: number for key, number in numbers.items() if number is not None and math.isfinite(number)}
+    problem = f"{figures.snr_db:.1f} dB, {figures.problem}" if "snr_db" in numbers else figures.problem
+    return {"ok": figures.passed, **numbers, **({} if figures.passed else {"problem": problem})}
 
 
 def closeness(got: Any, simulated: Any) -> Json | None:
@@ -153,7 +104,7 @@ def closeness(got: Any, simulated: Any) -> Json | None:
     got, simulated = got.ravel(), simulated.ravel()
     equal = (got == simulated) | (np.isnan(got) & np.isnan(simulated))
     strays = ~equal & ~(np.isfinite(got) & np.isfinite(simulated))
-    snr = compare(got, simulated, 0).get("snr_db")
+    snr = _verdict(compare("", "", got[~strays], simulated[~strays], 0)).get("snr_db")
     return {"equal": int(equal.sum()), "size": got.size, "snr_db": snr, "not_finite": int(strays.sum())}
 
 
@@ -289,6 +240,7 @@ def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, res
         result["load_ms"][function or "main"] = _milliseconds(target.load(function))
 
     state, state_is_lost = None, False
+    judges = [Judge(**{**one, "goal": Goal(**one["goal"])}) for one in manifest.get("judges", [])]
     to_time: dict[str | None, tuple[Json, Json]] = {}
     for case in manifest["cases"]:
         yield f"running '{case['name']}'"
@@ -306,7 +258,7 @@ def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, res
             except Exception as error:
                 verdict.update(ok=False, problem=str(error) or repr(error))
             else:
-                verdict["outputs"] = _compare_outputs(outputs, expected, case, manifest["min_snr"])
+                verdict["outputs"] = _compare_outputs(outputs, expected, case, judges, manifest["min_snr"])
                 verdict["ok"] = all(output["ok"] for output in verdict["outputs"].values())
                 verdict["simulated"] = {
                     arithmetic: _compare_with_simulator(outputs, _read_outputs(options.kit / file, case))
@@ -315,6 +267,11 @@ def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, res
                 to_time.setdefault(case["function"], (case, inputs))
         state_is_lost = verdict["problem"] is not None
         result["cases"].append(verdict)
+    for figures in (judge.together() for judge in judges):
+        if figures and not figures.passed:
+            result["cases"].append(
+                {"name": TOGETHER, "ok": False, "outputs": {figures.name: _verdict(figures)}, "problem": None}
+            )
 
     for function, (case, inputs) in to_time.items():
         yield f"timing '{case['name']}'"
@@ -335,13 +292,14 @@ def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, res
         result["note"] = f"no compute plan: {error}"
 
 
-def _compare_outputs(outputs: Json, expected: Json, case: Json, min_snr: float) -> Json:
+def _compare_outputs(outputs: Json, expected: Json, case: Json, judges: list[Judge], min_snr: float) -> Json:
     if "thresholds" in case and expected.keys() <= outputs.keys():
-        return {"objects": compare_objects(outputs, expected, case["thresholds"], min_snr)}
-    missing = {"ok": False, "problem": "is missing"}
-    return {
-        name: compare(outputs[name], want, min_snr) if name in outputs else missing for name, want in expected.items()
-    }
+        return {"objects": _verdict(compare_objects("", outputs, expected, case["thresholds"], min_snr))}
+    found = {name: {"ok": False, "problem": "is missing"} for name in expected}
+    for name in expected.keys() & outputs.keys():
+        judge = judges[case["judges"][name]] if name in case.get("judges", {}) else Judge(name, Goal(min_snr))
+        found[name] = judged(judge, outputs[name], expected[name], case.get("noises", {}).get(name, 0))
+    return found
 
 
 def _placements(plan: Any, function: str, block: Any) -> Iterator[Json]:

@@ -34,7 +34,9 @@ class Options:
     cache: str | None = None
     weights: str | None = None
     max_size: int | None = None  # Bytes.
-    max_kl: float | None = None  # The goal of a language model's verification.
+    min_snr: float | None = None  # With `max_kl`, the goal, if the user stated one.
+    max_kl: float | None = None
+    calibrated: bool = False  # The weights were compressed to suit the user's samples.
     uncompressed: Sequence[str] = ()
     images: Mapping[str, Any] = field(default_factory=dict)
     labels: Sequence[str] = ()
@@ -49,6 +51,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise InvalidError(f"precision '{self.precision}' is not one of {', '.join(PRECISIONS)}")
+        if (snr := self.min_snr) is not None and not (isinstance(snr, Real) and math.isfinite(snr)):
+            raise InvalidError(f"the minimum SNR must be a finite number of decibels, such as 35, not {snr!r}")
         if (kl := self.max_kl) is not None and not (isinstance(kl, Real) and 0 < float(kl) < math.inf):
             raise InvalidError(f"the largest KL divergence must be a positive number, such as 0.1, not {kl!r}")
         if self.io not in ("fp16", "fp32"):

@@ -5,17 +5,18 @@ All probes take each node together, so that a weight is read and rounded once, a
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import enum
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mil_lower.comparison.judging import Demand
+from mil_lower.converters.reference import Step
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.errors import Error, UnsupportedError
-from mil_lower.graph.evaluation import Evaluator
+from mil_lower.graph.errors import Error
+from mil_lower.graph.evaluation import Evaluator, countdown
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
@@ -25,24 +26,18 @@ from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import pack, program_inputs
 from mil_lower.precision.arithmetic import Arithmetic, empty_state, widened
 from mil_lower.precision.blame import Noise, noise_of, outputs_and_copies, snr_of, varying_noise_of
-from mil_lower.precision.halving import peak
 from mil_lower.precision.magnitudes import SENTINEL
 from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.precision.ranges import LARGEST_SUM, Range, range_of
 from mil_lower.samples.probes import Probe
 
 _FAULTS = (Error, IndexError, ValueError, MemoryError)  # Of inputs that the model does not take.
-# Nodes that the loops of one call may run, for the first probe and for the others.
-_FIRST_STEPS, _OTHER_STEPS = 400_000, 40_000
 
 
-@dataclass
-class Flips:
-    """Decisions, such as an argmax or a rounding to whole numbers, that come out otherwise in fp16."""
-
-    count: int
-    total: int
-    snr_db: float  # Of the floats that were decided on.
+class Mode(enum.Enum):
+    RANGES = enum.auto()  # In fp32 alone, to see how large each value is.
+    ROUNDED = enum.auto()
+    TRACED = enum.auto()  # With each node's noise, which costs another run of it.
 
 
 @dataclass
@@ -54,12 +49,12 @@ class Lane:
     """
 
     probe: Probe
-    traced: bool = False  # Whether to record each node's noise, which costs another run of it.
+    mode: Mode = Mode.ROUNDED
     exact: list[dict[str, Array]] = field(default_factory=list)  # The outputs of each step, by feature.
     rounded: list[dict[str, Array]] = field(default_factory=list)
     ranges: dict[Value, Range] = field(default_factory=dict)
     broken: list[Node] = field(default_factory=list)
-    flips: dict[Node, Flips] = field(default_factory=dict)
+    flips: dict[Node, float] = field(default_factory=dict)  # For decisions that differ, the SNR of their operands.
     noises: dict[Value, Noise] = field(default_factory=dict)
     refusal: Exception | None = None  # Why the model does not run on this probe even in fp32.
     states: tuple[dict[str, Array], dict[str, Array]] = field(default_factory=lambda: ({}, {}))
@@ -72,18 +67,14 @@ def emulate(
     target: Target,
     lanes: Sequence[Lane],
 ) -> None:
+    shared = {name: (Readers(graphs[name].results), Arithmetic(graphs[name], plans[name], target)) for name in plans}
     for number in range(max((len(lane.probe.steps) for lane in lanes), default=0)):
-        due = [lane for lane in lanes if number < len(lane.probe.steps) and not lane.refusal]
-        for name in dict.fromkeys(lane.probe.steps[number].function for lane in due):
-            graph, readers = graphs[name], Readers(graphs[name].results)
-            arithmetic = Arithmetic(graph, plans[name], target)
-            runs = [
-                _Run(lane, graph, readers, arithmetic, _FIRST_STEPS if lane is lanes[0] else _OTHER_STEPS).steps(
-                    signatures[name], number
-                )
-                for lane in due
-                if lane.probe.steps[number].function == name
-            ]
+        due = [
+            (lane, lane.probe.steps[number]) for lane in lanes if number < len(lane.probe.steps) and not lane.refusal
+        ]
+        for name, (readers, arithmetic) in shared.items():
+            own = ((lane, step) for lane, step in due if step.function == name)
+            runs = [_Run(lane, graphs[name], readers, arithmetic).steps(signatures[name], step) for lane, step in own]
             with np.errstate(all="ignore"):
                 while runs := [run for run in runs if next(run, None)]:
                     arithmetic.forget()
@@ -91,28 +82,16 @@ def emulate(
         lane.states = {}, {}
 
 
-def _countdown(count: int) -> Callable[[], None]:
-    """Generated inputs, or rounding, can keep a loop from ever ending."""
-    steps = itertools.count()
-
-    def step() -> None:
-        if next(steps) > count:
-            raise UnsupportedError("a loop runs too long")
-
-    return step
-
-
 class _Run:
-    def __init__(self, lane: Lane, graph: Graph, readers: Readers, arithmetic: Arithmetic, most_steps: int) -> None:
+    def __init__(self, lane: Lane, graph: Graph, readers: Readers, arithmetic: Arithmetic) -> None:
         self._lane, self._graph, self._readers, self._arithmetic = lane, graph, readers, arithmetic
         self._logits = arithmetic.plan.logits
-        self._is_extreme = lane.probe.demand is Demand.NONE
-        self._judged = outputs_and_copies(graph) if lane.traced else set()
+        self._judged = outputs_and_copies(graph) if lane.mode is Mode.TRACED else set()
         self._current: Node | None = None
-        self._exact_steps, self._rounded_steps = (_countdown(most_steps + len(readers.nodes)) for _ in range(2))
+        self._exact_steps, self._rounded_steps = countdown(), countdown()
 
-    def steps(self, signature: Signature, number: int) -> Iterator[Node]:
-        lane, graph, step = self._lane, self._graph, self._lane.probe.steps[number]
+    def steps(self, signature: Signature, step: Step) -> Iterator[Node]:
+        lane, graph = self._lane, self._graph
         try:
             inputs = {
                 graph.inputs[name]: widened(array)
@@ -122,21 +101,24 @@ class _Run:
             given = {
                 port.feature: pack(port, step.state[port.name]) for port in signature.states if port.name in step.state
             }
-            self._exact, self._rounded = sides = [
+            applies = [self._compute_exact] + [self._compute_rounded] * (lane.mode is not Mode.RANGES)
+            sides = [
                 Evaluator(inputs | self._state(state, given), apply, self._arithmetic.load)
-                for state, apply in zip(lane.states, (self._compute_exact, self._compute_rounded), strict=True)
+                for state, apply in zip(lane.states, applies, strict=False)
             ]
-            for value, array in inputs.items():
+            self._exact, *others = sides
+            for value, array in () if others else inputs.items():
                 self._record(value, array)
-            in_fp16 = self._rounded.steps(self._readers)
+            in_fp16 = [side.steps(self._readers) for side in others]
             for node in self._exact.steps(self._readers):
                 self._current = node
-                yield next(in_fp16)
+                yield next(in_fp16[0]) if in_fp16 else node
         except _FAULTS as error:
             lane.refusal = error
             return
-        for side, outputs, state in zip(sides, (lane.exact, lane.rounded), lane.states, strict=True):
-            outputs.append({name: side[value] for name, value in graph.outputs.items()})
+        del self._exact  # It refers back to this run, and its arrays should not wait for the garbage collector.
+        for side, outputs, state in zip(sides, (lane.exact, lane.rounded), lane.states, strict=False):
+            outputs.append({name: side[value] for name, value in graph.outputs.items() if others})
             state |= {name: self._arithmetic.as_state(value, side[value]) for name, value in graph.updates.items()}
 
     def _state(self, state: Mapping[str, Array], given: Mapping[str, Array]) -> dict[Value, Array]:
@@ -149,7 +131,7 @@ class _Run:
     def _compute_exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         self._exact_steps()
         results = self._arithmetic.exact(node, arrays, attrs)
-        if self._is_extreme or is_weight(node.outputs[0]):
+        if self._lane.mode is not Mode.RANGES or is_weight(node.outputs[0]):
             return results
         ranges, data = self._lane.ranges, floats(node.operands)
         copies = node.op.moves and len(data) == 1 and data[0] in ranges and not node.attrs.get("fill")
@@ -176,8 +158,6 @@ class _Run:
             got = list(self._arithmetic.rounded(node, arrays, attrs))
         except _FAULTS:
             got = []
-        if self._is_extreme and got and node.has(Role.CONTRACTS) and node in self._arithmetic.halved:
-            got = [array * np.inf if peak(array) >= LARGEST_SUM else array for array in got]
         for index, exact in enumerate(want if got else ()):
             if got[index] is not exact and (exact.dtype.kind != "f" or node.has(Role.ROUNDS)):
                 self._note_flips(node, arrays, got[index], exact)
@@ -185,27 +165,22 @@ class _Run:
         if not got or not all(map(self._is_sound, [node] * len(want), got, want)):
             self._lane.broken.append(node)
             got = want
-        if self._lane.traced:
+        if self._lane.mode is Mode.TRACED:
             self._trace(node, arrays, attrs, got, want)
         return got
 
     def _is_sound(self, node: Node, got: Array, want: Array) -> bool:
         if got.shape != want.shape:
             return False
-        if got is want or self._is_extreme or node.op.moves or np.isfinite(got).all():
+        if got is want or node.op.moves or np.isfinite(got).all():
             return True
         hidden = (got == -np.inf) & (want < -LARGEST_SUM) if node.outputs[0] in self._logits else False
         return not (~np.isfinite(got) & (np.abs(want) < SENTINEL) & ~np.asarray(hidden)).any()
 
     def _note_flips(self, node: Node, arrays: Sequence[Array], got: Array, want: Array) -> None:
-        count = int(np.count_nonzero(got != want)) if got.shape == want.shape else max(want.size, 1)
-        if count:
+        if not np.array_equal(got, want):
             pairs = [(a, self._exact[v]) for a, v in zip(arrays, node.operands, strict=True) if a.dtype.kind == "f"]
-            snr = min((snr_of(a, b) for a, b in pairs), default=np.inf)
-            before = self._lane.flips.get(node, Flips(0, 0, snr))
-            self._lane.flips[node] = Flips(
-                before.count + count, before.total + max(want.size, 1), min(before.snr_db, snr)
-            )
+            self._lane.flips[node] = min([self._lane.flips.get(node, np.inf), *(snr_of(a, b) for a, b in pairs)])
 
     def _trace(
         self, node: Node, arrays: list[Array], attrs: dict[str, Any], got: Sequence[Array], want: Sequence[Array]

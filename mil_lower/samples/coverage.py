@@ -20,7 +20,7 @@ def coverage(held: Mapping[Probe, bool], signatures: Mapping[str, Signature]) ->
     passed = [probe.magnitude for probe in held if held[probe] and probe.magnitude]
     return Coverage(
         "yours" if any(probe.given for probe in held) else "generated",
-        list(dict.fromkeys(probe.label.partition(",")[0] for probe in binding if not probe.given)),
+        list(dict.fromkeys(probe.label.partition(",")[0] for probe in binding if not probe.is_yours)),
         sizes,
         ranges,
         max((magnitude for magnitude in passed if failed is None or magnitude < failed), default=None),

@@ -47,6 +47,15 @@ def generated_runs(model: Source, facts: EncoderDecoder) -> Iterator[tuple[str, 
         yield label, list(facts.steps(label, source, ids, model.functions)), demand
 
 
+def closing_run(model: Source, facts: EncoderDecoder, label: str) -> Iterator[Step]:
+    """The longest source, and an answer at the end of the context."""
+    length, style = facts.source_length, Style()
+    source = (
+        _LOUD * recordings.speech(length) if facts.speech else _tokens(model, facts.source_vocab_size, style, length)
+    )
+    return facts.steps(label, source, _answer(model, facts, style), model.functions, skips=True)
+
+
 def excerpt_run(model: Source, facts: EncoderDecoder, style: Style, seed: int) -> tuple[str, list[Step]]:
     """An ordinary run on the style's excerpt of the speech or the text, with its label."""
     if facts.speech:

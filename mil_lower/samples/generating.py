@@ -34,6 +34,7 @@ class Style(NamedTuple):
     hides_a_row: bool = False
     mirrors: bool = False  # The photo.
     excerpt: recordings.Excerpt | None = None  # Of the photo, the speech or a longer text.
+    call: int | None = None  # Its number in a stream, which goes on through the speech.
 
 
 @dataclass
@@ -149,7 +150,8 @@ def _signal(
         return np.zeros(shape)
     array = draw() + 1j * draw() if dtype.kind == "c" else draw()
     if time is not None and style.floats in ("real", "sparse"):
-        samples = recordings.speech(shape[time], rate, style.excerpt) * _SPEECH_PEAK
+        start = None if style.call is None else style.call * shape[time]
+        samples = recordings.speech(shape[time], rate, style.excerpt, start) * _SPEECH_PEAK
         if style.floats == "sparse":
             samples[len(samples) // 3 :] = 0  # Padding, as after a short clip.
         return np.broadcast_to(samples.reshape(-1, *[1] * (len(shape) - time - 1)), shape)

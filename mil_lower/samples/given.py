@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,60 +19,80 @@ from mil_lower.package.options import Options
 from mil_lower.samples.encoder_runs import given_run
 from mil_lower.samples.files import read_inputs, read_sample, read_text
 from mil_lower.samples.indices import index_limits
+from mil_lower.samples.media import AUDIO_SUFFIXES, PICTURE_SUFFIXES
 from mil_lower.samples.recordings import encoded
+from mil_lower.samples.spool import Spool, Spooled
 
 STATE_STEPS = 3  # Calls in a row of a model with state.
+_ARRAY_SUFFIXES, _TEXT_SUFFIXES = (".npz", ".npy"), (".txt", ".md")
 
 
-def given_runs(inputs: Any, source: Source, options: Options, signatures: Mapping[str, Signature]) -> list[list[Step]]:
-    """The calls to make, in runs that each start from zeroed state.
+class Given(NamedTuple):
+    runs: Sequence[Sequence[Step]] = ()  # The calls to make. Each run starts from zeroed state.
+    tokens: Sequence[Array] = ()  # For a decoder, all of each sample's. Of a text file, `runs` has only the start.
+    notes: Sequence[str] = ()
 
-    `inputs` is what `read_inputs` takes, or several samples, which share any state: a list of mappings, or a folder.
-    """
-    samples, several = _samples(inputs, source)
-    if decoder := source.decoder:
-        prompts = [_prompt(sample, source, decoder.probe_length) for sample in samples]
-        return [list(decoder.steps(prompt, source.functions)) for prompt in prompts]
-    if facts := source.encoder_decoder:
-        return [given_run(sample, f"sample {number}", source, facts) for number, sample in enumerate(samples, 1)]
+
+def read_given(inputs: Any, source: Source, options: Options, signatures: Mapping[str, Signature]) -> Given:
+    """`inputs` is what `read_inputs` takes, or a list of mappings or a folder, whose samples share any state."""
+    if inputs is None:
+        return Given()
     function, graph = next(iter(source.functions.items()))
-    steps = []
+    inputs, spool, notes = source.as_samples(inputs), Spool(), list[str]()
+    samples, several = list(inputs) if isinstance(inputs, list | tuple) else [inputs], True
+    if len(samples) == 1 and isinstance(folder := samples[0], str | os.PathLike) and os.path.isdir(folder):
+        samples, notes = _in_folder(Path(folder), source, signatures[function])
+    elif not samples or not all(isinstance(one, Mapping) or (source.decoder and _is_text(one)) for one in samples):
+        samples, several = [inputs], False
+    else:
+        several = isinstance(inputs, list | tuple)
+    if decoder := source.decoder:
+        prompts = (_prompt(sample, source, decoder.probe_length) for sample in samples)
+        runs = [spool.hold(decoder.steps(prompt, source.functions)) for prompt in prompts]
+        return Given(runs, spool.hold(_prompt(sample, source)["input_ids"].ravel() for sample in samples), notes)
+    if facts := source.encoder_decoder:
+        runs = [spool.hold(given_run(one, f"sample {n}", source, facts)) for n, one in enumerate(samples, 1)]
+        return Given(runs, notes=notes)
+    steps: Spooled[Step] = spool.hold()
     for number, sample in enumerate(samples, 1):
         if source.hints.traced and isinstance(sample, Mapping):
             sample = _with_nearest_pictures(sample, signatures[function])
         states = {name: value.type for name, value in graph.states.items()}
         arrays, state = read_sample(sample, signatures[function], fixed=options.fix, states=states)
         _check_indices(graph, arrays)
-        steps.append(Step(f"sample {number}", function, arrays, bool(graph.states) and number > 1, state))
-    if graph.states and not several:
-        steps = [replace(steps[0], label="step 1")]
-        steps += [Step(f"step {number}", function, steps[0].inputs, True) for number in range(2, STATE_STEPS + 1)]
-    return [steps] if graph.states else [[step] for step in steps]
+        if graph.states and not several:
+            for n in range(1, STATE_STEPS + 1):
+                steps.append(Step(f"step {n}", function, arrays, n > 1, state if n == 1 else {}))
+        else:
+            steps.append(Step(f"sample {number}", function, arrays, bool(graph.states) and number > 1, state))
+    return Given([steps] if graph.states else [steps[n : n + 1] for n in range(len(steps))], notes=notes)
 
 
-def given_tokens(inputs: Any, source: Source) -> list[Array]:
-    """All the tokens of each of a decoder's samples. Of a text file, `given_runs` takes only the start."""
-    samples = _samples(inputs, source)[0] if source.decoder and inputs is not None else []
-    return [_prompt(sample, source)["input_ids"].ravel() for sample in samples]
-
-
-def _samples(inputs: Any, source: Source) -> tuple[list[Any], bool]:
-    """With whether they were given as several."""
-    inputs = source.as_samples(inputs)
-    listed = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    if listed and isinstance(inputs, list | tuple) and all(isinstance(one, Mapping) for one in listed):
-        return listed, True
-    if len(listed) == 1 and isinstance(folder := listed[0], str | os.PathLike) and os.path.isdir(folder):
-        if not (files := sorted(path for path in Path(folder).iterdir() if path.is_file() and path.name[0] != ".")):
-            raise InvalidError(
-                f"the folder {folder} has no files: put one sample in each, such as a picture or an .npz"
-            )
-        return files, True
-    return (listed, True) if source.decoder and listed and all(map(_is_text, listed)) else ([inputs], False)
+def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list[Any], list[str]]:
+    """The files that are samples, and a note on the others, such as those that phones and file browsers leave."""
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+    pictures, audio = ([p for p in files if p.suffix.lower() in kind] for kind in (PICTURE_SUFFIXES, AUDIO_SUFFIXES))
+    if source.decoder:
+        media = list(filter(_is_text, files))
+    else:
+        media = pictures if any(port.image for port in signature.inputs) or not audio else audio
+    arrays = [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES]
+    # Beside arrays, a picture for a model that takes none is a plot or a preview.
+    is_unusable = media is pictures and not any(port.image for port in signature.inputs)
+    samples = sorted(arrays + ([] if arrays and is_unusable else media))
+    if not samples:
+        found = f"only files such as {files[0].name}" if files else "no files"
+        raise InvalidError(f"the folder {folder} has {found}: put one sample in each, such as a picture or an .npz")
+    if not (strays := sorted(set(files) - set(samples))):
+        return samples, []
+    count = (
+        f"{len(strays):,} files that are not samples, such as" if len(strays) > 1 else "1 file that is not a sample:"
+    )
+    return samples, [f"Skipped {count} {strays[0].name}."]
 
 
 def _is_text(sample: Any) -> bool:
-    return isinstance(sample, str | os.PathLike) and Path(sample).suffix.lower() in (".txt", ".md")
+    return isinstance(sample, str | os.PathLike) and Path(sample).suffix.lower() in _TEXT_SUFFIXES
 
 
 def _prompt(sample: Any, source: Source, most_tokens: int | None = None) -> dict[str, Array]:

@@ -1,13 +1,16 @@
-"""The inputs on which a model is measured and verified: the user's samples or generated ones, and variations on them.
+"""The inputs on which a package is judged: the user's samples, variations on them, and generated ones.
 
-Probes come in order of importance, and stop when their work passes a budget. So a small model gets all of them, and a
-large one the first few. The same model always gets the same probes.
+The generated probes are the same with samples and without. Those that a verdict cannot do without are always run. The
+others come in order of importance, until their work passes a budget.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,18 +21,21 @@ from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, nested
 from mil_lower.graph.types import FLOAT16, Array
 from mil_lower.package.manifest import Signature
-from mil_lower.samples.encoder_runs import excerpt_run, generated_runs
+from mil_lower.samples.encoder_runs import closing_run, excerpt_run, generated_runs
 from mil_lower.samples.generating import Generator, Style, tokens
 from mil_lower.samples.given import STATE_STEPS
-from mil_lower.samples.indices import index_limits
 from mil_lower.samples.kinds import Kind, input_kinds
-from mil_lower.samples.sizes import Sizes, at_bounds, usual_sizes, work
+from mil_lower.samples.sizes import MOST_WORK, Load, Sizes, highest_sizes, load_of, usual_sizes
+from mil_lower.samples.spool import Spool
 
-BUDGET = 1.5e11  # Multiply-accumulates, for all probes but the first.
-MOST_WORK = 2e12  # For the first. A model beyond this is not measured.
+BUDGET = 1.5e11  # Multiply-accumulates, for the probes that can be done without.
 _QUIETER, _LOUDER = 1 / 32, 4
 _LOUD_PEAKS = (32767, 255)  # Of int16 audio and of pixels, which are often fed without scaling.
 _SIGNALS = (Kind.PICTURE, Kind.AUDIO, Kind.FEATURES)
+_FEWEST_CALLS, _MOST_CALLS, _STRETCHES, _DIFFERENT_CALLS = 32, 2048, 16, 256  # In a long run.
+_PER_CALL, _PER_NODE = 2e7, 5e5  # What Python adds to a small call, in multiply-accumulates.
+_MOST_HELD, _MOST_TOGETHER = 2**24, 12  # Elements in the largest tensors of the probes that run side by side.
+_END = "the end of the context"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,13 +46,38 @@ class Probe:
     steps: Sequence[Step]
     demand: Demand
     sizes: Mapping[str, int]  # Of the flexible dims.
+    load: Load
     magnitude: float | None = None  # The largest in its inputs, if they are signals that can be louder or quieter.
     given: bool = False  # One of the user's samples, as it is.
+    is_yours: bool = False  # One of them, or made from one.
+    stretch: int = 1  # How many calls in a row are judged as one case.
+    skips: bool = False  # It leaves out the middle of a context, which only the source's graphs can follow.
+
+
+def batches(probes: Iterable[Probe]) -> Iterator[list[Probe]]:
+    """Groups that are small enough to run side by side, so that each weight is read once for all of a group."""
+    batch: list[Probe] = []
+    for probe in probes:
+        if batch and (len(batch) == _MOST_TOGETHER or sum(p.load.largest for p in (*batch, probe)) > _MOST_HELD):
+            yield batch
+            batch = []
+        batch.append(probe)
+    if batch:
+        yield batch
+
+
+class _Draft(NamedTuple):
+    label: str
+    steps: Iterable[Step]  # Not made unless the probe is taken.
+    demand: Demand
+    work: float = 0  # Against the budget. With none, the probe is always taken.
+    stretch: int = 1
+    skips: bool = False
 
 
 class Prober:
     def __init__(self, source: Source, signatures: Mapping[str, Signature]) -> None:
-        self._source = source
+        self._source, self._spool = source, Spool()
         self._function, self._graph = next(iter(source.functions.items()))
         signature = signatures[self._function]
         self._kinds = input_kinds(self._graph, signature)
@@ -56,59 +87,47 @@ class Prober:
             for port in signature.inputs
             if self._kinds[port.name] in _SIGNALS and np.dtype(port.dtype).kind in "fc" and not port.image
         ]
-        self._work: dict[tuple[object, ...], float] = {}
+        self._generates = bool(source.decoder or source.encoder_decoder)
+        self._loads: dict[tuple[object, ...], Load] = {}
 
-    def probes(self, samples: Sequence[Sequence[Step]] | None) -> list[Probe]:
-        """`samples` holds the calls for each of the user's samples, all of which are kept. Empty if it is too large."""
-        given = [self._probe(steps[0].label, steps, Demand.FULL, given=True) for steps in samples or ()]
-        if self._source.decoder:
-            others = self._prompts(Demand.ROUGH if given else Demand.FULL)
-        elif facts := self._source.encoder_decoder:
-            runs, most = generated_runs(self._source, facts), Demand.ROUGH if given else Demand.FULL
-            others = (self._probe(label, steps, min(demand, most)) for label, steps, demand in runs)
-        else:
-            others = self._variations(given[0]) if given else self._generated()
-        found, spent = given, 0.0
-        for probe in others:
-            cost = self._work_of(probe)
-            if cost <= (BUDGET - spent if found else MOST_WORK) and not any(_alike(probe, seen) for seen in found):
-                spent += cost if found else 0
-                found.append(probe)
-        return found
-
-    def other_functions(self, probe: Probe) -> list[Probe]:
-        """Calls of those functions of a language model that a prompt does not reach."""
-        decoder = self._source.decoder
-        runs = decoder.other_runs(probe.steps[0], self._source.functions) if decoder else ()
-        return [self._probe(probe.label, list(steps), Demand.FULL, probe.given) for steps in runs]
+    def probes(self, samples: Sequence[Sequence[Step]] = (), more: int = 0) -> list[Probe]:
+        """`samples` holds the calls for each of the user's samples. `more` asks for further ordinary inputs."""
+        given = [
+            replace(self._probe(_Draft(steps[0].label, steps, Demand.FULL), steps), given=True, is_yours=True)
+            for steps in samples
+        ]
+        varied = self._taken(self._variations(given)) if given and not self._generates else []
+        drafts = self._prompts() if self._source.decoder else self._answers() if self._generates else self._generated()
+        extra = [] if self._generates else self._excerpts(0.6, 1, more)
+        return [*given, *(replace(probe, is_yours=True) for probe in varied), *self._taken([*drafts, *extra])]
 
     def excerpts(self, start: float, end: float, count: int) -> list[Probe]:
         """Ordinary inputs with only that share of the photo, the speech and the text, or else their own noise."""
-        source, found = self._source, list[Probe]()
-        for number in range(count):
-            first = start + (end - start) * number / (2 * count)
-            style = Style(padding=0, mirrors=bool(number % 2), excerpt=(first, first + (end - start) / 2))
-            seed = round(start * 1000) + number + 1
-            if decoder := source.decoder:
-                rng = np.random.default_rng(seed)
-                ids = tokens(style, decoder.probe_length, decoder.vocab_size, source.hints.tokenizer, rng)
-                steps = list(decoder.steps({"input_ids": ids}, source.functions))
-                found.append(self._probe("text", steps, Demand.FULL))
-            elif facts := source.encoder_decoder:
-                found.append(self._probe(*excerpt_run(source, facts, style, seed), Demand.FULL))
-            elif work(self._graph, usual := usual_sizes(self._graph, self._kinds)) <= MOST_WORK:
-                found.append(self._styled(self._ordinary_name(), style, usual, Demand.FULL, seed))
-        return found
+        return [self._probe(draft) for draft in self._excerpts(start, end, count) if draft.work <= MOST_WORK]
 
-    def stirring(self, probe: Probe) -> Iterator[Probe]:
+    def stirring(self) -> Iterator[Probe]:
         """More to try for an output that the usual probes left empty or all zeros: other noise, ever louder."""
-        generates = self._source.decoder or self._source.encoder_decoder
-        for seed, gain in enumerate(() if generates else (1, 4, 16, 64)):
-            noise = self._styled(
-                "other noise", Style("noise", "any"), self._sizes_of(probe.steps), Demand.FULL, seed + 1
-            )
-            if self._work_of(noise) <= BUDGET / 4:
-                yield self._scaled(noise, gain, f"other noise, times {gain}", Demand.ROUGH)
+        for seed, gain in enumerate(() if self._generates else (1, 4, 16, 64)):
+            noise = self._styled("other noise", Style("noise", "any"), Demand.FULL, seed=seed + 1)
+            if noise.work <= BUDGET / 4:
+                yield self._probe(self._scaled(self._probe(noise), gain, f"other noise, times {gain}", Demand.ROUGH))
+
+    def _taken(self, drafts: Iterable[_Draft]) -> list[Probe]:
+        found: dict[bytes, Probe] = {}
+        spent = 0.0
+        for draft in drafts:
+            if spent + draft.work <= BUDGET:
+                probe = self._probe(draft)
+                spent += draft.work * (found.setdefault(_digest(probe.steps), probe) is probe)
+        return list(found.values())
+
+    @cached_property
+    def _usual(self) -> Sizes:
+        return usual_sizes(self._graph, self._kinds)
+
+    @cached_property
+    def _highest(self) -> list[Sizes]:
+        return highest_sizes(self._graph, self._usual, BUDGET / 2) if self._usual else []
 
     def _recordings(self) -> list[str]:
         kinds = self._kinds.values()
@@ -120,113 +139,202 @@ class Prober:
             "frequent tokens" if Kind.TOKENS in self._kinds.values() else "noise"
         )
 
-    def _generated(self) -> Iterator[Probe]:
-        kinds, usual = set(self._kinds.values()), usual_sizes(self._graph, self._kinds)
-        if work(self._graph, usual) > MOST_WORK:
-            return
-        name = self._ordinary_name()
+    def _generated(self) -> Iterator[_Draft]:
+        kinds, name = set(self._kinds.values()), self._ordinary_name()
         # What a model makes of noise counts only if nothing else does.
         unreal = Demand.ROUGH if self._recordings() else Demand.FULL
         for number, sample in enumerate(self._source.samples, 1):
-            yield self._probe(label := f"example {number}", [Step(label, self._function, sample)], Demand.FULL)
-        yield (first := self._styled(name, Style(), usual, Demand.FULL))
-        for sizes in at_bounds(usual, self._graph, BUDGET / 2) if usual else ():
-            is_lowest = all(size == symbol.low for symbol, size in sizes.items())
-            yield self._styled(name, Style(), sizes, Demand.ROUGH if is_lowest else Demand.FULL)
-        if Kind.PICTURE in kinds:
-            yield self._styled(f"{name}, mirrored", Style(mirrors=True), usual, Demand.FULL)
+            yield _Draft(label := f"example {number}", [Step(label, self._function, sample)], Demand.FULL)
+        first = self._probe(self._styled(name, Style(), Demand.FULL))
+        yield _Draft(first.label, first.steps, Demand.FULL)
+        for sizes in self._highest:
+            yield self._styled(name, Style(), Demand.FULL, sizes)._replace(work=0)
+        if lowest := {symbol: symbol.low for symbol in self._usual}:
+            # A token or two, or a few pixels, is not what such a model is for.
+            is_tiny = kinds & {Kind.TOKENS, Kind.PICTURE, Kind.AUDIO} and any(
+                8 * s.low < n for s, n in self._usual.items()
+            )
+            yield self._styled(name, Style(), Demand.ROUGH if is_tiny else Demand.FULL, lowest)._replace(work=0)
+        if self._graph.updates:
+            # Noise of both signs would cancel in a running sum.
+            style = Style("real" if self._recordings() else "positive")
+            yield self._long_run("a long run", self._usual, self._stream(style))
         least = int(any(map(_divides_by_an_integer, nested(self._graph.nodes))))
-        yield self._styled("zeros", Style("zeros", "zeros", least, padding=0), usual, Demand.ROUGH)
-        loud = self._louder(first)
+        yield self._styled("zeros", Style("zeros", "zeros", least, padding=0), Demand.ROUGH)
+        if Kind.PICTURE in kinds:
+            yield self._styled(f"{name}, mirrored", Style(mirrors=True), Demand.FULL)
+        # The photo and the speech are at full scale already.
+        loud = self._louder(first, Demand.NONE if self._recordings() else Demand.ROUGH)
         yield from loud[:1]
         if Kind.TOKENS in kinds:
-            yield self._styled("special tokens", Style("noise", "special", padding=0.75), usual, unreal)
+            yield self._styled("special tokens", Style("noise", "special", padding=0.75), unreal)
         positive = Demand.FULL if Kind.PICTURE in kinds else unreal
         label = "any tokens" if kinds.isdisjoint(_SIGNALS) and Kind.TOKENS in kinds else "positive values"
-        yield self._styled(label, Style("positive", "any", 1, padding=0), usual, positive)
-        yield self._scaled(first, _QUIETER, f"{first.label}, quieter", Demand.ROUGH)
-        yield from loud[1:2]
+        yield self._styled(label, Style("positive", "any", 1, padding=0), positive)
+        if self._signals:
+            yield self._scaled(first, _QUIETER, f"{first.label}, quieter", Demand.ROUGH)
         if not kinds.isdisjoint(_SIGNALS):
-            yield self._styled("noise", Style("noise"), usual, unreal)
-            yield self._styled("sparse values", Style("sparse"), usual, Demand.ROUGH)
+            yield self._styled("noise", Style("noise"), unreal)
+            yield self._styled("sparse values", Style("sparse"), Demand.ROUGH)
         if not kinds.isdisjoint((Kind.MASK, Kind.FLAGS)):
-            yield self._styled("a hidden row", Style(hides_a_row=True), usual, Demand.FINITE)
-        yield from loud[2:]
-
-    def _variations(self, sample: Probe) -> Iterator[Probe]:
-        """Only the user knows the scale of the floats, so these keep the sample's own."""
-        loud = self._louder(sample)
-        yield self._scaled(sample, _QUIETER, f"{sample.label}, quieter", Demand.ROUGH)
-        yield from loud[:1]
-        tables, rng = index_limits(self._graph, self._sizes_of(sample.steps)), np.random.default_rng(0)
-        for label, style in (("other tokens", Style()), ("special tokens", Style(tokens="special"))):
-            step, other = sample.steps[0], {}
-            for name in (name for name, kind in self._kinds.items() if kind is Kind.TOKENS):
-                ids = tokens(style, step.inputs[name].size, tables[name], self._source.hints.tokenizer, rng)
-                other[name] = ids.reshape(step.inputs[name].shape).astype(step.inputs[name].dtype)
-            if other:
-                steps = [replace(step, label=f"{sample.label}, {label}", inputs={**step.inputs, **other})]
-                yield self._probe(steps[0].label, steps, Demand.ROUGH)
+            yield self._styled("a hidden row", Style(hides_a_row=True), Demand.FINITE)
         yield from loud[1:]
 
-    def _prompts(self, demand: Demand) -> Iterator[Probe]:
-        decoder, tokenizer, rng = self._source.decoder, self._source.hints.tokenizer, np.random.default_rng(0)
-        assert decoder is not None
-        for label, style, asked in (
-            ("text" if tokenizer else "frequent tokens", Style(), demand),
-            ("special tokens", Style(tokens="special"), Demand.ROUGH),
-        ):
-            ids = tokens(style, decoder.probe_length, decoder.vocab_size, tokenizer, rng)
-            steps = decoder.steps({"input_ids": ids}, self._source.functions)
-            yield self._probe(label, [replace(step, label=f"{label}, {step.label}") for step in steps], asked)
+    def _variations(self, given: Sequence[Probe]) -> Iterator[_Draft]:
+        """Only the user knows the scale of the floats, so these keep the samples' own."""
+        if not self._signals:
+            return
+        loudest = max(given, key=lambda probe: probe.magnitude or 0)
+        loud, step = self._louder(loudest, Demand.ROUGH), loudest.steps[0]
+        yield from (draft._replace(work=0) for draft in loud[:1])
+        for sizes in self._highest if Kind.PICTURE not in self._kinds.values() else ():
+            label = _with_sizes(loudest.label, sizes)
+            yield _Draft(label, [Step(label, step.function, self._repeated(step.inputs, sizes))], Demand.FULL)
+        if self._graph.updates:
+            yield self._long_run(f"{loudest.label}, a long run", self._sizes_of(step), self._wavering(loudest))
+        yield self._scaled(loudest, _QUIETER, f"{loudest.label}, quieter", Demand.ROUGH)
+        yield from loud[1:]
 
-    def _styled(self, label: str, style: Style, sizes: Sizes, demand: Demand, seed: int = 0) -> Probe:
-        label = ", ".join([label, *(f"{symbol}={size}" for symbol, size in list(sizes.items())[:8])])
-        rng, count = np.random.default_rng(seed), STATE_STEPS if self._graph.states else 1
-        steps = [
+    def _repeated(self, inputs: Mapping[str, Array], sizes: Sizes) -> dict[str, Array]:
+        """The sample repeated or cut to other sizes. Positions, masks and lengths are made anew."""
+        found = self._generator.inputs(Style(), sizes, np.random.default_rng(0))
+        for name, array in inputs.items():
+            if name in self._signals or (self._kinds[name] is not Kind.LENGTHS and array.shape == found[name].shape):
+                for axis, size in enumerate(found[name].shape):
+                    array = array.take(np.arange(size) % array.shape[axis], axis)
+                found[name] = array
+        return found
+
+    def _stream(self, style: Style) -> Iterator[Mapping[str, Array]]:
+        rng = np.random.default_rng(0)
+        return (self._generator.inputs(style._replace(call=n), self._usual, rng) for n in range(_DIFFERENT_CALLS))
+
+    def _wavering(self, sample: Probe) -> Iterator[Mapping[str, Array]]:
+        """Of one frame that never changed, a model that takes out the mean would leave nothing."""
+        rng, sizes = np.random.default_rng(0), self._sizes_of(sample.steps[0])
+        for number in range(_DIFFERENT_CALLS):
+            if self._sizes_of(step := sample.steps[number % len(sample.steps)]) == sizes:
+                arrays = {name: step.inputs[name] for name in self._signals}
+                varied = {name: np.asarray(x * rng.uniform(0.5, 1, x.shape), x.dtype) for name, x in arrays.items()}
+                yield {**step.inputs, **varied}
+
+    def _long_run(self, label: str, sizes: Sizes, inputs: Iterator[Mapping[str, Array]]) -> _Draft:
+        """As many calls as the budget allows. The `inputs` start again when they run out."""
+        load = self._load(self._function, sizes)
+        each = load.work + _PER_CALL + _PER_NODE * len(self._graph.nodes)
+        count = int(min(max(BUDGET / each, _FEWEST_CALLS), _MOST_CALLS))
+        stretch = int(max(min(count // _STRETCHES, _MOST_HELD // 16 // max(load.largest, 1)), 1))
+
+        def steps() -> Iterator[Step]:
+            pool = self._spool.hold(found for _, found in zip(range(count), inputs, strict=False))
+            for n in range(count - count % stretch):
+                yield Step(f"{label}, step {n + 1:,}", self._function, pool[n % len(pool)], n > 0)
+
+        return _Draft(label, steps(), Demand.FULL, stretch=stretch)
+
+    def _prompts(self) -> Iterator[_Draft]:
+        decoder, graphs, tokenizer = self._source.decoder, self._source.functions, self._source.hints.tokenizer
+        assert decoder is not None
+        name, rng = "text" if tokenizer else "frequent tokens", np.random.default_rng(0)
+
+        def prompt(label: str, style: Style) -> list[Step]:
+            ids = tokens(style, decoder.probe_length, decoder.vocab_size, tokenizer, rng)
+            return list(_labelled(label, decoder.steps({"input_ids": ids}, graphs)))
+
+        yield _Draft(name, first := prompt(name, Style()), Demand.FULL)
+        each = self._load("prefill", {}).work
+        if decoder.context > decoder.probe_length:
+            ids = tokens(Style(excerpt=(0, 1)), decoder.context, decoder.vocab_size, tokenizer, rng).tolist()
+            skips = each * decoder.context / decoder.chunk > BUDGET and decoder.context > 3 * decoder.chunk
+            yield _Draft(_END, _labelled(_END, decoder.closing_steps(ids, graphs, skips)), Demand.FULL, skips=skips)
+        yield from (_Draft(name, _labelled(name, steps), Demand.FULL) for steps in decoder.other_runs(first[0], graphs))
+        yield _Draft("special tokens", prompt("special tokens", Style(tokens="special")), Demand.ROUGH, each)
+
+    def _answers(self) -> Iterator[_Draft]:
+        facts = self._source.encoder_decoder
+        assert facts is not None
+        for number, (label, steps, demand) in enumerate(generated_runs(self._source, facts)):
+            yield _Draft(
+                label, steps, demand, sum(self._load(step.function, {}).work for step in steps) if number else 0
+            )
+        skips = facts.context > facts.probe_length + facts.chunk
+        yield _Draft(_END, closing_run(self._source, facts, _END), Demand.FULL, skips=skips)
+
+    def _excerpts(self, start: float, end: float, count: int) -> Iterator[_Draft]:
+        source = self._source
+        for number in range(count):
+            first = start + (end - start) * number / (2 * count)
+            style = Style(padding=0, mirrors=bool(number % 2), excerpt=(first, first + (end - start) / 2))
+            seed = round(start * 1000) + number + 1
+            if decoder := source.decoder:
+                rng = np.random.default_rng(seed)
+                ids = tokens(style, decoder.probe_length, decoder.vocab_size, source.hints.tokenizer, rng)
+                yield _Draft("text", decoder.steps({"input_ids": ids}, source.functions), Demand.FULL)
+            elif facts := source.encoder_decoder:
+                yield _Draft(*excerpt_run(source, facts, style, seed), Demand.FULL)
+            else:
+                yield self._styled(self._ordinary_name(), style, Demand.FULL, seed=seed)
+
+    def _styled(self, label: str, style: Style, demand: Demand, sizes: Sizes | None = None, seed: int = 0) -> _Draft:
+        sizes = self._usual if sizes is None else sizes
+        label, rng = _with_sizes(label, sizes), np.random.default_rng(seed)
+        count = STATE_STEPS if self._graph.states else 1
+        steps = (
             Step(f"{label}, step {n + 1}" if count > 1 else label, self._function, inputs, continues=n > 0)
             for n, inputs in enumerate(self._generator.inputs(style, sizes, rng) for _ in range(count))
-        ]
-        return self._probe(label, steps, demand)
+        )
+        return _Draft(label, steps, demand, count * self._load(self._function, sizes).work)
 
-    def _louder(self, probe: Probe) -> list[Probe]:
-        """The loudest first."""
+    def _louder(self, probe: Probe, demand: Demand) -> list[_Draft]:
+        """First a few times louder, with that `demand`, and then extremely so."""
         if not probe.magnitude:
             return []
         gains = {f"at ±{peak}": peak / probe.magnitude for peak in _LOUD_PEAKS if peak > _LOUDER * probe.magnitude}
         if any(map(_works_as_long_as_the_data_says, nested(self._graph.nodes))):
             gains = {}
-        is_half = any(probe.steps[0].inputs[name].dtype == FLOAT16 for name in self._signals)
-        if not is_half or _LOUDER * probe.magnitude < np.finfo(FLOAT16).max:
-            gains["louder"] = _LOUDER
-        return [self._scaled(probe, gain, f"{probe.label}, {how}", Demand.NONE) for how, gain in gains.items()]
+        found = [self._scaled(probe, gain, f"{probe.label}, {how}", Demand.NONE) for how, gain in gains.items()]
+        is_half = any(array.dtype == FLOAT16 for array in probe.steps[0].inputs.values())
+        is_half |= any(port.half for port in self._generator.signature.inputs)
+        if is_half and _LOUDER * probe.magnitude >= np.finfo(FLOAT16).max:
+            return found
+        return [self._scaled(probe, _LOUDER, f"{probe.label}, louder", demand), *found]
 
-    def _scaled(self, probe: Probe, gain: float, label: str, demand: Demand) -> Probe:
+    def _scaled(self, probe: Probe, gain: float, label: str, demand: Demand) -> _Draft:
         def scaled(step: Step) -> Step:
-            arrays = {name: (step.inputs[name] * gain).astype(step.inputs[name].dtype) for name in self._signals}
+            arrays = {name: np.asarray(step.inputs[name] * gain, step.inputs[name].dtype) for name in self._signals}
             title = label + step.label.removeprefix(probe.label) * step.label.startswith(probe.label)
             return replace(step, label=title, inputs={**step.inputs, **arrays})
 
-        return self._probe(label, list(map(scaled, probe.steps)), demand)
+        return _Draft(label, map(scaled, probe.steps), demand, probe.load.work)
 
-    def _probe(self, label: str, steps: Sequence[Step], demand: Demand, given: bool = False) -> Probe:
-        arrays = [np.abs(step.inputs[name]) for step in steps for name in self._signals if name in step.inputs]
-        magnitude = max((float(array[np.isfinite(array)].max(initial=0)) for array in arrays), default=None)
-        sizes = {symbol.name: size for symbol, size in self._sizes_of(steps).items()}
-        return Probe(label, steps, demand, sizes, magnitude, given)
+    def _probe(self, draft: _Draft, held: Sequence[Step] | None = None) -> Probe:
+        steps = self._spool.hold(draft.steps) if held is None else held
+        loads, peaks = [], []
+        for step in steps[:_DIFFERENT_CALLS]:
+            loads.append(self._load(step.function, self._sizes_of(step)))
+            arrays = [np.abs(step.inputs[name]) for name in self._signals if name in step.inputs]
+            peaks += [float(array.max(initial=0, where=np.isfinite(array))) for array in arrays]
+        load = Load(sum(one.work for one in loads) * len(steps) / len(loads), max(one.largest for one in loads))
+        sizes = {symbol.name: size for symbol, size in self._sizes_of(steps[0]).items()}
+        magnitude = max(peaks, default=None)
+        return Probe(draft.label, steps, draft.demand, sizes, load, magnitude, stretch=draft.stretch, skips=draft.skips)
 
-    def _sizes_of(self, steps: Sequence[Step]) -> Sizes:
-        inputs = self._source.functions[steps[0].function].inputs
-        return {s: n for name, v in inputs.items() for s, n in dims.solve(v.shape, steps[0].inputs[name].shape).items()}
+    def _sizes_of(self, step: Step) -> Sizes:
+        inputs = self._source.functions[step.function].inputs
+        return {s: n for name, v in inputs.items() for s, n in dims.solve(v.shape, step.inputs[name].shape).items()}
 
-    def _work_of(self, probe: Probe) -> float:
-        total = 0.0
-        for step in probe.steps:
-            sizes = self._sizes_of([step])
-            if (key := (step.function, *sizes.items())) not in self._work:
-                self._work[key] = work(self._source.functions[step.function], sizes)
-            total += self._work[key]
-        return total
+    def _load(self, function: str, sizes: Sizes) -> Load:
+        if (key := (function, frozenset(sizes.items()))) not in self._loads:
+            self._loads[key] = load_of(self._source.functions[function], sizes)
+        return self._loads[key]
+
+
+def _with_sizes(label: str, sizes: Sizes) -> str:
+    return ", ".join([label, *(f"{symbol}={size}" for symbol, size in list(sizes.items())[:8])])
+
+
+def _labelled(label: str, steps: Iterable[Step]) -> Iterator[Step]:
+    return (replace(step, label=f"{label}, {step.label}") for step in steps)
 
 
 def _works_as_long_as_the_data_says(node: Node) -> bool:
@@ -240,8 +348,10 @@ def _divides_by_an_integer(node: Node) -> bool:
     return divides and node.operands[1].dtype.kind in "iu" and not node.operands[1].is_constant
 
 
-def _alike(a: Probe, b: Probe) -> bool:
-    def same(first: Mapping[str, Array], second: Mapping[str, Array]) -> bool:
-        return all(np.array_equal(array, second[name]) for name, array in first.items())
-
-    return len(a.steps) == len(b.steps) and all(same(x.inputs, y.inputs) for x, y in zip(a.steps, b.steps, strict=True))
+def _digest(steps: Sequence[Step]) -> bytes:
+    """The same for runs that are the same."""
+    digest = hashlib.sha1(str(len(steps)).encode(), usedforsecurity=False)
+    for step in steps[:STATE_STEPS]:
+        for array in step.inputs.values():
+            digest.update(f"{step.function}{array.shape}".encode() + array.tobytes())
+    return digest.digest()

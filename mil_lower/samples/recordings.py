@@ -27,11 +27,13 @@ def photo(height: int, width: int, channels: int, excerpt: Excerpt | None = None
     return np.atleast_3d(np.asarray(fitted))
 
 
-def speech(samples: int, rate: int | None = None, excerpt: Excerpt | None = None) -> Array:
+def speech(samples: int, rate: int | None = None, excerpt: Excerpt | None = None, start: int | None = None) -> Array:
     """At `rate`, or else at 16 kHz, with a peak of 1."""
     recording = _speech(rate)
     if excerpt:
         return np.resize(recording[round(excerpt[0] * len(recording)) : round(excerpt[1] * len(recording))], samples)
+    if start is not None:
+        return recording.take(np.arange(start, start + samples) % len(recording))
     start = len(recording) // 4 if samples < len(recording) // 2 else 0  # It begins with a pause.
     return np.resize(recording[start:], samples)
 

@@ -1,170 +1,264 @@
-"""Running a package and its reference on the same steps, and judging the results."""
+"""Running a package on the probes, and judging it. This is the verdict of both `convert` and `verify`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from mil_lower.comparison.judging import Demand, Judge
-from mil_lower.comparison.results import Divergence, Figures, Verification
+from mil_lower.comparison.arrays import Figures
+from mil_lower.comparison.judging import ROUGH_SLACK, Case, Demand, Judge, is_drowned
+from mil_lower.comparison.objects import OBJECTS
+from mil_lower.comparison.results import Divergence, Verification
 from mil_lower.converters.reference import Step, state_key
-from mil_lower.graph.core import nested
-from mil_lower.graph.types import Array
+from mil_lower.graph.core import nested, walk
 from mil_lower.package.names import identifier
-from mil_lower.package.program import Function
+from mil_lower.progress import progress
 from mil_lower.samples.coverage import coverage
-from mil_lower.samples.probes import Probe
-from mil_lower.samples.trials import clipping_notes, held, holds_scores, judge_all, worst_by_output
+from mil_lower.samples.probes import Probe, batches
+from mil_lower.samples.spool import Spool
 from mil_lower.simulator.registry import UndefinedError
+from mil_lower.verification.cases import Noises, cases_of, own_noise
 from mil_lower.verification.diagnosis import diagnose, first_fall, states_at_fault
-from mil_lower.verification.expecting import Expectation
-from mil_lower.verification.goals import max_kl_of
-from mil_lower.verification.objects import OBJECTS, judge_objects
+from mil_lower.verification.expecting import Expectation, Results
+from mil_lower.verification.goals import goals_of
+from mil_lower.verification.objects import judge_objects
+from mil_lower.verification.pictures import unfit_images
 from mil_lower.verification.subject import Subject, not_its_own
+from mil_lower.verification.ties import Replay
 from mil_lower.verification.tracing import Trace, span, trace
 
 _NOTHING_COMPARED = "empty, all zeros or NaN in every case, so nothing was compared. Pass --inputs that stir it"
 
 
-class Focus(NamedTuple):
-    """The worst output of the first step that fails, or else of any step."""
-
-    steps: Sequence[Step]  # That one, after those that lead to it.
+class Finding(NamedTuple):
+    probe: Probe
+    end: int  # How many of the probe's steps had run.
     figures: Figures
 
 
 class Check:
     """The figures are computed at once. Tracing costs another run of each side, and waits until it is asked for."""
 
-    def __init__(self, subject: Subject, expected: Expectation, min_snr: float, runtime: str = "simulator") -> None:
-        self.subject, self.expected, self.min_snr, self.runtime = subject, expected, float(min_snr), runtime
-        self.max_kl = max_kl_of(subject, min_snr)
-        got: dict[Probe, list[dict[str, Array]]] = {probe: [] for probe in expected.results}
-        stopped: dict[Probe, str] = {}
-        self._left_out: list[str] = []
-        for probe, wanted in expected.results.items():
-            try:
-                for step, found, want in zip(probe.steps, subject.run(probe.steps, runtime), wanted, strict=True):
-                    got[probe].append({key: self._aligned(key, step, found[key], want[key]) for key in want})
-            except UndefinedError as error:
-                if probe.demand is Demand.FULL or probe.sizes != next(iter(expected.results)).sizes:
-                    stopped[probe] = str(error)
-                else:  # Odd data, such as a length of 0, that the model is not meant for.
-                    del got[probe]
-                    self._left_out.append(f"Left out: {probe.label}, for which {error}")
-        self.findings = judge_all(got, expected.results, self._judge)
-        for probe, problem in stopped.items():
-            step, want = probe.steps[len(got[probe])], expected.results[probe][len(got[probe])]
-            self.findings[probe].append([Figures(key, step.label, None, None, 0, problem) for key in want])
-        for probe in (probe for probe in got if probe.demand is Demand.FULL and probe not in stopped):
-            if subject.signatures[(step := probe.steps[0]).function].detector:
-                objects = judge_objects(subject, step, got[probe][0], expected.results[probe][0], min_snr, runtime)
-                self.findings[probe][0].append(objects)
-        self._binding = [probe for probe in self.findings if probe.demand is not Demand.NONE]
-        self.agrees = all(map(held(self.findings).get, self._binding))
-
-    def _judge(self, key: str) -> Judge:
-        is_scores = holds_scores(key, self.subject.source.functions, self.subject.signatures)
-        return Judge(key, self.min_snr, is_scores, is_random=key in self.expected.random, max_kl=self.max_kl)
-
-    def _aligned(self, key: str, step: Step, got: Array, want: Array) -> Array:
-        got = self.subject.aligned(step.function, key, got, want)
-        if self.subject.foreign and got.squeeze().shape == want.squeeze().shape:
-            return got.reshape(want.shape)
-        open_ended = any("?" in port.shape for port in self.subject.signatures[step.function].outputs)
-        return np.resize(got, want.shape) if open_ended and key in self.expected.random else got  # Even its length.
-
-    @cached_property
-    def focus(self) -> Focus:
-        worst = [
-            Focus(probe.steps[: number + 1], min(row, key=lambda figures: figures.rank))
-            for probe in self._binding
-            for number, row in enumerate(self.findings[probe])
-            if probe.demand is Demand.FULL or not self.agrees
+    def __init__(self, subject: Subject, expected: Expectation, runtime: str = "simulator") -> None:
+        self.subject, self.expected, self.runtime, self.goals = subject, expected, runtime, goals_of(subject)
+        self.tied: set[Probe] = set()  # Those that pass only for the near ties that could not be replayed.
+        self._findings: dict[Probe, list[Finding]] = {}
+        self._judges: dict[tuple[str, bool], Judge] = {}
+        self._notes: list[str] = []
+        self._first = next(probe for probe in expected.results if probe.demand is Demand.FULL)
+        chaotic: dict[Probe, list[Finding]] = {}
+        for batch in progress(list(batches(expected.results)), "Running the package", "batch"):
+            runs = subject.run_together([probe.steps for probe in batch], runtime)
+            for probe, (got, error) in zip(batch, runs, strict=True):
+                if error and not self._must_run(probe):
+                    self._notes.append(f"Left out: {probe.label}, for which {error}")
+                elif self._judge_probe(probe, got, error):
+                    chaotic[probe] = self._findings.pop(probe)
+        if chaotic and any(probe.demand is Demand.FULL for probe in self._findings):
+            self._notes += [f"Left out: {probe.label}, on which the source itself is chaotic." for probe in chaotic]
+        elif chaotic:
+            self._findings |= chaotic
+            self._notes.append("The source itself is chaotic on the generated inputs. Pass --inputs.")
+        self.findings = [
+            one for found in self._findings.values() for one in found if one.probe.demand is not Demand.NONE
         ]
-        return next((one for one in worst if not one.figures.passed), min(worst, key=lambda one: one.figures.rank))
+        self.findings += [*self._together(), *self._behind_unstirred()]
+        self.unfit = list(unfit_images(expected))  # Faults of the settings, which no precision mends.
+        self.agrees = all(finding.figures.passed for finding in self.findings)
+
+    @property
+    def margin_db(self) -> float:
+        return min((finding.figures.rank[1] for finding in self.findings), default=math.inf)
+
+    def judge(self, name: str, probe: Probe) -> Judge:
+        if (key := (name, probe.is_yours)) not in self._judges:
+            self._judges[key] = self.expected.judge(name, self.goals[probe.is_yours], probe.is_yours)
+        return self._judges[key]
+
+    def _must_run(self, probe: Probe) -> bool:
+        """Otherwise it is odd data, such as a length of 0, that the model is not meant for."""
+        usual = next(other for other in self.expected.results if other.is_yours == probe.is_yours)
+        is_ordinary = probe.demand is Demand.FULL and probe.is_yours == self._first.is_yours
+        return is_ordinary or probe.sizes != usual.sizes
 
     @cached_property
-    def function(self) -> Function:
-        return self._function(self.focus.steps[-1])
+    def replay(self) -> Replay:
+        return Replay(self.subject, self.goals.yours.min_snr)
+
+    def _judge_probe(self, probe: Probe, got: Results, error: UndefinedError | None) -> bool:
+        """Returns whether it fails only where the source is too chaotic to say what is right."""
+        noises: Noises = ()
+
+        def cases() -> Iterator[tuple[int, dict[str, Case]]]:
+            rows = cases_of(self.expected, probe, got, noises, self.subject.foreign)
+            return ((number * probe.stretch, row) for number, row in enumerate(rows, 1))
+
+        def judged() -> list[Finding]:
+            return [
+                Finding(probe, end, self.judge(key, probe)(case)) for end, row in cases() for key, case in row.items()
+            ]
+
+        def may_be_a_tie() -> bool:
+            failed = [one.figures for one in found if not one.figures.passed]
+            return bool(failed) and not error and not any(figures.nans for figures in failed)
+
+        found = judged()
+        if may_be_a_tie() and self.runtime == "simulator" and self.replay:
+            with suppress(UndefinedError):
+                got = Spool().hold(self.replay.run(self.expected.reference_for(probe), probe.steps))
+                found = judged()
+        if may_be_a_tie() and probe.demand is not Demand.NONE:
+            loose = self.replay.loose if self.runtime == "simulator" else self.replay.all
+            if any(noises := own_noise(self.expected, probe, loose, self.goals[probe.is_yours])):
+                found = judged()
+                self.tied |= {probe} if loose else set()
+        failed = {(one.end, one.figures.name) for one in found if not one.figures.passed}
+        is_chaotic = may_be_a_tie() and any(noises) and not probe.given
+        for end, row in cases() if probe.demand is Demand.FULL or is_chaotic else ():
+            is_chaotic &= all(case.noise and is_drowned(case) for key, case in row.items() if (end, key) in failed)
+            for key, case in row.items():
+                self.judge(key, probe).count(case)
+        step = probe.steps[len(got) if error else 0]
+        if error:
+            names = self.expected.results[probe][len(got)]
+            found += [
+                Finding(probe, len(got) + 1, Figures(key, step.label, None, None, 0, str(error))) for key in names
+            ]
+        elif probe.demand is Demand.FULL and self.subject.signatures[step.function].detector and not any(noises):
+            want, goal = self.expected.results[probe][0], self.goals[probe.is_yours]
+            found.append(Finding(probe, 1, judge_objects(self.subject, step, got[0], want, goal.min_snr, self.runtime)))
+        self._findings[probe] = found
+        return bool(is_chaotic)
+
+    def _together(self) -> Iterator[Finding]:
+        for (name, is_yours), judge in self._judges.items():
+            if figures := judge.together():
+                own = (one for one in self.findings if (one.figures.name, one.probe.is_yours) == (name, is_yours))
+                ordinary = [one for one in own if one.probe.demand is Demand.FULL and one.figures.snr_db is not None]
+                yield min(ordinary, key=lambda one: one.figures.snr_db or 0)._replace(figures=figures)
+
+    def _behind_unstirred(self) -> Iterator[Finding]:
+        """An output that stays empty or all zeros is judged by the tensors that lead to it."""
+        for name in self.expected.unstirred:
+            probe, end, figures = next(one for one in self.findings if one.figures.name == name)
+            if self.subject.foreign:
+                yield Finding(probe, end, Figures(name, figures.case, None, None, 0, _NOTHING_COMPARED))
+                continue
+            steps = self.expected.until(probe, end).steps
+            before = set(walk([self.subject.source.functions[steps[-1].function].outputs[name]]))
+            readings = [one for value, one in self._trace(probe, steps).items() if value.node in before and one.rms]
+            worst = min(
+                (one for one in readings if one.value.dtype.kind in "fc"), key=lambda one: one.varying_db, default=None
+            )
+            self._notes.append(f"'{name}' stayed empty, all zeros or NaN, so the tensors before it were compared.")
+            if worst and (margin := worst.varying_db - max(self.goals[probe.is_yours].min_snr - ROUGH_SLACK, 0)) < 0:
+                problem = f"'{worst.value.name}', which leads to it, has {worst.varying_db:.1f} dB"
+                yield Finding(probe, end, Figures(name, figures.case, None, None, 0, problem, margin_db=margin))
+
+    @cached_property
+    def focus(self) -> Finding:
+        """The worst output of the first step that fails, or else of any ordinary step."""
+        if (failed := next((one for one in self.findings if not one.figures.passed), None)) is not None:
+            found = [one for one in self.findings if one[:2] == failed[:2]]
+        else:
+            found = [one for one in self.findings if one.probe.demand is Demand.FULL]
+        return min(found, key=lambda one: one.figures.rank)
+
+    @cached_property
+    def _steps(self) -> Sequence[Step]:
+        return self.expected.until(*self.focus[:2]).steps
 
     @cached_property
     def readings(self) -> Trace:
-        return {} if self.subject.foreign else self._trace(self.focus.steps)
+        return {} if self.subject.foreign else self._trace(self.focus.probe, self._steps)
 
-    def _function(self, step: Step) -> Function:
-        functions = self.subject.package.program.functions
-        return functions.get(step.function) or next(iter(functions.values()))
-
-    def _trace(self, steps: Sequence[Step]) -> Trace:
-        ops = self._function(steps[-1]).body.ops
-        variables = {value.name for op in ops if not op.is_constant for value in op.outputs}
-        return trace(self.subject, self.expected.reference, steps, variables)
+    def _trace(self, probe: Probe, steps: Sequence[Step]) -> Trace:
+        return trace(self.subject, self.expected.reference_for(probe), steps)
 
     def check_same_model(self) -> None:
         """Two models can have the same inputs and outputs. The names of the package's ops tell them apart."""
-        if self.agrees or self.subject.foreign:
+        if self.subject.foreign or all(one.figures.passed for one in self._findings.get(self._first, ())):
             return
-        name = self.focus.steps[-1].function
+        name = self._steps[-1].function
         graph, signature = self.subject.source.functions[name], self.subject.signatures[name]
         ours = {identifier(node.origin.name) for node in nested(graph.nodes) if node.origin}
         ports = {identifier(port.name) for port in (*signature.inputs, *signature.outputs, *signature.states)}
-        theirs = {op.source for op in self.function.ops if not op.is_constant and op.source != op.type} - ports
+        ops = self.subject.function(name).ops
+        theirs = {op.source for op in ops if not op.is_constant and op.source != op.type} - ports
         if len(strange := sorted(theirs - ours)) > len(theirs) / 2:
             raise not_its_own(self.subject.package, f"its ops come from nodes that the model lacks, as '{strange[0]}'")
 
     def result(self) -> Verification:
-        outputs, notes, idle = (
-            worst_by_output(self.findings),
-            [*self.expected.notes, *self._left_out, *clipping_notes(self.subject.signatures, self.expected.results)],
-            self.expected.unstirred,
-        )
+        notes, goal = [*self.expected.notes, *self._notes], self.goals[self._first.is_yours]
         if self.runtime != "simulator" and any(signature.detector for signature in self.subject.signatures.values()):
             notes.append(f"Core ML shows only the {OBJECTS}, so the candidates before them are the simulator's.")
-        divergence = None if self.agrees else self._divergence(notes)
-        for name in (name for name in idle if outputs[name].passed):
-            outputs[name] = Figures(name, outputs[name].case, None, None, 0, _NOTHING_COMPARED)
+        if "replay" in vars(self) and self.replay.flips:
+            node, share = max(self.replay.flips.items(), key=lambda pair: pair[1])
+            notes.append(
+                f"Near a tie, up to {share:.2%} of the results of {node.origin} fell the other way. "
+                "The figures are for the source's decisions there."
+            )
+        if self.tied:
+            notes.append("Near ties move the source's own results, and the package was allowed about as much.")
+        if any(probe.skips for probe in self._findings):
+            notes.append("The end of the context was judged against the graph evaluator, with the middle left empty.")
+        # A failure if there is one. Otherwise the worst of the ordinary cases, and of those the user's.
+        ranked = sorted(
+            self.findings,
+            key=lambda one: (one.figures.passed, -one.probe.demand, not one.probe.given, one.figures.rank),
+        )
+        outputs = dict.fromkeys((one.figures.name for one in self.findings), ranked[0].figures)
+        outputs |= {one.figures.name: one.figures for one in reversed(ranked)} | {one.name: one for one in self.unfit}
+        kinds = [self.judge(name, self._first).kind for name in outputs]
+        kind = min(kinds, key=lambda kind: (kind != "tokens", kind != "embedding"))
+        held = {probe: all(one.figures.passed for one in found) for probe, found in self._findings.items()}
         return Verification(
-            passed=self.agrees and not idle,
-            min_snr=self.min_snr,
+            passed=self.agrees and not self.unfit,
+            min_snr=goal.min_snr,
             reference=self.expected.reference.name,
             runtime=self.runtime,
-            cases=[step.label for probe in self._binding for step in probe.steps],
+            cases=[label for probe in held if probe.demand is not Demand.NONE for label in self._labels(probe)],
             outputs=outputs,
-            first_bad_node=divergence,
+            first_bad_node=None if self.agrees else self._divergence(notes),
             notes=notes,
-            coverage=coverage(held(self.findings), self.subject.signatures),
-            unstirred=idle,
+            coverage=coverage(held, self.subject.signatures),
+            unstirred=self.expected.unstirred,
             compute_units=self.subject.compute_units,
-            max_kl=self.max_kl,
+            max_kl=goal.max_kl,
+            goal=goal.describe(kind),
         )
+
+    def _labels(self, probe: Probe) -> list[str]:
+        if probe.stretch > 1:
+            return [f"{probe.label}, {len(probe.steps):,} steps"]
+        return [step.label for step in probe.steps]
 
     def _divergence(self, notes: list[str]) -> Divergence | None:
         if self.subject.foreign:
             notes.append("Another tool made this package, so its tensors cannot be traced to the model's nodes.")
             return None
-        if self.runtime != "simulator" and Check(self.subject, self.expected, self.min_snr).agrees:
+        if self.runtime != "simulator" and Check(self.subject, self.expected).agrees:
             notes.append("The same program agrees in the simulator, so the difference arises in Core ML on this Mac.")
             return None
-        steps, worst = self.focus
-        graph = self.subject.source.functions[steps[-1].function]
+        name, min_snr = self._steps[-1].function, self.goals[self.focus.probe.is_yours].min_snr
+        graph = self.subject.source.functions[name]
         results = graph.outputs | {state_key(name): value for name, value in graph.updates.items()}
-        if worst.name not in results:
+        if (failed := results.get(self.focus.figures.name)) is None:
             return None
-        if (fall := first_fall(self.readings, results[worst.name], self.min_snr)) is None:
+        if (fall := first_fall(self.readings, failed, min_snr)) is None:
             return None
-        inherited = (self._in_writer(name, steps) for name in states_at_fault(graph, self.readings, fall))
-        return next(filter(None, inherited), None) or diagnose(self.subject, self.function, self.readings, fall)
+        inherited = (self._in_writer(state, min_snr) for state in states_at_fault(graph, self.readings, fall))
+        return next(filter(None, inherited), None) or diagnose(self.subject, name, self.readings, fall)
 
-    def _in_writer(self, state: str, steps: Sequence[Step]) -> Divergence | None:
+    def _in_writer(self, state: str, min_snr: float) -> Divergence | None:
         """Where the last step that wrote a state goes wrong, as an encoder does for its decoder."""
-        for count, step in reversed(list(enumerate(steps, 1))):
+        for count, step in reversed(list(enumerate(self._steps, 1))):
             if (update := self.subject.source.functions[step.function].updates.get(state)) is not None:
-                readings = self._trace(steps[:count])
+                readings = self._trace(self.focus.probe, self._steps[:count])
                 worst = min(span(update, readings)[1], key=lambda reading: reading.snr_db, default=None)
-                fall = first_fall(readings, worst.value, self.min_snr) if worst else None
-                return diagnose(self.subject, self._function(step), readings, fall) if fall else None
+                fall = first_fall(readings, worst.value, min_snr) if worst else None
+                return diagnose(self.subject, step.function, readings, fall) if fall else None
         return None

@@ -55,10 +55,10 @@ def states_at_fault(graph: Graph, readings: Trace, fall: Fall) -> list[str]:
     return [name for name, value in graph.states.items() if value in read and name not in graph.updates]
 
 
-def diagnose(subject: Subject, function: Function, readings: Trace, fall: Fall) -> Divergence:
+def diagnose(subject: Subject, function: str, readings: Trace, fall: Fall) -> Divergence:
     reading, sharp = fall
     nodes, before = span(reading.value, readings)
-    ops = _ops_behind(function, reading.variable, {other.variable for other in before})
+    ops = _ops_behind(subject.function(function), reading.variable, {other.variable for other in before})
     nodes = [node for node in nodes if node.origin] or nodes
     main = next((node for node in reversed(nodes) if node.has(Role.CONTRACTS)), None)
     main = main or next((node for node in reversed(nodes) if not node.op.moves), nodes[-1])

@@ -1,86 +1,185 @@
-"""What the reference gives for a set of probes."""
+"""What the source's own runtime gives for the probes. It is recorded once, and every package is held against it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from mil_lower.comparison.judging import Demand
-from mil_lower.converters.reference import Reference, Step, state_key
+from mil_lower.comparison.arrays import mean_square
+from mil_lower.comparison.judging import Demand, Goal, Judge, is_stirred
+from mil_lower.converters.reference import GraphReference, Reference, state_key
 from mil_lower.converters.source import Source
-from mil_lower.graph.core import nested, walk
+from mil_lower.graph import ops
+from mil_lower.graph.core import Node, nested, walk
 from mil_lower.graph.errors import Error, UnsupportedError
+from mil_lower.graph.evaluation import compute_without_fp16, countdown
 from mil_lower.graph.function import Graph
+from mil_lower.graph.types import Array
+from mil_lower.package.manifest import Signature
+from mil_lower.progress import progress
+from mil_lower.samples.given import STATE_STEPS, Given
+from mil_lower.samples.meanings import output_kind
 from mil_lower.samples.probes import Probe, Prober
-from mil_lower.samples.trials import Results, meaningful, unstirred
-from mil_lower.verification.subject import Subject
+from mil_lower.samples.spool import Spool
+
+Results: TypeAlias = Sequence[Mapping[str, Array]]  # For each step of a probe.
+
+_REFUSALS = (Error, IndexError, ValueError)  # Of inputs that the model does not take.
+_MORE_FOR_A_MEAN = 4  # Ordinary probes, since a compressed model is judged by all of them together.
 
 
-@dataclass
 class Expectation:
-    reference: Reference
-    results: dict[Probe, Results]
-    random: set[str]  # Results that differ from run to run.
-    unstirred: list[str]
-    notes: list[str]
+    def __init__(
+        self, source: Source, signatures: Mapping[str, Signature], reference: Reference, given: Given, compresses: bool
+    ) -> None:
+        self.source, self.signatures, self.reference = source, signatures, reference
+        self.notes = [*given.notes, *reference.notes]
+        self.results: dict[Probe, Results] = {}
+        self.random: dict[Probe, set[str]] = {}  # The results that differ from run to run.
+        self.noises: dict[tuple[Probe, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as they are needed.
+        self._spool, self._lost = Spool(), dict[Probe, set[str]]()
+        self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
+        prober, refusals = Prober(source, signatures), []
+        for probe in progress(prober.probes(given.runs, _MORE_FOR_A_MEAN * compresses), "Running the source", "input"):
+            try:
+                self._record(probe)
+            except _REFUSALS as error:
+                if probe.given:
+                    raise
+                refusals.append(error)
+        if not self.results:
+            raise UnsupportedError(
+                f"the model cannot be checked without samples, since {reference.name} takes none of the generated "
+                f"inputs ({refusals[0]}). Pass --inputs"
+            )
+        self._keep_meaningful()
+        self._stir(prober)
 
+    def reference_for(self, probe: Probe) -> Reference:
+        return GraphReference(self.source.functions) if probe.skips else self.reference
 
-def expect_of(
-    subject: Subject, reference: Reference, samples: Sequence[Sequence[Step]] | None, *, louder: bool = True
-) -> Expectation:
-    """A user's samples alone decide the verdict. The `louder` forms of them only show how far it holds."""
-    prober = Prober(subject.source, subject.signatures)
-    probes = prober.probes(samples)
-    if samples:
-        probes = [one for one in probes if one.given or (louder and one.demand is Demand.NONE)]
-    probes += prober.other_functions(probes[0]) if probes else []
-    return _expect(subject.source, reference, probes, prober.stirring(probes[0]) if probes else ())
+    def judge(self, name: str, goal: Goal, is_yours: bool) -> Judge:
+        kind, usual = output_kind(name, self.source, self.signatures), self._usual[is_yours].get(name, 0.0)
+        return Judge(name, goal, kind, usual, is_generated=not is_yours)
 
+    def until(self, probe: Probe, end: int) -> Probe:
+        """The shortest run that shows step number `end`: the last few steps, from the state that the source had."""
+        start = 0 if self.source.hints.private_state else max(end - STATE_STEPS, 0)
+        steps = list(probe.steps[start:end]) if start else probe.steps[:end]
+        if start and steps[0].continues:
+            before, names = self.results[probe][start - 1], self.source.functions[steps[0].function].states
+            state = {name: before[state_key(name)] for name in names} | dict(steps[0].state)
+            steps = [replace(steps[0], continues=False, state=state), *steps[1:]]
+        return replace(probe, steps=steps, stretch=1)
 
-def _expect(source: Source, reference: Reference, probes: Sequence[Probe], spare: Iterable[Probe]) -> Expectation:
-    """The `spare` probes are tried only for outputs that the others leave with nothing to compare."""
-    results: dict[Probe, Results] = {}
-    refusals = []
-    for probe in probes:
-        try:
-            results[probe] = _run(source, reference, probe)
-        except (Error, IndexError, ValueError) as error:
-            if probe.given:
-                raise
-            refusals.append(error)
-    if not results:
-        cause = (
-            f"{reference.name} takes none of the generated inputs ({refusals[0]})" if refusals else "it is too large"
+    @property
+    def unstirred(self) -> list[str]:
+        """The outputs that depend on the inputs, and yet were empty, all zeros or NaN for every probe that counts."""
+        binding = [probe for probe in self.results if probe.demand > Demand.FINITE]
+        seen = {name for probe in binding for name in self._powers[probe] if name not in self.random[probe]}
+        idle = seen.difference(*(self._stirred[probe] for probe in binding))
+        graphs = {name: graph for graph in self.source.functions.values() for name in graph.outputs if name in idle}
+        return [name for name, graph in graphs.items() if _reads_data(graph, name)]
+
+    @cached_property
+    def _usual(self) -> dict[bool, dict[str, float]]:
+        """The mean square of each result in an ordinary probe, for the user's and for the generated ones."""
+        powers: dict[bool, dict[str, list[float]]] = {False: defaultdict(list), True: defaultdict(list)}
+        for probe in (probe for probe in self.results if probe.demand is Demand.FULL):
+            for name, power in self._powers[probe].items():
+                powers[probe.is_yours][name].append(power)
+        own = {key: {name: statistics.median(found) for name, found in side.items()} for key, side in powers.items()}
+        return {False: own[True] | own[False], True: own[True]}
+
+    def _record(self, probe: Probe, names: Collection[str] | None = None) -> None:
+        if not probe.given and self.has_loops:
+            self._require_an_end(probe)
+        results = self._spool.hold(self._run(probe, names))
+        halved = {port.name for signature in self.signatures.values() for port in signature.outputs if port.half}
+        totals, counts, stirred, lost = defaultdict[str, float](float), defaultdict[str, int](int), set(), set()
+        for step in results[:: -probe.stretch]:
+            for name, array in step.items():
+                totals[name] += mean_square(array)
+                counts[name] += 1
+                stirred |= {name} if name in stirred or is_stirred(array) else set()
+                lost |= set() if _fits(array, name in halved) else {name}
+        random = set(self._drawn)
+        if random and self.reference.independent:  # Noise that the inputs scale to zero can be compared.
+            pairs = zip(results, self._run(probe, names), strict=True)
+            random &= {key for a, b in pairs for key in a if not np.array_equal(a[key], b[key], equal_nan=True)}
+        self.results[probe], self.random[probe] = results, random
+        self._powers[probe] = {name: total / counts[name] for name, total in totals.items()}
+        self._stirred[probe], self._lost[probe] = stirred, lost
+
+    def _run(self, probe: Probe, names: Collection[str] | None) -> Iterator[Mapping[str, Array]]:
+        if names is None and self.source.hints.private_state:
+            names = {name for graph in self.source.functions.values() for name in graph.outputs}
+        with np.errstate(all="ignore"):
+            for found in self.reference_for(probe).run(probe.steps):
+                yield {name: array for name, array in found.items() if names is None or name in names}
+
+    @cached_property
+    def has_loops(self) -> bool:
+        return any(
+            node.op is ops.while_loop for graph in self.source.functions.values() for node in nested(graph.nodes)
         )
-        raise UnsupportedError(f"the model cannot be checked without samples, since {cause}. Pass --inputs")
-    results = meaningful(results)
-    random = {key for graph in source.functions.values() for key in _drawn_at_random(graph)}
-    if random and reference.independent:
-        # Noise that the inputs scale to zero leaves a result that can be compared.
-        pairs = [pair for probe in results for pair in zip(results[probe], _run(source, reference, probe), strict=True)]
-        random = {key for key in random if any(not np.array_equal(a[key], b[key], equal_nan=True) for a, b in pairs)}
-    idle = [name for name in unstirred(source.functions, results) if name not in random]
-    for probe in spare if idle else ():
-        with suppress(Error, IndexError, ValueError):
-            found = _run(source, reference, probe)
-            if woken := set(idle) - set(unstirred(source.functions, {probe: found})):
-                results[probe] = [{name: step[name] for name in idle if name in woken} for step in found]
-                idle = [name for name in idle if name not in woken]
-        if not idle:
-            break
-    return Expectation(reference, results, random, idle, list(reference.notes))
+
+    def _require_an_end(self, probe: Probe) -> None:
+        """A generated input can keep a loop from ever ending, and the source's runtime could not be stopped."""
+        count = countdown()
+
+        def apply(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
+            count()
+            return compute_without_fp16(node, arrays, attrs)
+
+        with np.errstate(all="ignore"):
+            for _ in GraphReference(self.source.functions, apply=apply).run(probe.steps):
+                count = countdown()
+
+    @cached_property
+    def _drawn(self) -> list[str]:
+        return [key for graph in self.source.functions.values() for key in _drawn_at_random(graph)]
+
+    def _keep_meaningful(self) -> None:
+        """Drops the generated probes that are outside the model's domain, as negative numbers are for a logarithm.
+
+        Such a probe gives NaN or infinity, or too much for a Float16 output, where another probe does not.
+        """
+        binding = [self._lost[probe] for probe in self.results if probe.demand > Demand.FINITE]
+        always = set.intersection(*binding) if binding else set()
+        kept = [probe for probe in self.results if probe.given or self._lost[probe] <= always] or list(self.results)
+        self.results = {probe: self.results[probe] for probe in kept}
+        if not any(probe.demand is Demand.FULL for probe in kept):
+            best = max(kept, key=lambda probe: (probe.demand, probe.magnitude != 0))
+            del self.results[best]
+            self._record(promoted := replace(best, demand=Demand.FULL))
+            self.results = {promoted: self.results[promoted]} | self.results
+
+    def _stir(self, prober: Prober) -> None:
+        """Louder probes count only for the outputs that the others leave with nothing to compare."""
+        for probe in prober.stirring() if self.unstirred else ():
+            if not (idle := self.unstirred):
+                return
+            with suppress(*_REFUSALS):
+                self._record(probe, idle)
+                if not self._stirred[probe]:
+                    del self.results[probe]
 
 
-def _run(source: Source, reference: Reference, probe: Probe) -> Results:
-    with np.errstate(all="ignore"):
-        results = list(reference.run(probe.steps))
-    if not source.hints.private_state:
-        return results
-    outputs = [source.functions[step.function].outputs for step in probe.steps]
-    return [{name: found[name] for name in names} for found, names in zip(results, outputs, strict=True)]
+def _fits(array: Array, in_fp16: bool) -> bool:
+    return bool(np.all(np.abs(array) <= np.finfo(np.float16).max if in_fp16 else np.isfinite(array)))
+
+
+def _reads_data(graph: Graph, output: str) -> bool:
+    read = {value for node in walk([graph.outputs[output]]) for value in node.operands}
+    return not read.isdisjoint(graph.inputs.values())
 
 
 def _drawn_at_random(graph: Graph) -> list[str]:

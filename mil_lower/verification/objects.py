@@ -6,17 +6,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mil_lower.comparison.results import Figures
+from mil_lower.comparison.arrays import Figures
+from mil_lower.comparison.objects import compare_objects
 from mil_lower.converters.reference import Step
 from mil_lower.device.kit import Case
-from mil_lower.device.validate_on_device import compare_objects
 from mil_lower.graph.types import Array
 from mil_lower.package.candidates import BOXES, SCORES
 from mil_lower.package.stages import CONFIDENCE, CONFIDENCE_THRESHOLD, COORDINATES, THRESHOLDS
 from mil_lower.simulator.stages import run_later_stages
 from mil_lower.verification.subject import Subject
-
-OBJECTS = "objects"
 
 
 def object_case(subject: Subject, step: Step, want: Mapping[str, Array]) -> Case:
@@ -38,5 +36,4 @@ def judge_objects(
         outputs = run_later_stages(subject.package, {**case.inputs, **got})
     else:
         outputs = subject.engine(runtime, step.function).predict(case.inputs)
-    found = compare_objects(outputs, dict(case.expected), dict(case.thresholds), min_snr)
-    return Figures(OBJECTS, step.label, found.get("snr_db"), found.get("max_error"), 0, found.get("problem"))
+    return compare_objects(step.label, outputs, case.expected, case.thresholds, min_snr)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,12 @@ from mil_lower.package.manifest import Manifest, Port, Signature
 from mil_lower.package.names import identifier
 from mil_lower.package.options import Options
 from mil_lower.package.packing import input_types, pack, pack_inputs, unpack, unpack_outputs, upgraded_states
+from mil_lower.package.program import Function
 from mil_lower.package.reading import SavedPackage, damaged
 from mil_lower.package.signatures import signature_of
 from mil_lower.runtime.model import RUNTIMES
+from mil_lower.samples.spool import Spool, Spooled
+from mil_lower.simulator import Call, Simulator, UndefinedError
 from mil_lower.simulator.execution import Observer
 
 _LARGEST_OPEN_DIM = 2**20
@@ -44,27 +47,57 @@ class Subject:
     _engines: dict[tuple[str, str], Any] = field(default_factory=dict, init=False)
 
     def run(self, steps: Sequence[Step], runtime: str, observe: Observer | None = None) -> Iterator[dict[str, Array]]:
-        """The outputs of each step, and the states. `observe` sees the last step's tensors.
-
-        A detector gives its candidates. Core ML keeps those inside the pipeline, so they come from the simulator.
-        """
-        state: Any = None
+        """The outputs of each step, and the states. In the simulator, `observe` sees the tensors inside."""
+        state = None
         for step in steps:
-            signature, ports = self.signatures[step.function], self._state_ports[step.function]
-            engine = self.engine("simulator" if signature.detector else runtime, step.function)
-            if signature.states and not (step.continues and state):
-                state = engine.make_state()
-            for port in ports:
-                if state and port.name in step.state:
-                    state.write_state(port.feature, pack(port, step.state[port.name]))
-            watching = {"observe": observe} if observe and step is steps[-1] else {}
-            found = (engine.run_program if signature.detector else engine.predict)(self.packed(step), state, **watching)
+            call = self._call(step, state, runtime, observe)
+            (found,), state = self._results(step.function, [call], runtime), call.state
+            if isinstance(found, UndefinedError):
+                raise found
+            yield found
+
+    def run_together(
+        self, runs: Sequence[Sequence[Step]], runtime: str
+    ) -> list[tuple[Sequence[dict[str, Array]], UndefinedError | None]]:
+        """As `run`, with the runs side by side. For each, its results and any error that stopped it."""
+        spool, states, errors = Spool(), dict[int, Any](), dict[int, UndefinedError]()
+        results: list[Spooled[dict[str, Array]]] = [spool.hold() for _ in runs]
+        for number in range(max(map(len, runs))):
+            due = {n: steps[number] for n, steps in enumerate(runs) if number < len(steps) and n not in errors}
+            for function in dict.fromkeys(step.function for step in due.values()):
+                calls = {n: self._call(s, states.get(n), runtime) for n, s in due.items() if s.function == function}
+                for n, found in zip(calls, self._results(function, list(calls.values()), runtime), strict=True):
+                    states[n] = calls[n].state if number + 1 < len(runs[n]) else None
+                    if isinstance(found, UndefinedError):
+                        errors[n] = found
+                    else:
+                        results[n].append(found)
+        return [(found, errors.get(n)) for n, found in enumerate(results)]
+
+    def _call(self, step: Step, state: Any, runtime: str, observe: Observer | None = None) -> Call:
+        if (ports := self._state_ports[step.function]) and not (step.continues and state):
+            state = self.engine(runtime, step.function).make_state()
+        for port in (port for port in ports if port.name in step.state):
+            state.write_state(port.feature, pack(port, step.state[port.name]))
+        return Call(self.packed(step), state, observe)
+
+    def _results(self, name: str, calls: Sequence[Call], runtime: str) -> Iterator[dict[str, Array] | UndefinedError]:
+        """A detector gives its candidates. Core ML keeps those inside the pipeline, so they come from the simulator."""
+        signature = self.signatures[name]
+        if runtime == "simulator" or signature.detector:
+            outputs = self.engine("simulator", name).run_programs(calls)
+        else:
+            outputs = [self.engine(runtime, name).predict(call.inputs, call.state) for call in calls]
+        for call in calls:
+            if isinstance(found := outputs.pop(0), UndefinedError):
+                yield found
+                continue
             if self.foreign:
                 results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
             else:
-                results = unpack_outputs(signature, found)
-            for port in ports if state and not self.source.hints.private_state else ():
-                results[state_key(port.name)] = unpack(port, state.read_state(port.feature))
+                results = unpack_outputs(replace(signature, classifier=None), found)
+            if (state := call.state) and not self.source.hints.private_state:
+                results |= {state_key(p.name): unpack(p, state.read_state(p.feature)) for p in self._state_ports[name]}
             yield results
 
     @cached_property
@@ -76,17 +109,17 @@ class Subject:
 
     def engine(self, runtime: str, function: str) -> Any:
         if (key := (runtime, function)) not in self._engines:
-            self._engines[key] = RUNTIMES[runtime](self.package, self.function_name(function), self.compute_units)
+            make = partial(Simulator, keep_weights=False) if runtime == "simulator" else RUNTIMES[runtime]
+            self._engines[key] = make(self.package, self.function_name(function), self.compute_units)
         return self._engines[key]
 
-    def aligned(self, function: str, key: str, got: Array, want: Array) -> Array:
-        """`got` without the error that an image output must have: half a level, and all that is beyond 0..255."""
-        pixels = next((port.image for port in self.signatures[function].outputs if port.name == key), None)
-        if pixels is None or got.shape != want.shape:
-            return got
-        levels = pixels.nearest_planes(got)
-        low, high = np.where(levels == 0, -np.inf, levels - 0.5), np.where(levels == 255, np.inf, levels + 0.5)
-        return np.asarray(np.clip(want, pixels.tensor(low, float), pixels.tensor(high, float)), want.dtype)
+    def function(self, name: str) -> Function:
+        functions = self.package.program.functions
+        return functions.get(name) or next(iter(functions.values()))
+
+    def variables(self, function: str) -> set[str]:
+        """The names of the tensors that a function computes, outside its branches and loops."""
+        return {value.name for op in self.function(function).body.ops if not op.is_constant for value in op.outputs}
 
     def function_name(self, function: str) -> str | None:
         return function if self.package.program.is_multifunction and not self.foreign else None

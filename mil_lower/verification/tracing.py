@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.types import Array
 from mil_lower.package.names import identifier
 from mil_lower.simulator.registry import UndefinedError
+from mil_lower.verification.pictures import without_rounding
 from mil_lower.verification.subject import Subject
 
 _HELD = 2**27  # Elements kept in all. A tensor over its share is sampled at even steps.
@@ -34,13 +35,15 @@ class Reading:
     rms: float = 0.0
     nans: int = 0  # With infinities, where the reference has neither.
     flushed: float = 0.0  # The share of elements that are too small for fp16 to hold well.
+    varying_db: float = -math.inf  # The SNR without an offset that all elements share.
 
 
 Trace = dict[Value, Reading]  # In the order of the source graph.
 
 
-def trace(subject: Subject, reference: Reference, steps: Sequence[Step], variables: set[str]) -> Trace:
-    """Of the last step, in the simulator. `variables` are the names that the package's function defines."""
+def trace(subject: Subject, reference: Reference, steps: Sequence[Step]) -> Trace:
+    """Of the last step, in the simulator."""
+    variables = subject.variables(steps[-1].function)
     graph, signature = subject.source.functions[steps[-1].function], subject.signatures[steps[-1].function]
     features = {port.feature for port in (*signature.inputs, *signature.outputs, *signature.states)}
     named = [(identifier(value.name), value) for node in graph.nodes for value in node.outputs if value.name]
@@ -57,17 +60,24 @@ def trace(subject: Subject, reference: Reference, steps: Sequence[Step], variabl
         held[name] = array.size, thinned(array)
 
     def observe(variable: str, array: Array) -> None:
-        if (value := inner.get(variable)) is not None and held.get(value.name or "", (-1,))[0] == array.size:
+        if (
+            is_last
+            and (value := inner.get(variable)) is not None
+            and held.get(value.name or "", (-1,))[0] == array.size
+        ):
             found[value] = _reading(value, variable, thinned(array), held.pop(value.name or "")[1])
 
-    *_, wanted = reference.run(steps, {value.name for value in inner.values() if value.name}, hold)
+    (wanted,) = deque(reference.run(steps, {value.name for value in inner.values() if value.name}, hold), 1)
     ends = {port.name: (port.feature, graph.outputs[port.name]) for port in signature.outputs}
     ends |= {state_key(name): ("", value) for name, value in graph.updates.items()}
     with suppress(UndefinedError):  # What ran before that op may still show the cause.
-        *_, got = subject.run(steps, "simulator", observe)
+        results = subject.run(steps, "simulator", observe)
+        for is_last in (number == len(steps) - 1 for number in range(len(steps))):  # noqa: B007
+            got = next(results)
+        images = {port.name: port.image for port in signature.outputs if port.image}
         for key, (variable, value) in ends.items():
             if key in got and key in wanted and value not in found:
-                aligned = subject.aligned(steps[-1].function, key, got[key], wanted[key])
+                aligned = without_rounding(images[key], got[key], wanted[key]) if key in images else got[key]
                 found[value] = _reading(value, variable, aligned.ravel(), wanted[key].ravel())
     return {value: found[value] for node in graph.nodes for value in node.outputs if value in found}
 
@@ -94,7 +104,13 @@ def _reading(value: Value, variable: str, got: Array, want: Array) -> Reading:
         math.sqrt(float(np.sum(size * size)) / max(size.size, 1)),
         nans,
         float(np.sum((size > 0) & (size < 1e-6))) / max(size.size, 1),
+        -math.inf if nans else _varying_db(got, want),
     )
+
+
+def _varying_db(got: Array, want: Array) -> float:
+    error = got - want
+    return decibels(want - want.mean(), error - error.mean()) if want.size and np.ptp(want) else decibels(want, error)
 
 
 def span(value: Value, readings: Trace) -> tuple[list[Node], list[Reading]]:

@@ -4,6 +4,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 from mil_lower.apple import ct, mb
+from mil_lower.comparison.judging import Judge
 from mil_lower.device import validate_on_device as script
 from mil_lower.device.kit import Case, write_kit
 from tests.mil_lower.device import packages, stand_in
@@ -60,13 +62,14 @@ def step(function, x, y, continues=True):
         ([100001], [100000], False, None),
         ([[1.0, 2.0]], [1.0, 2.0], False, None),
         ([2.0], 2.0, True, None),
-        (np.uint8([199]), np.uint8([200]), True, 46.02),
+        (np.uint8([199]), np.uint8([200]), True, None),
+        (np.uint8([190]), np.uint8([200]), False, 26.02),
         ("cat", "dog", False, None),
         ({"b": 0.75, "a": 0.25}, [0.25, 0.75], True, None),
     ],
 )
 def test_compare(got, want, ok, snr):
-    found = script.compare(got, np.asarray(want), min_snr=35)
+    found = script.judged(Judge("y"), got, np.asarray(want))
     assert (found["ok"], found.get("snr_db")) == (ok, pytest.approx(snr, abs=0.01))
     json.dumps(found, allow_nan=False)
 
@@ -117,7 +120,7 @@ def test_image_output(check, tmp_path):
     [
         ("compile:raise", "error", "ALL: error while compiling: planted fault in compile"),
         ("load:raise", "error", "ALL: error while loading: planted fault in load"),
-        ("predict:skew", "failed", "ALL: 'case 1', output 'y': 20.0 dB is below 35 dB"),
+        ("predict:skew", "failed", "ALL: 'case 1', output 'y': 20.0 dB, needs 35 dB"),
         ("plan:raise", "passed", "ALL: no compute plan: planted fault in plan"),
     ],
 )
@@ -269,8 +272,14 @@ def test_a_kit_of_the_first_release_still_runs(doubler, tmp_path, monkeypatch):
     assert [file.name for file in kit.glob("results*")] == ["results.json"]
 
 
-def test_needs_only_numpy_coremltools_and_pillow():
-    nodes = list(ast.walk(ast.parse(Path(script.__file__).read_text())))
-    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    assert {module.split(".")[0] for module in modules} - sys.stdlib_module_names == {"numpy", "coremltools", "PIL"}
+def test_needs_only_numpy_coremltools_and_pillow(doubler, tmp_path):
+    kit = write_kit(tmp_path, doubler, [DOUBLED], min_snr=35)
+    with zipfile.ZipFile(kit / script.JUDGE) as archive:
+        sources = {name.removesuffix(".py").replace("/", "."): archive.read(name) for name in archive.namelist()}
+    nodes = [
+        node for text in (*sources.values(), Path(script.__file__).read_text()) for node in ast.walk(ast.parse(text))
+    ]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    outside = {module.split(".")[0] for module in modules - sources.keys()} - sys.stdlib_module_names
+    assert outside == {"numpy", "coremltools", "PIL"}

@@ -52,14 +52,14 @@ def test_an_ample_budget_compresses_nothing():
     assert {layer.format for layer in summary.compression.layers} == {"float"}
 
 
-def test_a_ruined_model_gets_a_warning():
+def test_a_ruined_model_fails():
     """The result is the small difference of two large products, so it drowns in their errors."""
     text = "(float[8,128] x) => (float[8,64] y) {a = MatMul(x, w1) b = MatMul(x, w2) y = Sub(a, b)}"
     net = parse(text, w1=noise(128, 64), w2=noise(128, 64) + noise(128, 64, seed=1) / 20)
     for scheme, is_ruined in [("palette4", True), ("int8", False)]:
-        summary, got = converted(net, FEEDS, weights=scheme)
+        summary, got = converted(net, FEEDS, weights=scheme, precision="auto", keep_failed=True)
         assert (snr_db(got["y"], onnx_runtime(net, FEEDS)["y"]) < 6) == is_ruined
-        assert ("WARNING  Compression has ruined this model" in str(summary)) == is_ruined
+        assert summary.verification.passed != is_ruined
 
 
 @pytest.mark.parametrize("name", ["logits", "sentence_embedding"])

@@ -14,6 +14,7 @@ from mil_lower import graph as g
 from mil_lower.apple import Model_pb2, ct, mb
 from mil_lower.checks import broken_rules
 from mil_lower.cli.group import cli
+from mil_lower.comparison.objects import compare_objects
 from mil_lower.device import validate_on_device as script
 from mil_lower.package.reading import read_package
 from mil_lower.samples import recordings
@@ -235,7 +236,7 @@ def test_objects_from_rounded_candidates_are_accepted(seed):
     kept = onnx_runtime(model, {"b": rough_boxes[None], "s": best[None]})["k"][:, 2]
     outputs = {"confidence": rough_scores[kept], "coordinates": rough_boxes[kept]}
     thresholds = {"iouThreshold": 0.45, "confidenceThreshold": 0.25}
-    assert script.compare_objects(outputs, {"confidence": scores, "coordinates": boxes}, thresholds, 35)["ok"]
+    assert compare_objects("", outputs, {"confidence": scores, "coordinates": boxes}, thresholds, 35).passed
 
 
 def command(*arguments, status=0):

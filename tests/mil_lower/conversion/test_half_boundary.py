@@ -38,6 +38,6 @@ def test_an_input_beyond_fp16_is_refused():
 
 def test_an_output_beyond_fp16_fails_the_measurement(tmp_path):
     model = parse("(float[2, 8] x) => (float[2, 8] y) {y = Mul(x, k)}", k=f32(1e6))
-    summary = mil_lower.convert(model, tmp_path / "m.mlpackage", io="fp16")
+    summary = mil_lower.convert(model, tmp_path / "m.mlpackage", io="fp16", keep_failed=True)
     assert summary.measurement.passed is False and "--io fp16" in str(summary)
     assert not mil_lower.verify(model, summary.package).passed

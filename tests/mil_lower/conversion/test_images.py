@@ -120,9 +120,15 @@ def test_an_output_is_clipped_and_verified_with_its_rounding(tmp_path):
     assert not mil_lower.verify(model, summary.package, inputs={"x": PICTURE}).passed
 
 
-def test_an_output_in_other_units_gets_a_warning(tmp_path):
-    summary = mil_lower.convert(passing((1, 3, 4, 6)), tmp_path / "m.mlpackage", images={"x": {"scale": 1}, "y": {}})
-    assert "of the image 'y' is at an end of 0..255" in str(summary)
+@pytest.mark.parametrize(
+    ("scales", "fault"), [((1, 1 / 255), "clipped"), ((13 / 255, 1 / 255), "clipped"), ((1 / 255, 1), "nearly black")]
+)
+@pytest.mark.parametrize("order", ["RGB", "GRAY"])
+def test_an_image_that_does_not_hold_the_models_values_fails(scales, fault, order, tmp_path):
+    model = passing((1, 3 if order == "RGB" else 1, 4, 6))
+    images = {name: {"order": order, "scale": scale} for name, scale in zip("xy", scales, strict=True)}
+    with pytest.raises(mil_lower.GoalError, match=fault):
+        mil_lower.convert(model, tmp_path / "m.mlpackage", images=images)
 
 
 @pytest.mark.parametrize(("height", "declared", "ranges"), [(4, (4, 6), (0, 0)), ("2..8", (1, 1), (1, -1))])

@@ -66,7 +66,8 @@ def test_flags_for_one_model(tmp_path):
     flags = ["--dim", "t=2", "--dim", "one:t=1", "--labels", "one:labels.txt", "--inputs", "two:x.npy", "--json"]
     summary = json.loads(CliRunner().invoke(cli, ["convert", *models, *flags]).stdout)
     assert [feature["type"][-8:] for feature in summary["inputs"]] == ["[1, 128]", "[2, 128]"]
-    assert list(summary["verification"]["outputs"]) == ["two: y"]
+    assert list(summary["verification"]["outputs"]) == ["one: y", "two: y"]
+    assert next(case for case in summary["verification"]["cases"] if "sample" in case) == "two: sample 1"
     got = mil_lower.load("one-two.mlpackage", runtime="simulator").predict({"x": X[:1]})
     assert got["classLabel"] == f"c{(X[0] @ W).argmax()}"
     assert CliRunner().invoke(cli, ["verify", *models, "one-two.mlpackage"]).exit_code == 0

@@ -4,13 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mil_lower.device import validate_on_device as script
 from mil_lower.device.kit import Case, write_kit
 from mil_lower.graph.errors import InvalidError
 from tests.mil_lower.device import packages
 from tests.mil_lower.device.packages import f16
 
 CASE = Case({"x": f16(1, 2, 3)}, {"y": f16(2, 4, 6)})
-SCRIPT = Path(__file__).parents[3] / "scripts" / "validate_on_device.py"
+SCRIPT = Path(script.__file__)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,13 @@
 import numpy as np
-import onnx
 import pytest
 from click.testing import CliRunner
 
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
-from mil_lower.conversion import measuring as building
-from mil_lower.precision import emulation, search
+from mil_lower.conversion import mending
+from mil_lower.graph import evaluation
+from mil_lower.precision import search
 from tests.mil_lower.verification.models import X, layers
 from tests.support import converted, noise, onnx_runtime, parse, snr_db
 
@@ -49,7 +49,7 @@ def stream(gain, depth=3):
 def test_a_stream_that_overflows_stays_in_fp16_with_no_samples(gain):
     inputs = {"h0": noise(8, 48, seed=9)}
     summary, got = converted(stream(gain), inputs, precision="auto")
-    assert (summary.precision, summary.measurement.passed, summary.verification) == ("fp16", True, None)
+    assert (summary.precision, summary.measurement.passed, summary.verification.passed) == ("fp16", True, True)
     assert snr_db(got["y"], onnx_runtime(stream(gain), inputs)["y"]) > 50
     assert not np.isfinite(converted(stream(gain), inputs, precision="fp16")[1]["y"]).all()
 
@@ -88,31 +88,19 @@ def test_samples_as_loud_as_int16_are_served():
         w=noise(48, 48),
         s=1 + noise(48) / 9,
     )
-    summary, names, snr = calibrated(model, {"x": np.clip(noise(4, 48) * 9000, -32767, 32767)})
-    assert (summary.verification.coverage.inputs, names) == ("yours", set())
+    summary, _, snr = calibrated(model, {"x": np.clip(noise(4, 48) * 9000, -32767, 32767)})
+    assert (summary.verification.coverage.inputs, sum(region.macs for region in summary.fp32_regions)) == ("yours", 0)
     assert snr > 50
 
 
-def test_a_shortfall_without_samples_is_a_warning(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_ROUNDS", 0)
-    onnx.save(layers(), tmp_path / "m.onnx")
-    result = CliRunner().invoke(cli, ["convert", f"{tmp_path}/m.onnx", "-o", f"{tmp_path}/m.mlpackage", "--min-snr=90"])
-    assert result.exit_code == 0
-    assert "WARNING  In fp16 the model may be wrong" in result.output
-
-
-def test_what_is_not_measured_says_so():
-    assert "Not measured: --precision fp16" in str(converted(layers(), precision="fp16")[0])
-    net = g.Graph()
-    net.output("y", g.tanh(net.input("x", "float32", (2**14, 2**14))))
-    summary = converted(net, precision="auto")[0]
-    assert summary.measurement.passed is None
-    assert "Not measured: the model is too large" in str(summary)
+def test_a_package_that_is_not_run_says_so():
+    summary = converted(layers(), precision="fp16")[0]
+    assert (summary.verification, summary.measurement.passed) == (None, None)
+    assert "Not checked: --precision fp16" in str(summary)
 
 
 def test_a_loop_that_never_ends_on_a_probe_does_not_hang(monkeypatch):
-    monkeypatch.setattr(emulation, "_FIRST_STEPS", 500)
-    monkeypatch.setattr(emulation, "_OTHER_STEPS", 500)
+    monkeypatch.setattr(evaluation, "_MOST_STEPS", 500)
     net = g.Graph()
     x = net.input("x", "float32", (8,))
     net.output("y", g.while_loop(lambda v: g.abs(v).max() < 100, lambda v: [v * 2], [x])[0])
@@ -136,14 +124,14 @@ def test_an_integer_output_becomes_exact():
     assert calibrated(model, {"x": noise(64, 8)})[0].verification.passed
 
 
-def test_error_that_is_spread_evenly_costs_one_region_and_one_build(monkeypatch):
-    builds, build = [], building.build
-    monkeypatch.setattr(building, "build", lambda *arguments: builds.append(arguments) or build(*arguments))
+def test_error_that_is_spread_evenly_costs_one_region_and_one_more_build(monkeypatch):
+    builds, build = [], mending.build
+    monkeypatch.setattr(mending, "build", lambda *arguments: builds.append(arguments) or build(*arguments))
     body = " ".join(f"m{n}=MatMul(h{n},w) t{n}=Tanh(m{n}) h{n + 1}=Add(h{n},t{n})" for n in range(40))
     model = parse(f"(float[4,48] h0) => (float[4,48] y) {{{body} y=Neg(h40)}}", w=noise(48, 48) / 50)
-    summary, _, snr = calibrated(model, {"h0": noise(4, 48)}, min_snr=60)
-    assert snr >= 60
-    assert (summary.precision, len(summary.fp32_regions), len(builds)) == ("mixed", 1, 1)
+    summary, _, snr = calibrated(model, {"h0": noise(4, 48)}, min_snr=57)  # Generated inputs ask for 3 dB more.
+    assert snr >= 57
+    assert (summary.precision, len(summary.fp32_regions), len(builds)) == ("mixed", 1, 2)
 
 
 def test_an_overflow_inside_a_loop():
@@ -155,18 +143,18 @@ def test_an_overflow_inside_a_loop():
     assert snr_db(got["y"], inputs["x"].astype(float) ** 4 / 200**3) > 35
 
 
-def test_a_goal_beyond_fp32_is_reported():
-    summary, _, _ = calibrated(layers(), X, min_snr=200)
+def test_a_goal_beyond_fp32_is_missed_by_the_best_package():
+    summary, _, snr = calibrated(layers(), X, min_snr=200, keep_failed=True)
     assert not summary.verification.passed
-    assert "More fp32 cannot meet the goal" in str(summary)
+    assert snr > 120
 
 
 def test_the_loss_from_compression_is_not_chased():
     model = parse("(float[4,128] x) => (float[4,128] y) {[dense] h=MatMul(x,w) y=Tanh(h)}", w=noise(128, 128) / 11)
-    summary, names, snr = calibrated(model, {"x": noise(4, 128)}, weights="palette4")
+    summary, names, snr = calibrated(model, {"x": noise(4, 128)}, weights="palette4", min_snr=50, keep_failed=True)
     assert (summary.verification.passed, names) == (False, set())
     assert summary.verification.outputs["y"].snr_db == pytest.approx(snr)
-    assert "compressed weights are the likely cause" in str(summary)
+    assert summary.verification.first_bad_node.cause == "compression"
 
 
 def test_bad_inputs_leave_no_package(tmp_path):

@@ -11,7 +11,7 @@ from mil_lower import graph as g
 from mil_lower.apple import ct, mb
 from mil_lower.cli.group import cli
 from mil_lower.comparison.arrays import compare
-from mil_lower.comparison.judging import Case, Demand, Judge
+from mil_lower.comparison.judging import Case, Judge
 from mil_lower.lowering.rules import elementwise
 from mil_lower.lowering.target import Lowering
 from tests.converters.checkpoint import tiny
@@ -164,17 +164,19 @@ def test_another_best_class_fails_although_the_snr_is_good():
     want[:, :2] = 8, 7.5
     got = want.copy()
     got[1, :2] = 7.5, 8
-    (plain,), (scores,) = (Judge("y", 35, is_scores)([Case("", got, want, Demand.FULL)]) for is_scores in (False, True))
+    plain, scores = (Judge("y", kind=kind)(Case("", got, want)) for kind in ("values", "classes"))
     assert plain.passed
     assert scores.problem == "another class is best in 1 of 2 rows"
 
 
-@pytest.mark.parametrize(("threshold", "passed"), [(30, True), (1e6, False)])
-def test_an_output_that_stays_zero_is_stirred_or_is_no_pass(tmp_path, threshold, passed):
-    model = parse("(float[4,8] x) => (float[] y) {h=MatMul(x,w) s=Sub(h,t) y=Relu(s)}", w=W, t=np.float32(threshold))
-    result = mil_lower.verify(model, saved(model, tmp_path, precision="fp32"))
-    assert (result.passed, result.unstirred) == (passed, [] if passed else ["y"])
-    assert ("nothing was compared. Pass --inputs" in str(result)) != passed
+@pytest.mark.parametrize(("threshold", "unstirred"), [(30, []), (1e4, ["y"])])
+def test_an_output_that_stays_zero_is_stirred_or_judged_by_what_leads_to_it(tmp_path, threshold, unstirred):
+    text = "(float[4,8] x) => (float[] y) {h=MatMul(x,w) s=Sub(h,t) y=Relu(s)}"
+    right, wrong = (parse(text, w=w, t=np.float32(threshold)) for w in (W, -W))
+    package = saved(right, tmp_path)
+    result = mil_lower.verify(right, package)
+    assert (result.passed, result.unstirred) == (True, unstirred)
+    assert not mil_lower.verify(wrong, package).passed
 
 
 def test_a_damaged_package(tmp_path):
@@ -208,7 +210,8 @@ def test_a_decoder(tmp_path):
     package = saved(folders[0], tmp_path, context=16)
     assert mil_lower.verify(folders[0], package, kit=tmp_path / "kit", report=tmp_path / "r.html").passed
     result = mil_lower.verify(folders[1], package, inputs={"input_ids": [[1, 2, 3, 4, 5]]})
-    assert result.cases == ["prefill at 0", "decode at 2", "decode at 3", "decode at 4", "fill at 0", "decode at 15"]
+    assert result.cases[:4] == ["prefill at 0", "decode at 2", "decode at 3", "decode at 4"]
+    assert {"frequent tokens, fill at 0", "frequent tokens, decode at 15"} <= set(result.cases)
     assert blamed(result) == (name, "weights")
 
 
@@ -256,6 +259,7 @@ def test_exit_status_and_json(tmp_path):
         return done.exit_code, json.loads(done.stdout)
 
     assert run("convert", model, "-o", package, "--inputs", inputs, "--precision", "fp16")[0] == 1
+    assert run("convert", model, "-o", package, "--inputs", inputs, "--precision", "fp16", "--keep-failed")[0] == 0
     status, printed = run("verify", model, package)
     assert (status, printed["first_bad_node"]["node"]) == (1, "gate")
     assert run("convert", model, "-o", package, "--inputs", inputs, "--force")[0] == 0

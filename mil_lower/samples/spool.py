@@ -1,0 +1,62 @@
+"""Keeping samples and results on disk, so that memory does not grow with their number."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T")
+
+
+class Spool:
+    """A temporary file with no name, which goes when nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def hold(self, items: Iterable[T] = ()) -> Spooled[T]:
+        held: Spooled[T] = Spooled(self, [])
+        for item in items:
+            held.append(item)
+        return held
+
+    def _write(self, item: object) -> int:
+        with self._lock:
+            start = self._file.seek(0, os.SEEK_END)
+            pickle.dump(item, self._file, protocol=5)
+        return start
+
+    def _read(self, start: int) -> Any:
+        with self._lock:
+            self._file.seek(start)
+            return pickle.load(self._file)
+
+
+class Spooled(Sequence[T]):
+    """Each look at an item reads a new copy of it."""
+
+    def __init__(self, spool: Spool, starts: list[int]) -> None:
+        self._spool, self._starts = spool, starts
+
+    def append(self, item: T) -> None:
+        self._starts.append(self._spool._write(item))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._spool._read, self._starts)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Spooled[T]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        found = self._starts[index]
+        return Spooled(self._spool, found) if isinstance(found, list) else self._spool._read(found)

@@ -1,0 +1,83 @@
+"""A probe's results as the cases that a judge takes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mil_lower.comparison.judging import USUAL_SNR, Case, Demand, Goal, distance
+from mil_lower.graph.core import Node
+from mil_lower.graph.errors import Error
+from mil_lower.graph.types import Array
+from mil_lower.samples.probes import Probe
+from mil_lower.verification.expecting import Expectation
+from mil_lower.verification.pictures import without_rounding
+from mil_lower.verification.ties import disturbed_runs
+
+Noises = Sequence[Mapping[str, float]]  # For each stretch of a probe.
+
+_STEADY = 6  # In dB beyond the goal. A source that repeats itself this well excuses nothing.
+
+
+def cases_of(
+    expected: Expectation, probe: Probe, got: Iterable[Mapping[str, Array]], noises: Noises = (), foreign: bool = False
+) -> Iterator[dict[str, Case]]:
+    """For each stretch that `got` covers, a case for each result that the source gives."""
+    pairs = zip(_stretches(got, probe.stretch), _stretches(expected.results[probe], probe.stretch), strict=False)
+    for number, (ours, theirs) in enumerate(pairs):
+        step, cases = probe.steps[(number + 1) * probe.stretch - 1], {}
+        signature = expected.signatures[step.function]
+        ports = {port.name: port for port in signature.outputs}
+        for key, want in theirs.items():
+            array, is_random = ours[key], key in expected.random[probe]
+            if key in ports and (pixels := ports[key].image):
+                calls = zip(array, want, strict=True) if probe.stretch > 1 else [(array, want)]
+                array = np.reshape([without_rounding(pixels, *call) for call in calls], array.shape)
+            if foreign and array.squeeze().shape == want.squeeze().shape:
+                array = array.reshape(want.shape)
+            if is_random and any("?" in port.shape for port in signature.outputs):  # Even its length is.
+                array = np.resize(array, want.shape)
+            # Late in a long run, what counts of a state is what it does to the outputs.
+            demand = min(probe.demand, Demand.ROUGH) if probe.stretch > 1 and key not in ports else probe.demand
+            noise = noises[number].get(key, 0) if noises else 0
+            cases[key] = Case(step.label, array, want, demand, is_random, probe.stretch, noise)
+        yield cases
+
+
+def _stretches(results: Iterable[Mapping[str, Array]], length: int) -> Iterator[Mapping[str, Array]]:
+    """Each `length` calls in a row as one. Results whose shapes differ are laid end to end."""
+    steps = iter(results)
+    while len(calls := list(itertools.islice(steps, length))) == length:
+        yield calls[0] if length == 1 else {key: _joined([call[key] for call in calls]) for key in calls[0]}
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else np.concatenate(arrays, None)
+
+
+def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal: Goal) -> Noises:
+    """How far the source's results move when near ties fall otherwise, where that comes near the goal.
+
+    On a generated input its own rounding counts too: if the source is chaotic there, the input proves nothing.
+    """
+    if probe.given and not loose:
+        return ()
+    if (key := (probe, frozenset(loose))) not in expected.noises:
+        steady = replace(goal, min_snr=min(goal.min_snr, USUAL_SNR) + _STEADY, max_kl=None, is_coarse=False)
+        runs = disturbed_runs(expected.source, probe.steps, loose, goal.min_snr, rounds=not probe.given)
+        outputs = {name for graph in expected.source.functions.values() for name in graph.outputs}
+        found = expected.noises[key] = list[dict[str, float]]()
+        try:
+            for plain, *others in zip(*(_stretches(run, probe.stretch) for run in runs), strict=True):
+                found.append({})
+                for name in (name for name in plain if name in outputs or not expected.source.hints.private_state):
+                    judge = expected.judge(name, steady, probe.is_yours)
+                    cases = [Case("", other[name], plain[name], probe.demand, calls=probe.stretch) for other in others]
+                    if not all(judge(case).passed for case in cases):
+                        found[-1][name] = max(distance(case.got, case.want) for case in cases)
+        except (Error, IndexError, ValueError):  # The noise led where the model does not go.
+            found.clear()
+    return expected.noises[key]

@@ -1,0 +1,53 @@
+"""The cases of a kit: a check's ordinary probes under the package's own names, with the judges that it used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from mil_lower.comparison.judging import Demand, Judge
+from mil_lower.device.kit import Case
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.package.packing import pack
+from mil_lower.verification.cases import own_noise
+from mil_lower.verification.checking import Check
+from mil_lower.verification.objects import object_case
+
+
+def kit_cases(check: Check) -> Iterator[Case]:
+    """Long runs are left out. So are random outputs, and the content of padded ones."""
+    subject, expected, decisions = check.subject, check.expected, check.replay.all
+    for probe in dict.fromkeys(one.probe for one in check.findings if one.probe.demand is Demand.FULL):
+        if probe.stretch > 1:
+            continue
+        # A device may decide near ties otherwise than the simulator did.
+        is_noisy = decisions or any(known is probe for known, _ in expected.noises)
+        noises = own_noise(expected, probe, decisions, check.goals[probe.is_yours]) if is_noisy else ()
+        for number, (step, results) in enumerate(zip(probe.steps, expected.results[probe], strict=True)):
+            if any(array.any() for array in step.state.values()):
+                raise UnsupportedError(f"a kit starts from zeroed state: leave {list(step.state)} out of the inputs")
+            if subject.signatures[step.function].detector:
+                yield object_case(subject, step, results)
+                continue
+            wanted: dict[str, Any] = {}
+            judges: dict[str, Judge] = {}
+            allowed: dict[str, float] = {}
+            for port in subject.signatures[step.function].outputs:
+                if port.name in expected.random[probe]:
+                    continue
+                array, judge = results[port.name], replace(check.judge(port.name, probe), name=port.feature)
+                if port.counts:
+                    wanted |= {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
+                elif port.image:
+                    wanted[port.feature] = port.image.picture(port.image.nearest_planes(array))
+                    judges[port.feature] = replace(judge, usual=0)
+                else:
+                    wanted[port.feature], judges[port.feature] = pack(replace(port, half=False), array), judge
+                    allowed |= (
+                        {port.feature: noises[number][port.name]} if noises and port.name in noises[number] else {}
+                    )
+            function = subject.function_name(step.function)
+            yield Case(
+                subject.packed(step), wanted, function, step.continues, step.label, judges=judges, noises=allowed
+            )
