@@ -28,8 +28,8 @@ class Constants:
         self._keep_mapped = keep_mapped
         self._files: dict[Path, mmap.mmap] = {}
 
-    def decode(self, literal: Literal) -> Any:
-        """A read-only array, or a tuple of them for a list."""
+    def decode(self, literal: Literal, rows: Array | None = None) -> Any:
+        """A read-only array, or a tuple of them for a list. `rows` picks among the first axis."""
         if literal.items is not None:
             return tuple(self.decode(item) for item in literal.items)
         declared = tensor_type(literal.type)
@@ -39,26 +39,30 @@ class Constants:
         if shape != declared.shape:
             raise damaged(self.package.path, "a constant has no fixed shape")
         try:
-            array = self._elements(literal, declared, math.prod(shape)).reshape(shape)
+            array = self._elements(literal, declared, shape, rows)
         except (ValueError, OverflowError) as error:
             raise damaged(self.package.path, f"a constant does not match its type: {error}") from error
-        array = array.astype(declared.held_as, copy=not self._keep_mapped)
+        if declared.name == "fp16":
+            array = declared.hold(array)
         if literal.blob is not None and not self._keep_mapped:
+            array = array if declared.name == "fp16" or declared.name in SUB_BYTE_BITS else array.copy()
             self._mapped(self._extents[literal.blob].path).madvise(mmap.MADV_DONTNEED)
         array.flags.writeable = False
         return array
 
-    def _elements(self, literal: Literal, declared: TensorType, count: int) -> Array:
+    def _elements(self, literal: Literal, declared: TensorType, shape: tuple[int, ...], rows: Array | None) -> Array:
         if literal.blob is not None:
             extent = self._extents[literal.blob]
-            raw = np.frombuffer(self._mapped(extent.path), np.uint8, extent.size, extent.start)
+            flat = np.frombuffer(self._mapped(extent.path), np.uint8, extent.size, extent.start)
         elif isinstance(elements := literal.elements(), bytes):
-            raw = np.frombuffer(elements, np.uint8)
+            flat = np.frombuffer(elements, np.uint8)
         else:
-            return np.array(elements, declared.dtype)
-        if declared.name in SUB_BYTE_BITS:
-            return unpack_bits(raw, SUB_BYTE_BITS[declared.name], count, signed=declared.dtype.kind == "i")
-        return raw.view(declared.dtype)
+            return _pick(np.array(elements, declared.dtype).reshape(shape), rows)
+        if not (bits := SUB_BYTE_BITS.get(declared.name)):
+            return _pick(flat.view(declared.dtype).reshape(shape), rows)
+        if rows is not None and math.prod(shape[1:]) * bits % 8 == 0:
+            flat, shape, rows = flat.reshape(shape[0], -1)[rows].ravel(), (len(rows), *shape[1:]), None
+        return _pick(unpack_bits(flat, bits, math.prod(shape), signed=declared.dtype.kind == "i").reshape(shape), rows)
 
     @cached_property
     def _extents(self) -> dict[Blob, Extent]:
@@ -72,3 +76,7 @@ class Constants:
             except OSError as error:
                 raise damaged(self.package.path, f"{path.name} cannot be read ({error.strerror})") from error
         return self._files[path]
+
+
+def _pick(array: Array, rows: Array | None) -> Array:
+    return array if rows is None else array[rows]

@@ -6,16 +6,21 @@ saves memory, and lets a scatter find that it alone holds its operand (see owner
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
-from mil_lower.simulator.ownership import make_writable
+from mil_lower.simulator.ownership import is_unshared, make_writable
 from mil_lower.simulator.registry import Kernel, UndefinedError
-from mil_lower.simulator.tensors import Array, TensorType
+from mil_lower.simulator.tensors import FEW, Array, TensorType
+
+_FEW_ROWS = 128  # Below this, a matrix product spends much of its time reading the weight.
 
 Observer = Callable[[str, Array], Array | None]
 """Is shown a tensor and its name. If it returns an array, the run goes on with that in the tensor's place."""
@@ -42,25 +47,30 @@ class Step:
     reads: set[str] = field(default_factory=set)
     """The computed values that the op or its blocks read."""
     rounds: bool = True
+    by_rows: bool = False
+    """Whether it does the same to each row of `x`, its one computed operand, so that calls can share a product."""
     last_reads: list[str] = field(default_factory=list)
     """Those of `reads` that no later step needs."""
     unused_outputs: list[str] = field(default_factory=list)
     stale_states: list[str] = field(default_factory=list)
     """The states that will be written before they are next read, so that this step may overwrite their arrays."""
 
-    def run(self, values: Values) -> list[Any]:
-        """Returns the op's results, and removes `last_reads` from `values`."""
+    def run(self, values: Values, known: Array | None = None) -> list[Any]:
+        """Returns the op's results, and removes `last_reads` from `values`. `known` is from `run_stacked`."""
         try:
             arguments = self._take_arguments(values)
             if target := self.kernel.overwrites:
                 spare = sum(values[state].array is arguments[target] for state in self.stale_states)
                 make_writable(arguments, target, spare)
-            results = self.kernel.function(**arguments)
-            if not isinstance(results, list | tuple):
-                results = (results,)
+            results = self.kernel.function(**arguments) if known is None else known
+            del arguments
+            results = list(results) if isinstance(results, list | tuple) else [results]
             if len(results) != len(self.outputs):
                 raise ValueError(f"it gives {len(results)} results, but declares {len(self.outputs)}")
-            return [self._finish(result, out[1]) for result, out in zip(results, self.outputs, strict=True)]
+            for index, (_, declared) in enumerate(self.outputs):
+                if declared is not None:
+                    results[index] = self._finish(results, index, declared)
+            return results
         except UnsupportedError as error:
             if self.blocks:  # The inner step has already named itself.
                 raise
@@ -74,6 +84,18 @@ class Step:
         except (ValueError, IndexError, ZeroDivisionError) as error:
             message = f"{self} has no defined result in Core ML: {str(error).strip()}. Check the inputs."
             raise UndefinedError(message, self.op, self._variable) from error
+
+    def run_stacked(self, calls: Sequence[Values]) -> Sequence[Array | None]:
+        """The kernel's result for each call, from one product. None for each, if that gains nothing or fails."""
+        given = [values[self.operands["x"]] for values in calls]
+        counts = [math.prod(x.shape[:-1]) for x in given]
+        with suppress(ValueError, TypeError, MemoryError):  # `run` then meets the fault, and reports it.
+            if max(counts) < _FEW_ROWS:
+                stacked = np.concatenate([x.reshape(count, -1) for x, count in zip(given, counts, strict=True)])
+                others = self.constants | {parameter: fetch({}) for parameter, fetch in self.fetchers.items()}
+                parts = np.split(self.kernel.function(x=stacked, **others), np.cumsum(counts[:-1]))
+                return [part.reshape(*x.shape[:-1], -1) for part, x in zip(parts, given, strict=True)]
+        return [None] * len(calls)
 
     def __str__(self) -> str:
         return f"{self.op} {self._variable!r}"
@@ -95,16 +117,15 @@ class Step:
             del values[name]
         return arguments
 
-    def _finish(self, result: Any, declared: TensorType | None) -> Any:
+    def _finish(self, results: list[Any], index: int, declared: TensorType) -> Array:
         """Checks a result against its declared shape, and rounds it to its declared dtype."""
-        if declared is None:
-            return result
-        array = np.asarray(result)
+        overwrite = self.rounds and getattr(results[index], "size", 0) > FEW and is_unshared(results, index)
+        array = np.asarray(results[index])
         if array.shape != declared.shape and not declared.allows(array.shape):
             raise ValueError(f"the result has shape {array.shape}, but is declared as {declared.shape}")
         if array.size == 0 and not self.kernel.may_be_empty:
             raise ValueError(f"the result has shape {array.shape}, and tensors cannot be empty (rule A6)")
-        return declared.hold(array) if self.rounds or array.dtype != declared.held_as else array
+        return declared.hold(array, overwrite=overwrite) if self.rounds or array.dtype != declared.held_as else array
 
 
 @dataclass
@@ -132,14 +153,16 @@ class Block:
         running = list(enumerate(runs))
         for step in self.steps:
             held = [load() for load in step.weights]
-            for index, (values, observe) in running:
+            stacks = step.by_rows and len(running) > 1
+            known = step.run_stacked([values for _, (values, _) in running]) if stacks else repeat(None)
+            for (index, (values, observe)), result in zip(running, known, strict=False):
                 try:
-                    _store(step, step.run(values), values, observe)
+                    _store(step, step.run(values, result), values, observe)
                 except UndefinedError as error:
                     stopped[index] = error
                     values.clear()
                     running = [run for run in running if run[0] != index]
-            del held
+            del held, known
             if not running:
                 break
         return [stopped.get(index) or self._results(values) for index, (values, _) in enumerate(runs)]
@@ -158,7 +181,7 @@ def _store(step: Step, results: list[Any], values: Values, observe: Observer | N
 
 
 def _observed(name: str, result: Array, declared: TensorType, observe: Observer) -> Array:
-    shown = result.astype(declared.dtype, copy=False).view()
+    shown = result.view() if result.dtype == declared.dtype else declared.copy_out(result)
     shown.flags.writeable = False
     replacement = observe(name, shown)
     if replacement is None:

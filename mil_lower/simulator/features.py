@@ -74,7 +74,7 @@ def present_output(feature: Model_pb2.FeatureDescription, declared: TensorType |
         return value.item()
     if kind == "imageType":
         return _present_image(feature.type.imageType, value[0])
-    return np.array(value, declared.dtype, order="C", ndmin=1)  # Core ML has no arrays of rank 0 (rule A5).
+    return np.atleast_1d(declared.copy_out(value))  # Core ML has no arrays of rank 0 (rule A5).
 
 
 def _default(described: Any) -> Array:

@@ -11,10 +11,15 @@ unexpected reference can cost a copy, but cannot change a result.
 
 from __future__ import annotations
 
+import mmap
 import sys
 from typing import Any
 
 import numpy as np
+
+
+class Pages(mmap.mmap):
+    """Memory that we asked the system for, as opposed to a file that the caller has mapped."""
 
 
 def make_writable(arguments: dict[str, Any], parameter: str, spare_references: int = 0) -> None:
@@ -22,11 +27,16 @@ def make_writable(arguments: dict[str, Any], parameter: str, spare_references: i
 
     `spare_references` counts the other holders that are known never to read it again.
     """
-    if _count(arguments, parameter) > _ONE_HOLDER + spare_references or not _has_own_memory(arguments[parameter]):
+    if not is_unshared(arguments, parameter, spare_references):
         arguments[parameter] = _copy(arguments[parameter])
 
 
-def _count(holder: dict[str, Any], key: str) -> int:
+def is_unshared(holder: Any, key: str | int, spare_references: int = 0) -> bool:
+    """Whether only `holder`, a dict or a list, can see the memory of `holder[key]`."""
+    return _count(holder, key) <= _ONE_HOLDER + spare_references and _has_own_memory(holder[key])
+
+
+def _count(holder: Any, key: str | int) -> int:
     return sys.getrefcount(holder[key])
 
 
@@ -42,9 +52,9 @@ def _has_own_memory(value: Any) -> bool:
     if value.base is None:
         return bool(value.flags.owndata)
     # A view, such as a reshape's result, is as good as its base if it is the base's only holder.
-    return (
-        isinstance(value.base, np.ndarray) and value.base.flags.owndata and sys.getrefcount(value.base) == _ONE_HOLDER
-    )
+    if sys.getrefcount(value.base) != _ONE_HOLDER:
+        return False
+    return isinstance(value.base, Pages) or (isinstance(value.base, np.ndarray) and _has_own_memory(value.base))
 
 
 def _copy(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -13,13 +14,16 @@ from mil_lower.package.program import Function, Op, Value
 from mil_lower.package.reading import SavedPackage, damaged
 from mil_lower.simulator.constants import Constants
 from mil_lower.simulator.execution import Block, Step, Values, plan_memory
+from mil_lower.simulator.expansion import expand
 from mil_lower.simulator.kernels import KERNELS
 from mil_lower.simulator.loop_casts import spare_repeated_casts
 from mil_lower.simulator.registry import OPSETS
+from mil_lower.simulator.tables import TABULATED, look_up
 from mil_lower.simulator.tensors import tensor_type
 from mil_lower.simulator.weights import Weight, cache_of
 
 _SMALL = 1024  # A constant of up to this many elements is decoded at once and kept, also in the frugal mode.
+_LARGE = 1 << 16  # Of a table with more elements, the frugal mode decodes only the rows that a gather takes.
 
 
 def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op], keep_weights: bool) -> Block:
@@ -81,21 +85,44 @@ class _Preparer:
         """None for a value that a step computes."""
         if value.literal is None:
             return self.expanded.get(value)
-        return Weight(value.literal.key(), value.size, partial(self.constants.decode, value.literal))
+        return Weight(value.literal.key(), _shape(value), partial(self.constants.decode, value.literal))
 
     def _add_constexpr(self, op: Op) -> None:
-        arguments = []
+        parts = {}
         for parameter, values in op.inputs.items():
-            keys = [found.key for value in values if (found := self._constant(value))]
-            if len(keys) != len(values):
+            if len(values) != 1 or (part := self._constant(values[0])) is None:
                 raise damaged(self.package.path, f"a {op.type} has an argument that is not constant")
-            arguments.append((parameter, *keys))
-        key = (op.type, frozenset(arguments), tuple(output.type for output in op.outputs))
-        step = self._step(op)
+            parts[parameter] = part
+        arguments = frozenset((parameter, part.key) for parameter, part in parts.items())
+        key, step = (op.type, arguments, tuple(output.type for output in op.outputs)), self._unbound_step(op)
         for index, output in enumerate(op.outputs):
-            self.expanded[output] = Weight((key, index), output.size, partial(_expand, step, index))
+            shape = _shape(output)
+            self.expanded[output] = Weight((key, index), shape, partial(expand, step, parts, shape, index))
 
     def _step(self, op: Op) -> Step:
+        step = self._unbound_step(op)
+        for parameter, values in op.inputs.items():
+            if parameter == "x" and (table := self._table_of_rows(op)):
+                step.constants[parameter] = table
+            else:
+                self._bind(step, parameter, values)
+        reads_only_x = step.operands.keys() == {"x"} and sum(not self._constant(v) for v in op.operands()) == 1
+        if op in self.fixed_point:
+            step.constants["fixed_point"] = True
+        elif op.type == "linear":
+            step.by_rows = reads_only_x
+        elif op.type in TABULATED and reads_only_x and {v.dtype for v in (op.arg("x"), *op.outputs)} == {"fp16"}:
+            step.kernel, step.rounds = replace(step.kernel, function=partial(look_up, step.kernel.function)), False
+        return step
+
+    def _table_of_rows(self, op: Op) -> Weight | None:
+        """The operand of a gather, if only the rows that it takes are to be decoded."""
+        if self.keep_weights or op.type != "gather" or op.arg("x").size <= _LARGE:
+            return None
+        takes_rows = all(op.ints(name) == [0] for name in ("axis", "batch_dims") if name in op.inputs)
+        return self._constant(op.arg("x")) if takes_rows else None
+
+    def _unbound_step(self, op: Op) -> Step:
         kernel = KERNELS.find(op.type, self.ios)
         assert kernel is not None
         step = Step(op.type, kernel, [(output.name, tensor_type(output.type)) for output in op.outputs])
@@ -115,11 +142,6 @@ class _Preparer:
             name for name, parameter in kernel.parameters.items() if parameter.required and name not in given
         ]:
             raise damaged(self.package.path, f"{step} lacks {', '.join(missing)}")
-        for parameter, values in op.inputs.items():
-            self._bind(step, parameter, values, is_part=op.is_constant)
-
-        if op in self.fixed_point:
-            step.constants["fixed_point"] = True
         if kernel.takes_result_type:
             if len(step.outputs) != 1 or step.outputs[0][1] is None:
                 raise damaged(self.package.path, f"{step} must have one tensor as its result")
@@ -129,11 +151,8 @@ class _Preparer:
         step.rounds = not kernel.exact or (not op.blocks and any(value.dtype == "fp32" for value in op.operands()))
         return step
 
-    def _bind(self, step: Step, name: str, values: list[Value], is_part: bool) -> None:
-        """Records how `step` gets one parameter: as a constant, by a plain look-up, or through a function.
-
-        `is_part` says that the values are parts of a compressed weight, which are never kept.
-        """
+    def _bind(self, step: Step, name: str, values: list[Value]) -> None:
+        """Records how `step` gets one parameter: as a constant, by a plain look-up, or through a function."""
         parameter = step.kernel.parameters[name]
         if not parameter.variadic and len(values) != 1:
             raise damaged(self.package.path, f"{step} has {len(values)} values for {name}")
@@ -144,8 +163,8 @@ class _Preparer:
             if (weight := self._constant(value)) is None:
                 computed.append(value.name)
                 fetchers.append(itemgetter(value.name))
-            elif weight.size > _SMALL and (is_part or not self.keep_weights):
-                load = weight.decode if is_part else partial(self.cache.load, weight)
+            elif weight.size > _SMALL and not self.keep_weights:
+                load = partial(self.cache.load, weight)
                 step.weights.append(load)
                 fetchers.append(_loading(load))
                 is_fixed = False
@@ -166,8 +185,8 @@ class _Preparer:
             step.fetchers[name] = fetch
 
 
-def _expand(step: Step, index: int) -> Any:
-    return step.run({})[index]
+def _shape(value: Value) -> tuple[int, ...]:
+    return tuple(1 if dim is None else dim for dim in value.shape)
 
 
 def _giving(constant: Any) -> Callable[[Values], Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 from collections.abc import Mapping
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.simulator.features import fit_dtype
+from mil_lower.simulator.ownership import Pages
 from mil_lower.simulator.tensors import Array, TensorType
 
 
@@ -17,7 +20,10 @@ class Buffer:
 
     def __init__(self, declared: TensorType) -> None:
         self.declared = declared
-        self.array: Array = np.zeros([dim or 0 for dim in declared.shape or ()], declared.held_as)
+        shape = [dim or 0 for dim in declared.shape or ()]
+        # Fresh pages take memory only where they are written. `np.zeros` would ask Linux for huge ones.
+        pages = Pages(-1, max(math.prod(shape), 1) * declared.held_as.itemsize, access=mmap.ACCESS_COPY)
+        self.array: Array = np.ndarray(shape, declared.held_as, pages)
 
 
 class State:
@@ -29,14 +35,14 @@ class State:
     def read_state(self, name: str) -> Array:
         """A copy of the state's tensor."""
         buffer = self._buffer(name)
-        return buffer.array.astype(buffer.declared.dtype)
+        return buffer.declared.copy_out(buffer.array)
 
     def write_state(self, name: str, value: ArrayLike) -> None:
         buffer = self._buffer(name)
         array = fit_dtype(f"State {name!r}", value, buffer.declared.dtype)
         if array.shape != buffer.array.shape:
             raise InvalidError(f"State {name!r} has shape {buffer.array.shape}, but was given {array.shape}.")
-        buffer.array = array.astype(buffer.declared.held_as)
+        buffer.array = buffer.declared.hold(array.copy(), overwrite=True)
 
     def _buffer(self, name: str) -> Buffer:
         if name not in self._buffers:

@@ -6,7 +6,7 @@ slowly. A sub-byte integer takes a byte.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -42,10 +42,16 @@ class TensorType:
             return True
         return len(shape) == len(self.shape) and all(d in (None, n) for d, n in zip(self.shape, shape, strict=True))
 
-    def hold(self, array: Array) -> Array:
-        """`array` rounded to this type."""
+    def hold(self, array: Array, *, overwrite: bool = False) -> Array:
+        """`array` rounded to this type. With `overwrite`, the result may take its memory."""
+        if array.dtype == np.float16 and self.held_as == np.float32:
+            return widen_fp16(array)
         held = array.astype(self.held_as, copy=False)
-        return round_to_fp16(held) if self.name == "fp16" and array.dtype != np.float16 else held
+        return round_to_fp16(held, overwrite=overwrite) if self.name == "fp16" else held
+
+    def copy_out(self, held: Array) -> Array:
+        """A new array in the dtype that the caller sees."""
+        return _narrow(held) if self.name == "fp16" and held.size > FEW else np.array(held, self.dtype, order="C")
 
 
 @lru_cache(maxsize=4096)
@@ -66,31 +72,68 @@ def tensor_types(values: Iterable[Value]) -> dict[str, TensorType]:
     return {value.name: declared for value in values if (declared := tensor_type(value.type))}
 
 
-_FEW = 2048  # Up to this many elements, NumPy's own cast is quicker.
-_CHUNK = 1 << 16  # Small enough that the passes below stay in the CPU's cache.
+FEW = 2048  # Up to this many elements, NumPy's own casts are quicker than the passes below.
+CHUNK = 1 << 16  # Small enough that those passes stay in the CPU's cache.
+_EXPONENT = np.uint32(0x7F800000)
+_LOWEST, _HIGHEST, _TEN = (np.uint32(bits << 23) for bits in (127 - 14, 127 + 15, 10))  # As fp32's exponent fields.
+_REBIAS = 2.0**112  # Between fp16's exponent field and fp32's.
 
 
-def round_to_fp16(x: Array) -> Array:
-    """The fp16 numbers nearest to float32 `x`, ties to even, as float32."""
-    if x.size <= _FEW:
+def round_to_fp16(x: Array, *, overwrite: bool = False) -> Array:
+    """The fp16 numbers nearest to float32 `x`, ties to even, as float32. With `overwrite`, it may round in place."""
+    if x.size <= FEW:
         return x.astype(np.float16).astype(np.float32)
-    flat = np.ascontiguousarray(x).reshape(-1)
-    rounded = np.empty_like(flat)
-    for start in range(0, flat.size, _CHUNK):
-        part, out = flat[start : start + _CHUNK], rounded[start : start + _CHUNK]
-        # Adding 1.5·2^(e+13) to a number of exponent e pushes out all but 10 bits of its fraction.
-        bits = part.view(np.uint32) & np.uint32(0x7F800000)
-        shift = bits.view(np.float32)
-        shift.clip(2.0**-14, 2.0**15, out=shift)
-        shift *= 1.5 * 2**13
-        np.add(part, shift, out=out)
-        out -= shift
-        # Scaling up and down again turns 2^16 and more into infinity. Then zeros get their sign back.
-        out *= 2.0**112
-        out *= 2.0**-112
-        np.bitwise_and(part.view(np.uint32), np.uint32(0x80000000), out=bits)
-        np.bitwise_or(out.view(np.uint32), bits, out=out.view(np.uint32))
-    return rounded.reshape(x.shape)
+    x, overwrite = (x, overwrite) if x.flags.c_contiguous else (x.copy(), True)
+    rounded = x if overwrite else np.empty(x.shape, np.float32)
+    for part, out in _chunks(x, rounded):
+        # Neighbouring fp16 numbers of exponent e are 2^(e-10) apart.
+        bits = part.view(np.uint32) & _EXPONENT
+        may_overflow = bits.max() >= _HIGHEST
+        bits.clip(_LOWEST, _HIGHEST, out=bits)
+        bits -= _TEN
+        spacing = bits.view(np.float32)
+        np.rint(np.divide(part, spacing, out=out), out=out)
+        out *= spacing
+        if may_overflow:  # Scaling up and down again turns 2^16 and more into infinity.
+            out *= _REBIAS
+            out /= _REBIAS
+    return rounded
+
+
+def widen_fp16(x: Array) -> Array:
+    """float16 `x` as a new float32 array."""
+    if x.size <= FEW:
+        return x.astype(np.float32)
+    wide = np.empty(x.shape, np.float32)
+    for part, out in _chunks(np.ascontiguousarray(x), wide):
+        bits = out.view(np.int32)
+        bits[...] = part.view(np.int16)
+        bits <<= 13
+        bits &= ~0x70000000  # The copies of the sign that the shift left in the exponent.
+        out *= _REBIAS
+        if max(out.max(), -out.min()) > 65504:  # Infinities and NaN have become ordinary numbers.
+            out[...] = part
+    return wide
+
+
+def _narrow(x: Array) -> Array:
+    """float32 `x`, which holds only fp16 numbers, as a new float16 array."""
+    half = np.empty(x.shape, np.float16)
+    for part, out in _chunks(np.ascontiguousarray(x), half):
+        bits = (part * (1 / _REBIAS)).view(np.uint32)
+        signs = bits >> 16
+        signs &= 0x8000
+        bits >>= 13
+        bits &= 0x7FFF  # An infinity or a quiet NaN keeps an exponent of all ones.
+        bits |= signs
+        out.view(np.uint16)[...] = bits
+    return half
+
+
+def _chunks(given: Array, result: Array) -> Iterator[tuple[Array, Array]]:
+    """Matching pieces of two contiguous arrays."""
+    given, result = given.reshape(-1), result.reshape(-1)
+    return ((given[at : at + CHUNK], result[at : at + CHUNK]) for at in range(0, given.size, CHUNK))
 
 
 def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -> Array:
@@ -99,6 +142,15 @@ def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -
         raise ValueError(f"{packed.size} bytes cannot hold {count} values of {bits} bits")
     if bits == 8:
         return packed
+    if bits == 4:  # The commonest width has a quicker way: each byte is spread over a pair.
+        pairs = packed.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        nibbles = pairs.view(np.uint8)[:count]
+        if signed:
+            nibbles ^= 8
+            nibbles -= 8
+        return nibbles.view(np.int8) if signed else nibbles
     # `bits` bytes hold eight fields.
     rows = np.pad(packed, (0, -packed.size % bits)).reshape(-1, bits)
     fields = np.empty((len(rows), 8), np.uint8)

@@ -20,8 +20,13 @@ class Weight:
     """A constant of the program, plain or compressed, that has not been decoded."""
 
     key: Hashable  # Equal for equal constants, also across functions.
-    size: int
-    decode: Callable[[], Any]
+    shape: tuple[int, ...]
+    decode: Callable[..., Any]
+    """Gives all of it, or with a vector of indices on axis 0, only those rows."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 class WeightCache:

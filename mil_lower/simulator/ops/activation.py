@@ -23,7 +23,7 @@ def per_channel(vector: Array, x: Array) -> Array:
 
 @simulates("relu", exact=True)
 def relu(x: Array) -> Any:
-    return np.maximum(x, 0)
+    return x.clip(0, np.inf)  # Three times as quick as np.maximum with a scalar.
 
 
 @simulates("relu6", exact=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.simulator.registry import KernelTable, choose
-from mil_lower.simulator.tensors import Array, unpack_bits
+from mil_lower.simulator.tensors import CHUNK, Array, unpack_bits
 
 KERNELS = KernelTable()
 simulates = KERNELS.simulates
@@ -74,8 +74,15 @@ def constexpr_packed_lut_to_dense(indices: Array, lut: Array, shape: list[int]) 
 @simulates("constexpr_lut_to_dense", since=18, exact=True)
 def constexpr_lut_to_dense(indices: Array, lut: Array, vector_axis: int | None = None) -> Any:
     counts, width = lut.shape[:-2], lut.shape[-1]
-    tables = _per_block(np.arange(math.prod(counts)).reshape(counts))
-    vectors = lut.reshape(-1, *lut.shape[-2:])[tables, _in_blocks(indices, counts)].reshape(*indices.shape, width)
+    if math.prod(counts) == counts[0]:  # Whole rows share a table, and `take` is much quicker than indexing.
+        vectors = np.empty((*indices.shape, width), lut.dtype)
+        groups = zip(lut.reshape(-1, *lut.shape[-2:]), indices.reshape(counts[0], -1), strict=True)
+        for (table, group), out in zip(groups, vectors.reshape(counts[0], -1, width), strict=True):
+            for at in range(0, len(group), CHUNK):
+                out[at : at + CHUNK] = table.take(group[at : at + CHUNK], 0)
+    else:
+        tables = _per_block(np.arange(math.prod(counts)).reshape(counts))
+        vectors = lut.reshape(-1, *lut.shape[-2:])[tables, _in_blocks(indices, counts)].reshape(*indices.shape, width)
     axis = (vector_axis or 0) % indices.ndim
     shape = [dim * width if each == axis else dim for each, dim in enumerate(indices.shape)]
     return np.moveaxis(vectors, -1, axis + 1).reshape(shape)

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mil_lower.simulator.fixed_point import fixed_point_product
 from mil_lower.simulator.ops.activation import per_channel
+from mil_lower.simulator.ops.linear import for_blas
 from mil_lower.simulator.registry import KernelTable, choose
 from mil_lower.simulator.tensors import Array
 
@@ -37,7 +38,14 @@ def padding(
 
 
 def pad_spatial(x: Array, widths: Sequence[tuple[int, int]], value: float = 0) -> Array:
-    return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=value) if any(map(any, widths)) else x
+    if not any(map(any, widths)):
+        return x
+    if min(map(min, widths)) < 0:
+        raise ValueError(f"the padding {list(widths)} is negative")
+    axes = list(zip(x.shape[2:], widths, strict=True))
+    padded = np.full((*x.shape[:2], *(dim + sum(pair) for dim, pair in axes)), value, x.dtype)
+    _slice_last(padded, (slice(before, before + dim) for dim, (before, _) in axes))[...] = x
+    return padded
 
 
 def _slice_last(x: Array, slices: Iterable[slice]) -> Array:
@@ -84,14 +92,15 @@ def conv(
     dims = windows.shape[2 : x.ndim]
     filters = weight.reshape(groups, weight.shape[0] // groups, -1)
     result = np.empty((len(x), len(weight), *dims), np.result_type(x, weight))
+    places, row = result.reshape(len(x), groups, filters.shape[1], -1), math.prod(dims[1:])
     for band in _row_bands(dims, len(x) * groups * filters.shape[-1]):
-        unfolded = np.ascontiguousarray(np.moveaxis(windows[:, :, band], spatial, range(-rank, 0)))
-        columns = unfolded.reshape(len(x), groups, filters.shape[-1], -1)
+        unfolded = np.moveaxis(windows[:, :, band], spatial, range(-rank, 0))
+        columns = for_blas(unfolded.reshape(len(x), groups, filters.shape[-1], -1))
+        out = places[..., band.start * row : band.stop * row]
         if fixed_point:
-            product = fixed_point_product(filters, columns, None if bias is None else bias.reshape(groups, -1, 1))
+            out[...] = fixed_point_product(filters, columns, None if bias is None else bias.reshape(groups, -1, 1))
         else:
-            product = filters @ columns
-        result[:, :, band] = product.reshape(len(x), len(weight), -1, *dims[1:])
+            np.matmul(filters, columns, out=out)
     if bias is not None and not fixed_point:
         result += per_channel(bias, result)
     return result

@@ -11,6 +11,7 @@ import numpy as np
 from mil_lower.simulator.ops.elementwise import check_divisor
 from mil_lower.simulator.registry import KernelTable, choose
 from mil_lower.simulator.tensors import Array, TensorType
+from mil_lower.simulator.weights import Weight
 
 KERNELS = KernelTable()
 simulates = KERNELS.simulates
@@ -70,9 +71,11 @@ def _index_of_coordinates(check: _Check, dims: tuple[int, ...], indices: Array) 
 
 @_simulates_with_index_check("gather")
 def gather(
-    check: _Check, x: Array, indices: Array, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
+    check: _Check, x: Array | Weight, indices: Array, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
 ) -> Any:
     check(indices, x.shape[axis])
+    if isinstance(x, Weight):  # A large table in the frugal mode, of which this takes rows.
+        return x.decode(indices.ravel().astype(np.int64) % x.shape[0]).reshape(indices.shape + x.shape[1:])
     axis %= x.ndim
     if batch_dims == 0:
         return x.take(indices, axis) if x.flags.c_contiguous else x[(slice(None),) * axis + (indices,)]

@@ -26,7 +26,7 @@ def matmul(x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = Fa
     if x.ndim > 2 and y.ndim == 2:
         # One large product is faster than NumPy's loop over the batch.
         return (x.reshape(-1, x.shape[-1]) @ y).reshape(*x.shape[:-1], -1)
-    return _for_blas(x) @ _for_blas(y)
+    return for_blas(x) @ for_blas(y)
 
 
 def _fixed_point_matmul(x: Array, y: Array, bias: Array | None = None) -> Array:
@@ -37,7 +37,7 @@ def _fixed_point_matmul(x: Array, y: Array, bias: Array | None = None) -> Array:
     return fixed_point_product(x[None], y)[..., 0, :] if x.ndim == 1 else fixed_point_product(x, y)
 
 
-def _for_blas(x: Array) -> Array:
+def for_blas(x: Array) -> Array:
     """NumPy falls back on a slow loop unless a matrix has dense rows or columns that do not overlap."""
     if x.ndim < 2:
         return x
@@ -51,7 +51,9 @@ def linear(x: Array, weight: Array, bias: Array | None = None, fixed_point: bool
     if fixed_point:
         return _fixed_point_matmul(x, weight.T, bias)
     product = matmul(x, weight.T)
-    return product if bias is None else product + bias
+    if bias is not None:
+        product += bias
+    return product
 
 
 @simulates("einsum")

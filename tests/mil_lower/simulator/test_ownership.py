@@ -16,7 +16,7 @@ def whole_passes(monkeypatch):
     """A list that grows whenever a buffer of ROWS rows is copied, cast or rounded as a whole."""
     passes, copy, hold = [], ownership._copy, tensors.TensorType.hold
 
-    def counted_hold(declared, array):
+    def counted_hold(declared, array, overwrite=False):
         held = hold(declared, array)
         passes.extend(["round"] * (held is not array and array.size >= ROWS))
         return held
