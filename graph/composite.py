@@ -14,6 +14,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.op import Op, R
+from mil_lower.graph.readers import Readers
 from mil_lower.graph.types import Array, Type, as_axis, require_kind
 
 
@@ -69,9 +70,17 @@ def composite(
                 require_kind(types[0].dtype, kinds)
             return infer(*types, **attrs) if infer else [value.type for value in trace(*types, **attrs)[1]]
 
+        @dims.cached
+        def plan(*types: Type, **attrs: Any) -> tuple[list[Value], list[Value], Readers]:
+            parameters, results = trace(*types, **attrs)
+            return parameters, results, Readers(results)
+
         def evaluate(*arrays: Array, **attrs: Any) -> list[Array]:
-            parameters, results = trace(*[Type(array.dtype, array.shape) for array in arrays], **attrs)
-            return Evaluator(dict(zip(parameters, arrays, strict=True))).run(results)
+            parameters, results, readers = plan(*[Type(array.dtype, array.shape) for array in arrays], **attrs)
+            evaluator = Evaluator(dict(zip(parameters, arrays, strict=True)))
+            for _ in evaluator.steps(readers):
+                pass
+            return [evaluator[value] for value in results]
 
         op: Op[..., R] = Op(body.__name__, build, infer_types, meaning or evaluate, body, **options)
         return op

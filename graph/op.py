@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
@@ -78,8 +77,8 @@ class Op(Generic[P, R]):
         """The results on arrays. Half floats are computed in fp32 and rounded once."""
         if not self.moves:
             arrays = [array.astype(FLOAT32) if array.dtype == FLOAT16 else array for array in arrays]
-        with np.errstate(all="ignore"), _arrays_checked():
-            found = self.meaning(*arrays, **attrs)
+        with np.errstate(all="ignore"):
+            found = _checked(self.meaning, arrays, attrs)
             found = found if isinstance(found, tuple | list) else [found]
             return [np.asarray(array, dtype) for array, dtype in zip(found, dtypes, strict=True)]
 
@@ -103,16 +102,14 @@ class Op(Generic[P, R]):
         longest = max(_LONGEST_SHAPE, *(array.size for array in arrays if array.dtype == object))
         if self.elementwise and math.prod(types[0].shape) > longest:
             return ()  # Such as a position less a long range. As formulas, each element would cost ops of its own.
-        with _arrays_checked():
-            found = rule(*[a if i == self.indices else a.astype(object) for i, a in enumerate(arrays)], **attrs)
+        found = _checked(rule, [a if i == self.indices else a.astype(object) for i, a in enumerate(arrays)], attrs)
         return () if found is None else (sizes(found, types[0].dtype),)
 
 
-@contextmanager
-def _arrays_checked() -> Iterator[None]:
+def _checked(function: Callable[..., Any], arrays: Sequence[Array], attrs: dict[str, Any]) -> Any:
     """Only arrays show an index that is out of range, or flexible dims that do not agree."""
     try:
-        yield
+        return function(*arrays, **attrs)
     except InvalidError:
         raise
     except (IndexError, ValueError) as error:

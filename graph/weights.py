@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ import numpy as np
 from mil_lower.graph.types import Array, DType
 
 SMALL = 1024  # Constants of up to this many elements are held in memory and folded at once.
-_PIECE = 2**19
+_PIECE = 2**18
+_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,32 @@ class Weight:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def mapped(self, function: Callable[[Array], Array], key: Hashable) -> Weight:
+        """With a function applied to each element, which keeps its dtype. `key` tells that function from others."""
+        read = self.load_range
+        load_range = None if read is None else lambda start, stop: function(read(start, stop))
+        return Weight(self.dtype, self.shape, (key, self), lambda: function(self.load()), self.depth + 1, load_range)
+
     def pieces(self) -> Iterator[Array]:
         """Its elements in order, as vectors. Where it can be read in parts, little of it is in memory at a time."""
         if self.load_range is None:
-            yield self.load().reshape(-1)
+            flat = _flattened(self.load())
+            yield from (flat[at : at + _PIECE] for at in range(0, flat.size, _PIECE))
         else:
             yield from (self.load_range(at, min(at + _PIECE, self.size)) for at in range(0, self.size, _PIECE))
+
+
+def _flattened(array: Array) -> Array:
+    """NumPy is slow to copy a transposed matrix, whose columns compete for the same lines of the CPU's cache.
+
+    So each tile goes through a buffer whose rows have an odd number of such lines.
+    """
+    if array.ndim != 2 or array.flags.c_contiguous or not array.flags.f_contiguous:
+        return array.reshape(-1)
+    copy, buffer = np.empty(array.shape, array.dtype), np.empty((_TILE, _TILE + 16), array.dtype)
+    for top, left in itertools.product(*(range(0, size, _TILE) for size in array.shape)):
+        tile = np.s_[top : top + _TILE, left : left + _TILE]
+        staged = buffer.T[: len(array[tile]), : array[tile].shape[1]]
+        staged[...] = array[tile]
+        copy[tile] = staged
+    return copy.reshape(-1)

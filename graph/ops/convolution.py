@@ -26,7 +26,7 @@ from mil_lower.graph.traits import (
 from mil_lower.graph.types import FLOATS, Array, Type, require_kind
 
 Steps = tuple[int, ...]
-_MOST_UNFOLDED = 2**24  # Up to this many elements, a conv is evaluated as one product with all of its windows.
+_MOST_UNFOLDED = 2**22  # Up to this many elements, a conv is evaluated as one product with all of its windows.
 
 
 def window_attrs(
@@ -97,7 +97,10 @@ def _conv_type(x: Type, weight: Type, bias: Type | None = None, *, groups: int, 
 
 
 def _add_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + bias.reshape(-1, *[1] * (y.ndim - 2))
+    """Changes `y`."""
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * (y.ndim - 2))
+    return y
 
 
 def _conv(

@@ -40,7 +40,10 @@ def _matmul_type(x: Type, y: Type, *, transpose_x: bool, transpose_y: bool) -> T
 
 
 def _matmul(x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
-    product: Array = np.matmul(x.mT if transpose_x else x, y.mT if transpose_y else y)
+    x, y = x.mT if transpose_x else x, y.mT if transpose_y else y
+    if x.ndim > 2 == y.ndim and x.size:  # NumPy would read `y` again for each of the batch.
+        return np.matmul(x.reshape(-1, x.shape[-1]), y).reshape(*x.shape[:-1], y.shape[1])  # type: ignore[no-any-return]
+    product: Array = np.matmul(x, y)
     return product
 
 

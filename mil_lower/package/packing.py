@@ -25,13 +25,14 @@ def carried_dtype(dtype: DType) -> DType:
 
 def input_types(signature: Signature) -> dict[str, Type]:
     """The inputs as the source declares them. A dim that is a formula is left to the runtime to check."""
-    named = {name: parse_dim(name, sizes) for name, sizes in signature.dims.items()}
-    return {
-        port.name: Type(
-            np.dtype(port.dtype), tuple(n if isinstance(n, int) else named.get(n, dims.dim(n)) for n in port.shape)
-        )
-        for port in signature.inputs
-    }
+    named = tuple(signature.dims.items())
+    return {port.name: _type(port.dtype, tuple(port.shape), named) for port in signature.inputs}
+
+
+@dims.cached
+def _type(dtype: str, shape: tuple[int | str, ...], named: tuple[tuple[str, str], ...]) -> Type:
+    known = {name: parse_dim(name, sizes) for name, sizes in named}
+    return Type(np.dtype(dtype), tuple(n if isinstance(n, int) else known.get(n, dims.dim(n)) for n in shape))
 
 
 def source_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Array]:

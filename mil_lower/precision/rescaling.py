@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.attention import attend
-from mil_lower.graph.ops.floats import shift_exponent
+from mil_lower.graph.ops.floats import shift_exponent, shifted
 from mil_lower.graph.passes import simplify_algebra
 from mil_lower.graph.passes.running import after_pass
 from mil_lower.graph.readers import Readers
@@ -46,9 +47,7 @@ class _Scaler:
         if not (shift := exponent - self._held.get(value, 0)):
             return value
         if isinstance(data := value.data, Weight):
-            weight, key = data, ("rescaled", shift, data)
-            scaled = Weight(weight.dtype, weight.shape, key, lambda: np.ldexp(weight.load(), shift), weight.depth + 1)
-            return Value(value.type, data=scaled)
+            return Value(value.type, data=data.mapped(partial(shifted, exponent=shift), ("rescaled", shift)))
         return shift_exponent(value, shift) if data is None else constant(np.ldexp(data, shift), value.dtype)
 
     def __call__(self, node: Node, operands: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:

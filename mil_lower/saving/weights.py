@@ -17,6 +17,7 @@ from mil_lower.graph.weights import Weight
 from mil_lower.progress import meter
 
 WEIGHTS_FILE = "weight.bin"
+_SAMPLED = 64
 
 
 class WeightFile:
@@ -30,6 +31,7 @@ class WeightFile:
         self._weights: dict[Var, Weight] = {}
         self._pending: dict[tuple[Weight, Any], Future[int]] = {}  # Offsets, by weight and MIL dtype.
         self._offsets: dict[Hashable, int] = {}  # By content.
+        self._unhashed: dict[Hashable, list[tuple[Callable[[], Array], int]]] = {}  # By a sample of the content.
 
     def add(self, var: Var, weight: Weight) -> None:
         """Starts to write the numbers for which the MIL constant `var` is a stand-in."""
@@ -85,17 +87,27 @@ class WeightFile:
 
         def write() -> int:
             loading.result()
-            return self._write(loaded.pop(), mil_dtype)
+            return self._write(loaded.pop(), mil_dtype, load)
 
         loading = self._loading.submit(load_ahead)
         self._last = self._writing.submit(write)
         return self._last
 
-    def _write(self, flat: Array, mil_dtype: Any) -> int:
-        key = (mil_dtype, hashlib.sha256(flat.view(np.uint8).data).digest())
-        if key not in self._offsets:
+    def _write(self, flat: Array, mil_dtype: Any, load: Callable[[], Array]) -> int:
+        """Hashing takes as long as writing, so it waits until a second weight looks like an earlier one."""
+        sample = (mil_dtype, flat.size, flat[:: flat.size // _SAMPLED | 1].tobytes())
+        if (earlier := self._unhashed.get(sample)) is None:
+            self._unhashed[sample] = [(load, offset := self._writer.write(flat, mil_dtype))]
+            return offset
+        self._offsets |= {(mil_dtype, _digest(reload())): offset for reload, offset in earlier}
+        earlier.clear()
+        if (key := (mil_dtype, _digest(flat))) not in self._offsets:
             self._offsets[key] = self._writer.write(flat, mil_dtype)
         return self._offsets[key]
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 
 def _blobs(block: Any) -> Iterator[Any]:

@@ -82,6 +82,17 @@ def test_a_shared_weight_is_stored_once():
     )
 
 
+def test_weights_that_differ_in_one_element_are_both_stored():
+    net, first = g.Graph(), noise(300, 64)
+    second, ids = first.copy(), net.input("ids", "int32", (1,))
+    second[0, 1] = 7
+    tables = [g.constant(first), g.constant(second), g.constant(first.T).T, g.constant(second.T).T]
+    net.output("y", g.concatenate([g.take(table, ids) for table in tables], 0))
+    summary, got = converted(net, {"ids": [0]}, precision="fp32")
+    assert summary.size < 2.2 * first.nbytes
+    assert got["y"][:, 1].tolist() == [first[0, 1], 7] * 2
+
+
 @pytest.mark.parametrize(("target", "version"), [(None, 7), ("iOS17", 8), ("macOS15", 9), ("ios26", 10)])
 def test_targets(target, version, tmp_path):
     mil_lower.convert(doubling(), tmp_path / "m.mlpackage", target=target)
