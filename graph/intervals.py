@@ -38,6 +38,34 @@ def divide(a: Interval, b: Interval) -> Interval:
     return multiply(a, (1 / b[1], 1 / b[0])) if b[0] > 0 or b[1] < 0 else ANYTHING
 
 
+def floor_divide(a: Interval, b: Interval) -> Interval:
+    """Of integers, whose quotient is never larger than the dividend."""
+    if b[0] < 0:
+        return -absolute(a)[1], absolute(a)[1]
+    least, most = max(b[0], 1), max(b[1], 1)
+    low, high = (hull(*[(n // d, n // d) for d in (least, most)]) if math.isfinite(n) else (n, n) for n in a)
+    return hull(low, high) if b[0] else hull(low, high, (0, 0))
+
+
+def remainder(a: Interval, b: Interval) -> Interval:
+    """Of integers, with the sign of the divisor."""
+    high = max(b[1] - 1, 0)
+    return min(b[0] + 1, 0), min(high, a[1]) if a[0] >= 0 else high
+
+
+def bitwise_or(a: Interval, b: Interval) -> Interval:
+    """Also of xor. Neither sets a bit above those of its operands."""
+    low, high = hull(a, b)
+    most = max(high, -low - 1)
+    top = 1 << int(most).bit_length() if math.isfinite(most) else math.inf
+    return 0 if low >= 0 else -top, top - 1
+
+
+def bitwise_and(a: Interval, b: Interval) -> Interval:
+    masks = [high for low, high in (a, b) if low >= 0]
+    return (0, min(masks)) if masks else bitwise_or(a, b)
+
+
 def absolute(x: Interval) -> Interval:
     return max(x[0], -x[1], 0), max(-x[0], x[1])
 

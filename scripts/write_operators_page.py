@@ -20,7 +20,8 @@ _HEAD = f"""# Operators
 
 mil-lower reads ONNX opsets {OLDEST_OPSET} to {NEWEST_OPSET}.
 `mil-lower inspect MODEL` lists what a model uses that is not here. An attribute or mode that is not handled is refused
-by name. For all ops, integers are computed as int32 and float64 as float32, and strings and complex128 are refused.
+by name. For all ops, [integers are computed as int32](floats.md#integers-beyond-int32) and float64 as float32,
+and strings and complex128 are refused.
 [Building graphs](graphs.md) defines the ops of the domain `mil_lower`, and shows how to import an op of your own.
 [Tabular models](tabular.md) tells how those of `ai.onnx.ml` convert.
 """

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from mil_lower.graph import intervals
 from mil_lower.graph.composite import composite
 from mil_lower.graph.constants import constant, scalar
 from mil_lower.graph.core import Value
@@ -16,11 +17,13 @@ from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.reductions import reduce_sum
 from mil_lower.graph.ops.shapes import expand_dims
 from mil_lower.graph.ranges import interval
-from mil_lower.graph.traits import OPAQUE
+from mil_lower.graph.traits import OPAQUE, Traits
 from mil_lower.graph.types import INT32, INTEGERS, Array, require_kind
 
 # What each bit of an int32 is worth. The last is the sign bit, -2³¹.
 _PLACES = (1 << np.arange(32)).astype(np.int32)
+_AND = Traits(bounds=lambda node, x, y: intervals.bitwise_and(x, y))
+_OR = Traits(bounds=lambda node, x, y: intervals.bitwise_or(x, y))
 
 
 def _width(x: Value) -> int:
@@ -67,7 +70,7 @@ def bit_field(x: Value, start: int, count: int) -> Value:
     return cast(shifted % (1 << count), x.dtype)
 
 
-@composite(INTEGERS, meaning=np.bitwise_and, elementwise=True, traits=OPAQUE)
+@composite(INTEGERS, meaning=np.bitwise_and, elementwise=True, traits=_AND)
 def bitwise_and(x: Value, y: Value) -> Value:
     for value, mask in ((x, y), (y, x)):
         if (ones := scalar(mask)) and 0 < ones < 2**31 and ones & (ones + 1) == 0 and mask.ndim <= value.ndim:
@@ -82,12 +85,12 @@ def bitwise_and(x: Value, y: Value) -> Value:
 
 
 # The terms of these two sums have no bit in common, so nothing carries or overflows.
-@composite(INTEGERS, meaning=np.bitwise_or, elementwise=True, traits=OPAQUE)
+@composite(INTEGERS, meaning=np.bitwise_or, elementwise=True, traits=_OR)
 def bitwise_or(x: Value, y: Value) -> Value:
     return x + (y - bitwise_and(x, y))
 
 
-@composite(INTEGERS, meaning=np.bitwise_xor, elementwise=True, traits=OPAQUE)
+@composite(INTEGERS, meaning=np.bitwise_xor, elementwise=True, traits=_OR)
 def bitwise_xor(x: Value, y: Value) -> Value:
     both = bitwise_and(x, y)
     return (x - both) + (y - both)

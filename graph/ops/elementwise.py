@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -179,12 +180,43 @@ def _comparison(name: str, kinds: str, function: np.ufunc, on_dims: Callable[...
     return _elementwise(name, kinds, function, Traits(Role.STEPS, scales("a -> 1")), on_dims, BOOL)
 
 
+def division_undone(node: Node) -> tuple[Value, Value] | None:
+    """x and y, if the node is y · (x // y) on integers."""
+    if node.op is multiply and node.output.dtype.kind in "iu":
+        for quotient, y in (node.operands, node.operands[::-1]):
+            if (division := quotient.made_by(floor_divide)) and _same(division.operands[1], y):
+                return division.operands[0], y
+    return None
+
+
+def remainder_operands(node: Node) -> tuple[Value, Value] | None:
+    """x and y, if the node is x − y · (x // y) on integers, as `remainder` writes it."""
+    product = node.operands[1].node if node.op is subtract else None
+    pair = division_undone(product) if product else None
+    return pair if pair and _same(pair[0], node.operands[0]) else None
+
+
+def _same(x: Value, y: Value) -> bool:
+    return x is y or (scalar(x) is not None and scalar(x) == scalar(y))
+
+
+def _difference_bounds(node: Node, x: Interval, y: Interval) -> Interval:
+    pair = remainder_operands(node)
+    if pair and isinstance(divisors := pair[1].data, np.ndarray) and divisors.size and divisors.all():
+        return intervals.remainder(x, (int(divisors.min()), int(divisors.max())))
+    assert _DIFFERENCE.bounds is not None
+    return _DIFFERENCE.bounds(node, x, y)
+
+
+def _quotient_bounds(node: Node, x: Interval, y: Interval) -> Interval:
+    return intervals.floor_divide(x, y) if node.output.dtype.kind in "iu" else intervals.ANYTHING
+
+
 _TERMS, _CLAMPS = Role.ADDS | Role.WRAPS, Role.ADDS | Role.PICKS
+_DIFFERENCE = _arithmetic(_TERMS, "a -> a", intervals.subtract)
 
 add = _elementwise("add", NUMBERS, np.add, _arithmetic(_TERMS, "a -> a", intervals.add), operator.add)
-subtract = _elementwise(
-    "subtract", NUMBERS, np.subtract, _arithmetic(_TERMS, "a -> a", intervals.subtract), operator.sub
-)
+subtract = _elementwise("subtract", NUMBERS, np.subtract, replace(_DIFFERENCE, bounds=_difference_bounds), operator.sub)
 multiply = _elementwise(
     "multiply", NUMBERS, np.multiply, _arithmetic(Role.WRAPS, "a, b -> a*b", intervals.multiply), operator.mul
 )
@@ -193,7 +225,7 @@ floor_divide = _elementwise(
     "floor_divide",
     REALS,
     np.floor_divide,
-    Traits(Role.STEPS | Role.ROUNDS | Role.WRAPS, scales("a -> 1")),
+    Traits(Role.STEPS | Role.ROUNDS | Role.WRAPS, scales("a -> 1"), _quotient_bounds),
     dims.floor_div,
 )
 power = _elementwise("power", NUMBERS, _power, Traits(Role.STEEP))

@@ -13,8 +13,9 @@ from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
 from mil_lower.graph.constants import Operand, as_value, constant
 from mil_lower.graph.core import Value
+from mil_lower.graph.dim_flags import narrower_ranges
 from mil_lower.graph.dims import Dim, Shape
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import cast, same_dtype, unify
 from mil_lower.graph.traits import COPYING, Role, Traits
@@ -54,6 +55,11 @@ def expand_dims(x: Value, axis: int | Iterable[int]) -> Value:
 
 
 def squeeze(x: Value, axis: int | Iterable[int] | None = None) -> Value:
+    if axis is None and (unsure := [size for size in x.shape if size != 1 and dims.may_equal(size, 1)]):
+        flags = "" if any(map(dims.depends_on_data, unsure)) else f", or {narrower_ranges(unsure, lambda n: n > 1)}"
+        raise UnsupportedError(
+            f"with no axes, a squeeze of {x.type} has another rank when {unsure[0]} is 1: name the axes{flags}"
+        )
     axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
     if not all(dims.may_equal(x.shape[i], 1) for i in axes):
         raise InvalidError(f"axes {list(axes)} of {x.type} are not all of size 1")

@@ -8,6 +8,7 @@ from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.legalize.boundary import wrap_boundary
+from mil_lower.legalize.wide_integers import fit_wide_integers
 from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import Detector
 from mil_lower.package.description import enumerated_cases
@@ -21,6 +22,7 @@ def wrap_interface(graph: Graph, options: Options, target: Target, source: Sourc
         raise InvalidError("a classifier needs its labels: pass --labels FILE")
     if options.labels and len(source.functions) > 1:
         raise UnsupportedError("a package with several functions cannot be a classifier: leave out --labels")
+    graph, integers = fit_wide_integers(graph)
     images, inner, classifier = read_images(graph, options.images), graph, None
     detector = options.detector if isinstance(options.detector, Detector) else None
     if detector:  # Its boxes are relative to the whole picture.
@@ -42,7 +44,7 @@ def wrap_interface(graph: Graph, options: Options, target: Target, source: Sourc
             port.shape = [port.carried["NCHW".index(axis)] for axis in port.image.layout]
             if carried := port.ranges.get("carried"):
                 port.ranges["shape"] = [carried["NCHW".index(axis)] for axis in port.image.layout]
-    signature.detector = detector
+    signature.detector, signature.integers = detector, integers
     signature.sample_rate = None if options.sample_rate is None else int(options.sample_rate)
     if classifier:
         signature.classifier, classifier.probabilities = classifier, signature.outputs.pop().feature

@@ -78,6 +78,7 @@ def prepare(source: Source, interfaces: Interfaces, options: Options) -> Prepare
     manifest = Manifest(interfaces.signatures, options.recorded(), source.decoder, source.repairs)
     manifest.encoder_decoder = source.encoder_decoder
     manifest.notes = source.presets.notes + device_notes(graphs.values())
+    manifest.notes += [note for s in interfaces.signatures.values() if s.integers for note in s.integers.notes()]
     target = choose_target(graphs, options.ios)
     rate = {"sample_rate": str(options.sample_rate)} if options.sample_rate else {}
     return Prepared(graphs, manifest, options, target, source.presets.metadata | rate, source.tokenizer_files)

@@ -49,6 +49,9 @@ def describe(
             for port in signature.outputs
             for axis, feature in port.counts.items()
         }
+        for port in signature.inputs:
+            if safe := signature.integers and signature.integers.safe.get(port.name):
+                notes[port.feature] = f"{notes[port.feature]} Values beyond {safe[0]}..{safe[1]} may overflow.".strip()
         cases = enumerated_cases(graph, max_shapes)
         images = {port.feature: port.image for port in signature.inputs if port.image}
         for feature, value in graph.inputs.items():

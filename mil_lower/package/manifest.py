@@ -12,6 +12,7 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import DTYPES
 from mil_lower.package.candidates import Detector
 from mil_lower.package.digits import OF_FLOAT, OF_INTEGER
+from mil_lower.package.integer_bounds import IntegerBounds
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import stages_of
 
@@ -25,6 +26,7 @@ _OPTIONAL = (
     "detector",
     "stretched",
     "compression",
+    "integers",
 )  # Keys that are written only if they are set.
 
 
@@ -70,6 +72,7 @@ class Signature:
     classifier: Classifier | None = None
     detector: Detector | None = None  # Then the outputs are the candidates, which stay inside the pipeline.
     sample_rate: int | None = None  # Of its audio, in Hz.
+    integers: IntegerBounds | None = None  # Checks that the inputs keep its integers within int32.
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,7 @@ class Manifest:
             pair = EncoderDecoder.from_json(source["encoder_decoder"]) if "encoder_decoder" in source else None
             options = dict(fields["options"])
             return cls(functions, options, decoder, repairs, regions, notes, pair, fields.get("compression"))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, RecursionError) as error:
             raise InvalidError(f"the package's '{KEY}' metadata is damaged: {error!r}") from None
 
 
@@ -142,6 +145,9 @@ def _signature(inputs: list[Any], outputs: list[Any], states: list[Any], **rest:
     classifier = rest.pop("classifier", None)
     if rest.get("detector") is not None:
         rest["detector"] = Detector(**rest["detector"])
+    if rest.get("integers") is not None:
+        rest["integers"] = IntegerBounds(**rest["integers"])
+        _require(set(rest["integers"].inputs) <= {port.name for port in first}, rest["integers"].inputs)
     return Signature(first, second, third, classifier=Classifier(**classifier) if classifier else None, **rest)
 
 

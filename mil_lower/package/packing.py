@@ -48,6 +48,8 @@ def program_inputs(signature: Signature, inputs: Mapping[str, Any]) -> dict[str,
     """The inputs as the package's program reads them, under its names. An image is float32 planes."""
     arrays = source_inputs(signature, inputs)
     packed = {port.feature: pack(port, arrays[port.name]) for port in signature.inputs}
+    if signature.integers:
+        signature.integers.check(arrays)
     return packed | ({signature.filler: np.zeros(1, FLOAT32)} if signature.filler else {})
 
 

@@ -147,3 +147,10 @@ def test_a_range_that_starts_too_low_is_refused_with_one_that_works(body, given,
 )
 def test_tensors_that_are_always_empty_go(body):
     assert_matches_onnx_runtime(model("float[2,3] x", f"e = Slice(x, one, one, one) {body}"), {"x": noise(2, 3)})
+
+
+def test_a_squeeze_with_no_axes_is_refused_if_its_rank_would_change():
+    model = parse("(float[t,1,3] x) => (float[] y) {s = Squeeze(x)  y = Softmax<axis=0>(s)}")
+    with pytest.raises(UnsupportedError, match=r"Squeeze 's'.* when t is 1: .*pass --dim t=2..8"):
+        converted(model, dims={"t": "1..8"})
+    assert converted(model, {"x": np.zeros((2, 1, 3))}, dims={"t": "2..8"})[1]["y"].tolist() == [[0.5] * 3] * 2

@@ -12,7 +12,6 @@ RULES = ImportRules()
 
 @RULES.imports("BitShift")
 def bit_shift(x: Value, y: Value, *, direction: str) -> Value:
-    """With uint32 and 64-bit types, operands and results must fit in int32."""
     if direction not in ("LEFT", "RIGHT"):
         raise InvalidError(f"direction '{direction}' is neither 'LEFT' nor 'RIGHT'")
     return bitwise.left_shift(x, y) if direction == "LEFT" else bitwise.right_shift(x, y)

@@ -119,7 +119,7 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
 @RULES.imports("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """bfloat16 and the 8-bit and 4-bit floats are rounded to, then held as float32. Not to strings, FLOAT8E8M0, or
-    integers of fewer than 8 bits. Numbers that end as uint32 or as 64-bit integers must fit in int32."""
+    integers of fewer than 8 bits."""
     dtype, target = widened_dtype(to), ir.DataType(to)
     # `round_mode` concerns only FLOAT8E8M0, which has no fraction bits.
     if dtype == target.numpy() or not (target.is_floating_point() and target.mantissa_bitwidth):

@@ -116,7 +116,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @RULES.imports("Squeeze")
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
-    """Without `axes`, a flexible dim stays, even in a run where it is 1."""
+    """Without `axes`, no flexible dim may be 1."""
     return ops.squeeze(x, axes or None)
 
 
