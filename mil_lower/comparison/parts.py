@@ -51,7 +51,8 @@ def parts_of(want: Array, error: Array) -> Iterator[Part]:
 
 
 def _variance(array: Array, axis: int | None = None) -> float:
-    return _power(array - array.mean(axis, np.float64, keepdims=True).astype(array.dtype))
+    centred = array - array.mean(axis, np.float64, keepdims=True).astype(array.dtype)
+    return float(np.square(centred, out=centred).mean())
 
 
 def _powers_along(array: Array, axis: int) -> Array:

@@ -84,11 +84,12 @@ def noise_of(got: Array, unrounded: Array, want: Array) -> Noise:
         return Noise(0, 0, 0)
     ours, middle, signal = map(_rows, (got, unrounded, want))
     counted = _is_counted(ours, signal)
-    powers = np.square(np.where(counted, signal, 0)).mean(1)
-    weights = 1 / np.maximum(powers, np.median(powers) or powers.max() or 1)
-    errors = [np.square(_difference(ours, other, counted)).mean(1) @ weights for other in (signal, middle)]
+    powers = _row_powers(signal if counted.all() else np.where(counted, signal, 0))
+    usual = float(np.median(powers))
+    weights = 1 / np.maximum(powers, usual or powers.max() or 1)
+    errors = [_row_powers(_difference(ours, other, counted)) @ weights for other in (signal, middle)]
     total, own = (min(float(error) / (float(powers @ weights) or 1e-30), 1e3) for error in errors)
-    return Noise(total, own, float(np.median(powers)) + 1e-30)
+    return Noise(total, own, usual + 1e-30)
 
 
 def varying_noise_of(got: Array, unrounded: Array, want: Array) -> Noise:
@@ -125,9 +126,16 @@ def _rows(array: Array) -> Array:
     return rows[:: array.size // _SAMPLED | 1].astype(np.float64)
 
 
+def _row_powers(rows: Array) -> Array:
+    return np.asarray(np.vecdot(rows, rows) / rows.shape[1])
+
+
 def _is_counted(got: Array, want: Array) -> Array:
     return np.asarray(np.isfinite(want) & ((want > -HUGE) | (got > -5e3)))
 
 
 def _difference(a: Array, b: Array, counted: Array) -> Array:
-    return np.where(counted, np.nan_to_num(a - b, nan=1e30), 0).clip(-1e100, 1e100)
+    error = a - b
+    if counted.all() and -1e100 < error.min() <= error.max() < 1e100:
+        return error
+    return np.where(counted, np.nan_to_num(error, nan=1e30), 0).clip(-1e100, 1e100)

@@ -13,7 +13,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.traits import Role
 from mil_lower.legalize.states import widen_states
 from mil_lower.lowering.target import Target
-from mil_lower.precision.blame import trace_blame
+from mil_lower.precision.blame import Noise, trace_blame
 from mil_lower.precision.emulation import Lane, Mode, emulate
 from mil_lower.precision.exponents import choose_exponents
 from mil_lower.precision.feedback import fed_back
@@ -53,6 +53,7 @@ class Choice:
 class _Trial(NamedTuple):
     margins: dict[Probe, Margins]
     broken: list[Node]
+    noises: dict[Probe, dict[Value, Noise]]  # For the probes that were traced.
 
     @property
     def margin_db(self) -> float:
@@ -101,7 +102,8 @@ class Search:
 
     def widen(self, probes: Sequence[Probe], extra_db: float = 0) -> bool:
         """Adds fp32 until the emulation meets the goal, or does `extra_db` better, as far as that can be done."""
-        before, trial = self.choice, self._measure(probes)
+        # So few probes would all be traced next, and one run does both.
+        before, trial = self.choice, self._measure(probes, Mode.TRACED if len(probes) <= _TRACED else Mode.ROUNDED)
         wanted = max(trial.margin_db, 0) + extra_db if extra_db else 0
         added: list[tuple[float, list[Node]]] = []
         for _ in progress(range(_ROUNDS if wanted < math.inf else 0), "Measuring", "round"):
@@ -159,9 +161,11 @@ class Search:
                 loud += [lane.probe] * any(any(found) for found in overflows)
         return {value: joined[key] for value, key in keys.items()}, loud
 
-    def _measure(self, probes: Sequence[Probe]) -> _Trial:
-        trial = _Trial({}, [])
-        for lane in self._run(probes, self._plans(probes), Mode.ROUNDED):
+    def _measure(self, probes: Sequence[Probe], mode: Mode = Mode.ROUNDED) -> _Trial:
+        trial = _Trial({}, [], {})
+        for lane in self._run(probes, self._plans(probes), mode):
+            if mode is Mode.TRACED:
+                trial.noises[lane.probe] = lane.noises
             trial.margins[lane.probe] = self._scorer.margins(lane)
             trial.broken.extend(lane.broken)
         return trial
@@ -182,10 +186,11 @@ class Search:
         worst = sorted(margins, key=lambda probe: min(margins[probe].values(), default=math.inf))[:_TRACED]
         plans, blame = self._plans(worst), defaultdict[Hashable, float](float)
         called = [graphs[name] for name in plans]
-        for lane in self._run(worst, plans, Mode.TRACED):
-            errors = {value: 10 ** (-max(margin, -60) / 10) for value, margin in margins[lane.probe].items()}
+        noises = trial.noises or {lane.probe: lane.noises for lane in self._run(worst, plans, Mode.TRACED)}
+        for probe in worst:
+            errors = {value: 10 ** (-max(margin, -60) / 10) for value, margin in margins[probe].items()}
             seeds = {value: error for graph in called for value, error in blamed(graph, errors).items()}
-            for node, part in trace_blame(called, lane.noises, seeds).items():
+            for node, part in trace_blame(called, noises[probe], seeds).items():
                 blame[twins(node)] += part
         added = []
         for name, plan in plans.items():

@@ -132,7 +132,7 @@ def _picture(port: Port, graph: Graph, style: Style, shape: tuple[int, ...], rng
     if port.dtype != "uint8":
         unit = pixels / np.float32(255)
         pixels = (unit - _PIXEL_MEAN) / _PIXEL_STD if style.floats in ("real", "noise") else unit
-    return np.broadcast_to(np.moveaxis(pixels, 2, 0) if axis == 1 else pixels, shape)
+    return np.ascontiguousarray(np.broadcast_to(np.moveaxis(pixels, 2, 0) if axis == 1 else pixels, shape))
 
 
 def _signal(

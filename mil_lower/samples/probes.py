@@ -353,5 +353,6 @@ def _digest(steps: Sequence[Step]) -> bytes:
     digest = hashlib.sha1(str(len(steps)).encode(), usedforsecurity=False)
     for step in steps[:STATE_STEPS]:
         for array in step.inputs.values():
-            digest.update(f"{step.function}{array.shape}".encode() + array.tobytes())
+            digest.update(f"{step.function}{array.shape}".encode())
+            digest.update(np.ravel(array).view(np.uint8).data)
     return digest.digest()

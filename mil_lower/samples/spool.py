@@ -10,7 +10,10 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 T = TypeVar("T")
+_LARGE = 1 << 20
 
 
 class Spool:
@@ -27,15 +30,27 @@ class Spool:
         return held
 
     def _write(self, item: object) -> int:
+        """Large arrays follow the pickle, so that they are read straight into memory that NumPy has made."""
+        large: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            large.extend([data] if (data := buffer.raw()).nbytes >= _LARGE else [])
+            return data.nbytes < _LARGE
+
+        pickled = pickle.dumps(item, protocol=5, buffer_callback=is_small)
         with self._lock:
             start = self._file.seek(0, os.SEEK_END)
-            pickle.dump(item, self._file, protocol=5)
+            self._file.writelines([pickle.dumps((pickled, [data.nbytes for data in large])), *large])
         return start
 
     def _read(self, start: int) -> Any:
         with self._lock:
             self._file.seek(start)
-            return pickle.load(self._file)
+            pickled, sizes = pickle.load(self._file)
+            large = [np.empty(size, np.uint8) for size in sizes]
+            for data in large:
+                self._file.readinto(data.data)
+        return pickle.loads(pickled, buffers=large)
 
 
 class Spooled(Sequence[T]):

@@ -13,7 +13,8 @@ from mil_lower.graph.core import Node
 from mil_lower.graph.errors import Error
 from mil_lower.graph.types import Array
 from mil_lower.samples.probes import Probe
-from mil_lower.verification.expecting import Expectation
+from mil_lower.samples.spool import Spool
+from mil_lower.verification.expecting import Expectation, Results
 from mil_lower.verification.pictures import without_rounding
 from mil_lower.verification.ties import disturbed_runs
 
@@ -67,17 +68,34 @@ def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal
         return ()
     if (key := (probe, frozenset(loose))) not in expected.noises:
         steady = replace(goal, min_snr=min(goal.min_snr, USUAL_SNR) + _STEADY, max_kl=None, is_coarse=False)
-        runs = disturbed_runs(expected.source, probe.steps, loose, goal.min_snr, rounds=not probe.given)
         outputs = {name for graph in expected.source.functions.values() for name in graph.outputs}
-        found = expected.noises[key] = list[dict[str, float]]()
+        plain, *disturbed = (
+            (
+                {name: step[name] for name in step if name in outputs or not expected.source.hints.private_state}
+                for step in run
+            )
+            for run in disturbed_runs(expected.source, probe.steps, loose, goal.min_snr, rounds=not probe.given)
+        )
         try:
-            for plain, *others in zip(*(_stretches(run, probe.stretch) for run in runs), strict=True):
-                found.append({})
-                for name in (name for name in plain if name in outputs or not expected.source.hints.private_state):
-                    judge = expected.judge(name, steady, probe.is_yours)
-                    cases = [Case("", other[name], plain[name], probe.demand, calls=probe.stretch) for other in others]
-                    if not all(judge(case).passed for case in cases):
-                        found[-1][name] = max(distance(case.got, case.want) for case in cases)
+            others = [Spool().hold(run) for run in disturbed]
+            # Most often they agree with the source's runtime, which spares the plain run.
+            found = _distances(expected, probe, steady, expected.results[probe], others)
+            expected.noises[key] = _distances(expected, probe, steady, plain, others) if any(found) else found
         except (Error, IndexError, ValueError):  # The noise led where the model does not go.
-            found.clear()
+            expected.noises[key] = []
     return expected.noises[key]
+
+
+def _distances(
+    expected: Expectation, probe: Probe, goal: Goal, plain: Iterable[Mapping[str, Array]], others: Sequence[Results]
+) -> list[dict[str, float]]:
+    """For each stretch, how far the others are from `plain`, in the results in which one of them misses the goal."""
+    found = list[dict[str, float]]()
+    for want, *rest in zip(*(_stretches(run, probe.stretch) for run in (plain, *others)), strict=True):
+        found.append({})
+        for name in want.keys() & rest[0].keys():
+            judge = expected.judge(name, goal, probe.is_yours)
+            cases = [Case("", other[name], want[name], probe.demand, calls=probe.stretch) for other in rest]
+            if not all(judge(case).passed for case in cases):
+                found[-1][name] = max(distance(case.got, case.want) for case in cases)
+    return found

@@ -25,6 +25,7 @@ from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.evaluation import compute_without_fp16
 from mil_lower.graph.function import Graph
+from mil_lower.graph.ops.floats import isinf, isnan
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
 from mil_lower.graph.types import Array
@@ -57,7 +58,8 @@ def decisions_of(graph: Graph) -> list[Decision]:
         inexact.update(value for value in node.outputs if value.dtype.kind in "fc")
         whole = [value for value in node.outputs if value.dtype.kind in "iub"]
         rounds = node.has(Role.ROUNDS) and node.op is not ops.cast
-        if not node.regions and not node.op.moves and (results := whole or node.outputs * rounds):
+        has_ties = not node.regions and not node.op.moves and node.op not in (isnan, isinf)
+        if has_ties and (results := whole or node.outputs * rounds):
             found.append(Decision(node, results[0], list(_copies(results[0], readers))))
     return found
 
