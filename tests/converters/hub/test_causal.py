@@ -1,5 +1,6 @@
 """Decoders that are traced from transformers' own forward pass, against its results without a cache."""
 
+import copy
 import json
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_a_padded_prompt_is_decoded_as_transformers_does(kind, tmp_path):
 )
 def test_large_key_biases_cost_no_precision(model_type, settings, bias, places, cache, tmp_path):
     """The biases are on slow pairs, as in Qwen2.5. Each of these models is at 50 to 60 dB without them."""
-    model = small_model(model_type, **settings)
+    model = small_model(model_type, **copy.deepcopy(settings))  # A config writes its defaults into them.
     for name, weight in model.named_parameters():
         if name.endswith(bias):
             weight[places] += 300
