@@ -16,7 +16,7 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.export.pt2_archive import _package, constants
 
-from mil_lower.converters.torch_import.exporting import quietly
+from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.formulas import is_formula
 from mil_lower.converters.torch_import.origins import brief
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError

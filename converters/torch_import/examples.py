@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from mil_lower.converters.source import Request
-from mil_lower.converters.torch_import.structure import path_name
+from mil_lower.converters.torch_import.structure import is_tensor, take_apart
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
@@ -28,26 +27,17 @@ def is_files(inputs: Any) -> bool:
     return bool(listed) and all(isinstance(item, str | os.PathLike) for item in listed)
 
 
-def _is_tensor(item: Any) -> bool:
-    return isinstance(item, torch.Tensor | np.ndarray | np.generic)
-
-
 @dataclass
 class Call:
     """One call of a module. Its tensors are the model's inputs, and all other arguments stay as they are."""
 
-    leaves: dict[str, Any]  # By flat name.
-    tree: pytree.TreeSpec  # Of the arguments by name.
+    tensors: dict[str, torch.Tensor]  # By flat name.
+    build: Callable[[Iterator[torch.Tensor]], dict[str, Any]]  # The arguments by name, around such tensors.
     by_position: Sequence[str]  # The arguments that `forward` does not take by name.
-
-    @property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, torch.Tensor)}
 
     def on(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
         """The module's result with other tensors in the place of the samples."""
-        leaves = self.leaves | dict(zip(self.tensors, tensors, strict=True))
-        arguments = pytree.tree_unflatten(leaves.values(), self.tree)
+        arguments = self.build(iter(tensors))
         return module(*[arguments.pop(name) for name in self.by_position], **arguments)
 
 
@@ -60,7 +50,7 @@ def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call
         raise InvalidError(f"a module is traced on sample tensors: pass inputs={{{names}}}")
     arguments = _arguments(module, inputs[0] if is_several(inputs) else inputs)
     for name, type in request.input_types.items():
-        if name in arguments and not (_is_tensor(arguments[name]) and arguments[name].ndim == len(type.shape)):
+        if name in arguments and not (is_tensor(arguments[name]) and arguments[name].ndim == len(type.shape)):
             arguments[name] = filler(type.dtype, type.shape)  # It is a picture or a file.
         elif name in arguments and not isinstance(arguments[name], torch.Tensor):
             arguments[name] = np.asarray(arguments[name], type.dtype)
@@ -68,11 +58,11 @@ def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call
         if name not in arguments and name in _parameters(module):
             arguments[name] = torch.as_tensor(fixed)
     by_position = _check_names(module, list(arguments))
-    paths, tree = pytree.tree_flatten_with_path(arguments)
-    leaves = {path_name(path): _as_tensor(leaf) for path, leaf in paths}
-    if len(leaves) < len(paths):
+    nested = take_apart(arguments)
+    tensors = {name: _as_tensor(leaf) for name, leaf in nested.tensors}
+    if len(tensors) < len(nested.tensors):
         raise InvalidError("two of the nested inputs would have the same name: rename one")
-    return Call(leaves, tree, by_position)
+    return Call(tensors, nested.build, by_position)
 
 
 def as_samples(inputs: Any, names: Sequence[str], module: torch.nn.Module | None = None) -> Any:
@@ -84,15 +74,14 @@ def as_samples(inputs: Any, names: Sequence[str], module: torch.nn.Module | None
     if module is not None:
         inputs = _arguments(module, inputs)
     elif not isinstance(inputs, Mapping):
-        inputs = dict(zip(names, filter(_is_tensor, pytree.tree_leaves(inputs)), strict=False))
+        inputs = dict(zip(names, (tensor for _, tensor in take_apart(inputs).tensors), strict=False))
     found = {name: item for name, item in inputs.items() if name in names}
-    nested = pytree.tree_leaves_with_path({name: item for name, item in inputs.items() if name not in names})
-    found |= {path_name(path): leaf for path, leaf in nested if _is_tensor(leaf)}
+    found |= take_apart({name: item for name, item in inputs.items() if name not in names}).tensors
     return {name: array_of(item) if isinstance(item, torch.Tensor) else item for name, item in found.items()}
 
 
-def _as_tensor(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor) or not _is_tensor(leaf):
+def _as_tensor(leaf: Any) -> torch.Tensor:
+    if isinstance(leaf, torch.Tensor):
         return leaf
     return tensor_of(leaf, torch.float32 if leaf.dtype == np.float64 else None)  # NumPy's default is seldom meant.
 
@@ -123,13 +112,18 @@ def _positional_names(module: torch.nn.Module, count: int) -> list[str]:
 
 
 def _arguments(module: torch.nn.Module, sample: Any) -> dict[str, Any]:
-    if isinstance(sample, Mapping):
+    if isinstance(sample, Mapping) and not _is_sole_argument(module, sample):
         return dict(sample)
     given = list(sample) if isinstance(sample, list | tuple) else [sample]
     names = _positional_names(module, len(given))
     if len(names) < len(given):
         raise InvalidError(f"{len(given)} inputs are given by position, but forward takes {len(names)}")
     return dict(zip(names, given, strict=True))
+
+
+def _is_sole_argument(module: torch.nn.Module, sample: Mapping[str, Any]) -> bool:
+    """As for a tokenizer's result and `forward(self, batch)`. A plain dict always names the arguments."""
+    return type(sample) is not dict and len(needed := _required(module)) == 1 and needed[0] not in sample
 
 
 def _check_names(module: torch.nn.Module, names: list[str]) -> list[str]:

@@ -1,82 +1,69 @@
 """Checking that one trace holds for every size of the flexible dims.
 
-While it traces, PyTorch records what it assumed of the sizes: a guard. Some guards stand for a branch in the module,
-and the graph is then wrong for other sizes. Others only chose a memory layout. Running the module at a size that breaks
-a guard tells the two apart.
+A trace rests on conditions on the sizes. Some stand for a branch in the module, and the graph may then be wrong for
+other sizes. Others only chose a memory layout. Running the module at sizes that break a condition tells the two apart.
+Behind a branch there may be more conditions, as in `if h > 64 and w > 64`, so its other side is traced in turn.
 """
 
 from __future__ import annotations
 
 import itertools
-import math
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
-import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
-from mil_lower.converters.reference import GraphReference, Reference, Step
-from mil_lower.converters.source import SOLE_FUNCTION
-from mil_lower.converters.torch_import.formulas import is_formula
-from mil_lower.converters.torch_import.origins import show_frame, user_frame
+from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
+from mil_lower.converters.torch_import.conditions import (
+    Condition,
+    Sizes,
+    above_one,
+    conditions_of,
+    declared_ranges,
+    flags_that_hold,
+    points,
+)
+from mil_lower.converters.torch_import.exporting import Flat, Trace, export
 from mil_lower.converters.torch_import.program import recorded_inputs
+from mil_lower.converters.torch_import.trials import STYLES, Trials
 from mil_lower.graph import dims
-from mil_lower.graph.core import Value, nested
-from mil_lower.graph.dims import Dim, Symbol
-from mil_lower.graph.errors import InvalidError, UnsupportedError
-from mil_lower.graph.function import Graph
-from mil_lower.graph.types import Array
+from mil_lower.graph.core import Value
+from mil_lower.graph.dim_flags import dim_flag
+from mil_lower.graph.errors import Error, UnsupportedError
 
-_MOST_POINTS = 20_000  # For one guard. Of a longer range, both ends and an even spread are tried.
-_SYMBOL = re.compile(r"\b(?:s|u|zf|zuf)\d+\b")
-_SAVED_SIZE = re.compile(r"L((?:\[[^\]]+\])+)\.size\(\)\[(\d+)\]")  # As in L['xs'][0].size()[1].
-_SOURCE_LINE = re.compile(r"(\S+\.py):(\d+) in ")
+_MOST_TRACES = 12  # Of other sides. A loop over a flexible dim has one for each of its sizes.
+_MOST_FAILURES = 40  # Sizes that are tried from one end of a side, to find some at which the module runs.
+_STYLES_WHEN_LARGE = 3  # Runs at the largest sizes are slow.
 
 
 class Breach(NamedTuple):
-    sizes: dict[Symbol, int]
-    assumption: str
+    condition: Condition
+    sizes: Sizes
 
 
-def check_not_fixed(program: ExportedProgram, inputs: Mapping[str, Value]) -> None:
+def check_not_fixed(trace: Trace, inputs: Mapping[str, Value]) -> None:
     """Refuse a dim that the module turned into a number."""
-    for (name, value), recorded in zip(inputs.items(), recorded_inputs(program).values(), strict=True):
+    for (name, value), recorded in zip(inputs.items(), recorded_inputs(trace.program).values(), strict=True):
         for axis, (ours, theirs) in enumerate(zip(value.shape, recorded.shape, strict=True)):
-            fixed = theirs if isinstance(theirs, int) else theirs.node.maybe_as_int()
-            if fixed is not None and not dims.is_static(ours):
-                guards = [guard for guard in _guards(program) if _pins(guard.expr, fixed)]
+            if (fixed := _fixed(theirs)) is not None and not dims.is_static(ours):
+                conditions = conditions_of(trace.program, [v.shape for v in inputs.values()], trace.decisions)
+                pins = [c for c in conditions if c.line and c.symbols == (ours,) and not c.holds(fixed + 1)]
                 raise UnsupportedError(
                     f"dim '{ours}' cannot be flexible: the module fixes axis {axis} of '{name}' at {fixed}"
-                    f"{_place(guards[0]) if guards else ''}. Give the dim one size, or avoid int(), len(), range() "
-                    "and Python loops on it"
+                    f"{f' ({pins[-1].line})' if pins else ''}. Pass {dim_flag(str(ours), [fixed])}, or avoid ==, "
+                    "int(), len(), range() and Python loops on it"
                 )
 
 
-def check_guards(
-    program: ExportedProgram, graph: Graph, inputs: Mapping[str, Value], sample: Mapping[str, Array], eager: Reference
-) -> None:
+def check_trace(trace: Trace, flat: Flat, trials: Trials) -> None:
     """Refuse the graph unless it agrees with the module at the sizes that the trace did not cover."""
-    symbols = dims.symbols(tuple(value.shape for value in graph.inputs.values()))
-    if not symbols:
-        return
-    usual = {symbol: symbol.low for symbol in symbols}
-    for name, value in graph.inputs.items():
-        usual |= {s: n for s, n in dims.solve(value.shape, sample[name].shape).items() if n in _sizes(s)}
-    # PyTorch takes a flexible size to be above 1 without a guard.
-    ones = [Breach({symbol: 1}, f"{symbol} > 1") for symbol in symbols if symbol.low == 1]
-    tried = []
-    for breach in [*_breaches(program, inputs), *ones]:
-        if (sizes := usual | breach.sizes) in tried:
-            continue
-        tried.append(sizes)
-        arrays = {name: _resized(sample[name], dims.substitute(v.shape, sizes)) for name, v in graph.inputs.items()}
-        if not _agree(graph, eager, arrays):
-            raise UnsupportedError(f"the module computes something else {_explain(breach)}")
+    _Search(trials, flat).check(conditions_of(trace.program, trials.shapes.values(), trace.decisions))
+
+
+def check_program(program: ExportedProgram, trials: Trials) -> None:
+    """The same for the guards that arose while a program's ops were decomposed."""
+    _Search(trials, None).check(conditions_of(program, trials.shapes.values()))
 
 
 def check_exported_guards(program: ExportedProgram, inputs: Mapping[str, Value]) -> None:
@@ -84,128 +71,131 @@ def check_exported_guards(program: ExportedProgram, inputs: Mapping[str, Value])
 
     Size 1 is the exception. PyTorch never traces it, and yet lets a program's range include it.
     """
-    if breach := next(_breaches(program, inputs, least=2), None):
-        raise UnsupportedError(f"the program does not hold {_explain(breach)}")
+    shapes = [value.shape for value in inputs.values()]
+    ranges, conditions = declared_ranges(shapes), conditions_of(program, shapes)
+    usual = exported_sizes(program, inputs)
+    found = ((c, next(points(ranges, [*map(above_one, c.symbols), c.negated()], usual), None)) for c in conditions)
+    if breaches := [Breach(condition, sizes) for condition, sizes in found if sizes is not None]:
+        raise UnsupportedError(f"the program does not hold {_explain(breaches, ranges, usual)}")
+
+
+def exported_sizes(program: ExportedProgram, inputs: Mapping[str, Value]) -> Sizes:
+    """Small sizes for which the program's guards hold, if there are such."""
+    shapes = [value.shape for value in inputs.values()]
+    ranges = declared_ranges(shapes)
+    least = {symbol: next(size for size in sizes if size > 1) for symbol, sizes in ranges.items()}
+    conditions = [*conditions_of(program, shapes), *map(above_one, ranges)]
+    return next(points(ranges, conditions, least), least) if ranges else {}
 
 
 def holds_for(program: ExportedProgram, inputs: Mapping[str, Value]) -> bool:
     """Whether the trace covers inputs of these fixed shapes."""
     for value, recorded in zip(inputs.values(), recorded_inputs(program).values(), strict=True):
-        for ours, theirs in zip(value.shape, recorded.shape, strict=True):
-            fixed = theirs if isinstance(theirs, int) else theirs.node.maybe_as_int()
+        for ours, fixed in zip(value.shape, map(_fixed, recorded.shape), strict=True):
             if ours < 2 if fixed is None else ours != fixed:
                 return False
-    return next(_breaches(program, inputs), None) is None
+    return all(condition.holds() for condition in conditions_of(program, [value.shape for value in inputs.values()]))
 
 
-def _explain(breach: Breach) -> str:
-    sizes = " and ".join(f"{symbol}={size}" for symbol, size in breach.sizes.items())
-    return f"at {sizes}, because its trace assumes {breach.assumption}. Give the dim only sizes for which that holds"
+def _fixed(size: int | torch.SymInt) -> int | None:
+    return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
-def _breaches(program: ExportedProgram, inputs: Mapping[str, Value], least: int = 1) -> Iterator[Breach]:
-    """For each guard, the smallest and the largest sizes that break it."""
-    ours: dict[str, Dim] = {}
-    for value, recorded in zip(inputs.values(), recorded_inputs(program).values(), strict=True):
-        for size, theirs in zip(value.shape, recorded.shape, strict=True):
-            if isinstance(theirs, torch.SymInt) and theirs.node._expr.is_Symbol:
-                ours[theirs.node._expr.name] = size
-    for source, place in _conditions(program):
-        theirs = sorted(set(_SYMBOL.findall(source)))
-        if not theirs or not all(name in ours for name in theirs):
-            continue
-        symbols = dims.symbols(tuple(ours[name] for name in theirs))
-        holds = _function(theirs, source)
-        sizes_at = sympy.lambdify(symbols, [ours[name] for name in theirs], "math", dummify=True)
-        broken = [
-            point for point in _points(symbols) if min(point, default=least) >= least and not holds(*sizes_at(*point))
-        ]
-        shown = _SYMBOL.sub(lambda found: str(ours[found[0]]), source)
-        for point in broken[:1] + broken[1:][-1:]:
-            yield Breach(dict(zip(symbols, point, strict=True)), f"{shown}{place}")
+def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[int]], traced: Sizes) -> str:
+    (condition, sizes), conditions = breaches[0], [breach.condition for breach in breaches]
+    shown = [f"{s}={size}" for s, size in sizes.items() if s in condition.symbols or size != traced[s]]
+    flags = flags_that_hold(ranges, conditions, traced) if all(c.holds_at(traced) for c in conditions) else ""
+    advice = f"Pass {flags}" if flags else "Give the dims only sizes for which that holds"
+    return f"at {' and '.join(shown) or 'these sizes'}, because its trace assumes {condition}. {advice}"
 
 
-def _conditions(program: ExportedProgram) -> Iterator[tuple[str, str]]:
-    """Each guard as Python source over PyTorch's symbols, and where it arose."""
-    for guard in sorted(_guards(program), key=lambda guard: not _place(guard)):  # The module's own come first.
-        yield PythonPrinter().doprint(guard.expr), _place(guard)
-    recorded = recorded_inputs(program)
+class _Search:
+    """For sizes at which the module computes something else than the graph."""
 
-    def size(found: re.Match[str]) -> str:
-        tensor = recorded.get("_".join(re.findall(r"\w+", found[1])).lower())
-        return f"({tensor.shape[int(found[2])]})" if tensor is not None and int(found[2]) < tensor.ndim else found[0]
+    def __init__(self, trials: Trials, flat: Flat | None) -> None:
+        self._trials, self._flat = trials, flat
+        self._ranges = declared_ranges(trials.shapes.values())
+        self._largest = {symbol: sizes[-1] for symbol, sizes in self._ranges.items()}
+        self._agreed: dict[frozenset[object], int] = {}  # By sizes, on how many styles of input.
+        self._traces_left = 0
 
-    for saved in program._guards_code or program.graph_module.meta.get("saved_guards", ()):
-        if is_formula(source := _SAVED_SIZE.sub(size, saved)):
-            yield source, ""
+    def check(self, conditions: Sequence[Condition]) -> None:
+        """Goes on after the first breach, so that the ranges in the message avoid them all."""
+        breaches: list[Breach] = []
+        path: list[Condition] = []  # The module's own conditions so far. They come first.
+        for condition in [*conditions, *map(above_one, self._ranges)] if self._ranges else ():
+            self._traces_left = _MOST_TRACES
+            given = path if condition.is_own else [breach.condition for breach in breaches]
+            if sizes := self._difference([*given, condition.negated()], conditions):
+                breaches.append(Breach(condition, sizes))
+            path += [condition] if condition.is_own else []
+        if breaches:
+            raise UnsupportedError(
+                f"the module computes something else {_explain(breaches, self._ranges, self._trials.traced)}"
+            )
 
+    def _difference(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sizes | None:
+        """Such sizes among those that meet the conditions of `side`. `known` are those of the trace that it leaves."""
+        is_own = side[-1].is_own
+        ends = list(self._ends(side, known))
+        for sizes in ends:
+            if self._differs(sizes, (len(STYLES) if sizes is ends[0] else _STYLES_WHEN_LARGE) if is_own else 1):
+                return sizes
+        if not (is_own and ends and self._traces_left and self._flat is not None):
+            return None
+        self._traces_left -= 1
+        path = list(side)
+        for condition in (further := self._conditions_at(self._flat, ends[0])):
+            if condition.is_own and all(condition.source != c.source or condition.symbols != c.symbols for c in path):
+                if found := self._difference([*path, condition.negated()], further):
+                    return found
+                path.append(condition)
+        return None
 
-def _guards(program: ExportedProgram) -> list[Any]:
-    modes = [getattr(recorded, "fake_mode", None) for recorded in recorded_inputs(program).values()]
-    return next((list(mode.shape_env.guards) for mode in modes if mode and mode.shape_env), [])
+    def _ends(self, side: Sequence[Condition], known: Sequence[Condition]) -> Iterator[Sizes]:
+        """The smallest and the largest sizes. For the module's own branch, also the largest of every dim."""
+        traced, is_own = self._trials.traced, side[-1].is_own
+        for usual, largest in [(traced, False), (traced, True), *[(self._largest, True)] * is_own]:
+            if (sizes := next(points(self._ranges, side, usual, largest), None)) is None:
+                return
+            if is_own and not self._trials.runs(sizes):
+                others = points(self._ranges, self._narrowed(side, known), usual, largest)
+                sizes = next(filter(self._trials.runs, itertools.islice(others, _MOST_FAILURES)), None)
+            if sizes:
+                yield sizes
 
+    def _narrowed(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sequence[Condition]:
+        """With those of the `known` conditions that can hold too. The module may need them, as for a reshape."""
+        for condition in known:
+            if any(points(self._ranges, [condition, *side], self._trials.traced)):
+                side = [condition, *side]
+        return side
 
-def _pins(condition: Any, size: int) -> bool:
-    return isinstance(condition, sympy.Eq) and size in condition.args
-
-
-def _place(guard: Any) -> str:
-    frames = [(file, int(line)) for file, line in _SOURCE_LINE.findall(str(guard.sloc))]
-    frame = user_frame([frame for frame in frames if not frame[0].lstrip("(").startswith(("_", "fx/", "utils/"))])
-    return f" ({show_frame(frame)})" if frame else ""
-
-
-def _function(symbols: list[str], condition: str) -> Any:
-    """The condition as a Python function, the way PyTorch itself evaluates guards."""
-    holds = eval(f"lambda {', '.join(symbols)}: {condition}", dict(SYMPY_INTERP))
-
-    def safely(*sizes: int) -> bool:
-        try:
-            return bool(holds(*sizes))
-        except ZeroDivisionError:
+    def _differs(self, sizes: Sizes, styles: int) -> bool:
+        """Only the module's own branch gets more than one style of input, and only it can reach other state."""
+        if self._agreed.get(key := frozenset(sizes.items()), 0) >= styles:
             return False
-
-    return safely
-
-
-def _sizes(symbol: Symbol) -> Any:
-    return sorted(symbol.choices) or range(symbol.low, symbol.high + 1)
-
-
-def _points(symbols: list[Symbol]) -> Iterator[tuple[int, ...]]:
-    share = max(int(_MOST_POINTS ** (1 / max(len(symbols), 1))) // 3, 2)
-    thinned = [
-        sorted({*sizes[:share], *sizes[:: math.ceil(len(sizes) / share)], *sizes[-share:]})
-        for sizes in map(_sizes, symbols)
-    ]
-    return itertools.product(*thinned)
-
-
-def _resized(array: Array, shape: tuple[int, ...]) -> Array:
-    """The sample cut or repeated, so that its numbers still suit the model."""
-    for axis, size in enumerate(shape):
-        array = array.take(np.arange(size), axis, mode="wrap")
-    return array
-
-
-def _agree(graph: Graph, eager: Reference, arrays: Mapping[str, Array]) -> bool:
-    steps = [Step("guard", SOLE_FUNCTION, arrays)]
-    try:
-        (want,) = eager.run(steps)
-    except InvalidError:  # The module has no result at this size, so the graph's cannot be wrong.
-        return True
-    try:
-        (got,) = GraphReference({SOLE_FUNCTION: graph}).run(steps)
-    except InvalidError:
+        if (styles > 1 and self._has_other_state(sizes)) or self._trials.differs(sizes, styles):
+            return True
+        self._agreed[key] = styles
         return False
-    if any(got[name].shape != want[name].shape for name in graph.outputs):
-        return False
-    is_random = not all(node.op.pure for node in nested(graph.nodes))
-    return is_random or all(_close(got[name], want[name]) for name in graph.outputs)
 
+    def _has_other_state(self, sizes: Sizes) -> bool:
+        assert self._flat is not None
+        try:
+            check_attributes(self._flat, self._trials, sizes)
+        except UnsupportedError:
+            return True
+        return not check_writes(self._flat, self._trials.arrays(sizes, None)) <= self._trials.buffers.keys()
 
-def _close(got: Array, want: Array) -> bool:
-    if want.dtype.kind not in "fc":
-        return np.array_equal(got, want)
-    scale = float(np.abs(want[np.isfinite(want)]).max(initial=0))
-    return np.allclose(got, want, rtol=0, atol=1e-3 * scale + 1e-6, equal_nan=True)
+    def _conditions_at(self, flat: Flat, sizes: Sizes) -> list[Condition]:
+        """Of a trace at these sizes. PyTorch fixes a size of 1, which hides the decisions on it."""
+        ones = {symbol: 1 for symbol, size in sizes.items() if size == 1}
+        shapes = {name: dims.substitute(shape, ones) for name, shape in self._trials.shapes.items()}
+        if len(ones) == len(sizes):
+            return []
+        try:
+            trace = export(flat, shapes, sizes)
+        except Error:
+            return []
+        return conditions_of(trace.program, shapes.values(), trace.decisions)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from mil_lower.converters.reference import Step, Watch, state_key
-from mil_lower.converters.torch_import.exporting import Flat, evaluating, reported
+from mil_lower.converters.torch_import.exporting import Flat
+from mil_lower.converters.torch_import.failures import reported
 from mil_lower.converters.torch_import.origins import user_path
 from mil_lower.converters.torch_import.program import arguments, changed_buffers, recorded_inputs, sort_results
 from mil_lower.converters.torch_import.state import STARTED
@@ -40,6 +42,30 @@ class _Watcher(fx.Interpreter):
         return result
 
 
+class _Eager:
+    """Calls of a module that change other buffers than its own. 16-bit floats are widened, to leave out their rounding.
+
+    The module is as the user gave it between calls, since whoever asks for them may stop at any one.
+    """
+
+    def __init__(self, flat: Flat, paths: Collection[str]) -> None:
+        self._flat, mode = flat, flat.mode
+        with mode.entered():
+            self._ids = {path: id(flat.get_buffer(path)) for path in paths}
+        own = {key: mode.held.arrays[key][1] for key in mode.registered}
+        self._wide = {key: tensor.detach().float() for key, tensor in own.items() if tensor.dtype in _HALVES}
+        self._places = mode.held.places({*self._wide, *self._ids.values()})
+
+    def run(self, tensors: Sequence[torch.Tensor], buffers: Tensors) -> Tensors:
+        swapped = self._wide | {self._ids[path]: _widened(held) for path, held in buffers.items()}
+        with self._flat.mode.entered():
+            for container, key, tensor_id in self._places:
+                container[key] = swapped[tensor_id]
+            outputs = self._flat.forward(*map(_widened, tensors))
+            buffers.update({path: self._flat.get_buffer(path).to(held.dtype) for path, held in buffers.items()})
+        return outputs
+
+
 @dataclass
 class TorchReference:
     """Runs the module itself if there is one. Only the exported program can show the tensors inside."""
@@ -56,7 +82,8 @@ class TorchReference:
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
-        paths = {user_path(path): path for path in changed_buffers(self.program)}
+        paths = {user_path(path): path for path in self._buffers}
+        eager = None if self.module is None else _Eager(self.module, self._buffers)
         fixed = {name: known(value) for name, value in self.inputs.items() if value.is_known}
         buffers, fed_back = self._first_state()
         for step in steps:
@@ -67,11 +94,10 @@ class TorchReference:
                     buffers[paths[name]] = tensor_of(array, buffers[paths[name]].dtype)
             arrays = {**fixed, **fed_back, **step.state, **step.inputs}
             with reported(_CANNOT_RUN), torch.no_grad():
-                if self.module is not None and watch:
+                if eager and watch:
                     self._run_program(arrays, {path: held.clone() for path, held in buffers.items()}, names, watch)
-                if self.module is not None:
-                    with evaluating(self.module):
-                        outputs = self._run_module(self.module, arrays, buffers)
+                if eager:
+                    outputs = eager.run(self._tensors(arrays), buffers)
                 else:
                     outputs = self._run_program(arrays, buffers, names, watch)
             found = {name: array_of(torch.as_tensor(item)).copy() for name, item in outputs.items()}
@@ -80,34 +106,20 @@ class TorchReference:
             states |= {STARTED: np.ones(1, bool)} if STARTED in self.graph.states else {}
             yield {name: found[name] for name in self.graph.outputs} | {state_key(k): v for k, v in states.items()}
 
-    def repeats(self, arrays: Mapping[str, Array]) -> bool:
-        """Whether a second call gives what the first did, when the buffers are put back and the attributes are not."""
-        assert self.module is not None
-        results = []
-        with reported(_CANNOT_RUN), evaluating(self.module):
-            for _ in range(2):
-                with torch.random.fork_rng(devices=[]):
-                    results.append(self._run_module(self.module, arrays, self._first_state()[0]))
-        first, second = ([array_of(tensor) for tensor in result.values()] for result in results)
-        return all(np.array_equal(a, b, equal_nan=True) for a, b in zip(first, second, strict=False))
+    @cached_property
+    def _buffers(self) -> Tensors:
+        return changed_buffers(self.program)
+
+    @cached_property
+    def _recorded(self) -> dict[str, Any]:
+        return dict(zip(self.inputs, recorded_inputs(self.program).values(), strict=True))
 
     def _first_state(self) -> tuple[Tensors, dict[str, Array]]:
-        buffers = {path: buffer.detach().clone() for path, buffer in changed_buffers(self.program).items()}
+        buffers = {path: buffer.detach().clone() for path, buffer in self._buffers.items()}
         return buffers, {name: np.zeros(self.inputs[name].shape, self.inputs[name].dtype) for name in self.pairs}
 
     def _tensors(self, arrays: Mapping[str, Any]) -> list[torch.Tensor]:
-        pairs = zip(self.inputs, recorded_inputs(self.program).values(), strict=True)
-        return [tensor_of(arrays[name], recorded.dtype).to(recorded.device) for name, recorded in pairs]
-
-    def _run_module(self, module: Flat, arrays: Mapping[str, Any], buffers: Tensors) -> Tensors:
-        """The module changes `buffers` and not its own. Its 16-bit floats are widened, to leave out their rounding."""
-        own = dict(module.named_parameters()) | dict(module.named_buffers())
-        swapped = {path: _widened(held) for path, held in own.items() if held.dtype in _HALVES}
-        swapped |= {path: _widened(held) for path, held in buffers.items()}
-        tensors = tuple(map(_widened, self._tensors(arrays)))
-        outputs: Tensors = torch.func.functional_call(module, swapped, tensors) if swapped else module(*tensors)
-        buffers.update({path: swapped[path].to(held.dtype) for path, held in buffers.items()})
-        return outputs
+        return [tensor_of(arrays[name], fake.dtype).to(fake.device) for name, fake in self._recorded.items()]
 
     def _run_program(
         self, arrays: Mapping[str, Any], buffers: Tensors, names: Collection[str], watch: Watch | None

@@ -2,68 +2,138 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from typing import Any
+import operator
+import sys
+from collections import UserDict, UserList, deque
+from collections.abc import Collection, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from mil_lower.converters.torch_import.origins import user_path
 
-_CONTAINERS = (dict, OrderedDict, list, deque)
+ABSENT = object()
+_REGISTERS = ("_modules", "_parameters", "_buffers")  # Their entries are reached as attributes of the module.
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
-def _items(container: Any) -> dict[Any, Any]:
-    return dict(container if isinstance(container, dict) else enumerate(container))
+class Change(NamedTuple):
+    path: str
+    container: Any
+    key: Any
+    old: Any  # These two may be ABSENT.
+    new: Any
+
+
+class _Held(NamedTuple):
+    path: str
+    container: Any
+    keys: tuple[Any, ...]
+    items: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, path: str, container: Any) -> _Held:
+        if isinstance(container, dict):
+            return cls(path, container, tuple(container), tuple(container.values()))
+        return cls(path, container, tuple(range(len(container))), tuple(container))
+
+    def is_intact(self) -> bool:
+        if len(container := self.container) != len(self.items):
+            return False
+        if isinstance(container, dict):
+            return tuple(container) == self.keys and all(map(operator.is_, container.values(), self.items))
+        if isinstance(container, set):
+            return container.issuperset(self.items)
+        return all(map(operator.is_, container, self.items))
 
 
 class Snapshot:
-    """Of the attributes of a module and its parts, and of the lists and dicts among them, such as buffers and hooks."""
+    """Of the attributes of a module, and of all the parts, lists, dicts and helper objects that they lead to."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._held: list[tuple[str, Any, dict[Any, Any]]] = []  # A path, a container, and what was in it.
-        self._buffers: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        for path, part in module.named_modules():
-            self._held.append((path, vars(part), dict(vars(part))))
-            self._buffers.append((part._buffers, dict(part._buffers)))
-            for name, item in vars(part).items():
-                if type(item) in _CONTAINERS:
-                    self._held.append((path if name == "_buffers" else f"{path}.{name}", item, _items(item)))
+        self._held: list[_Held] = []
+        self.arrays: dict[int, tuple[str, Any]] = {}  # By id: a path, and the tensor or NumPy array that is there.
+        seen, waiting = set(), deque([("", module)])
+        while waiting:
+            path, item = waiting.popleft()
+            if isinstance(item, torch.Tensor | np.ndarray):
+                self.arrays.setdefault(id(item), (user_path(path), item))
+            elif id(item) not in seen:
+                seen.add(id(item))
+                waiting += ((inner, part) for inner, part in self._visit(path, item) if type(part) not in _ATOMS)
+        self._buffers = {id(part._buffers) for part in module.modules()}
+        self._filled = [held for held in self._held if held.items]
+        self._empty = [held.container for held in self._held if not held.items]
 
-    def changes(self) -> list[str]:
-        """The paths of what has been assigned, added or removed."""
-        paths = []
-        for path, container, before in self._held:
-            after = _items(container)
-            paths += [user_path(f"{path}.{key}") for key in before | after if before.get(key) is not after.get(key)]
-        return paths
+    def _visit(self, path: str, item: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(item, dict | list | deque | set | tuple):
+            held = _Held.of(path, item)
+            self._held += [] if isinstance(item, tuple) else [held]
+            for key, part in zip(held.keys, held.items, strict=True):
+                yield path if isinstance(key, str) and key in _REGISTERS else _inside(path, key), part
+        if _has_own_attributes(item):
+            yield path, vars(item)
+
+    def _changed(self) -> list[_Held]:
+        """Most of a module's containers are empty tables of hooks, and are looked at together."""
+        return [held for held in (self._held if any(self._empty) else self._filled) if not held.is_intact()]
+
+    def changes(self) -> list[Change]:
+        """What has been assigned, added or removed."""
+        found = []
+        for held in self._changed():
+            now = _Held.of(held.path, held.container)
+            before, after = (dict(zip(one.keys, one.items, strict=True)) for one in (held, now))
+            for key in before | after:
+                if (old := before.get(key, ABSENT)) is not (new := after.get(key, ABSENT)):
+                    found.append(Change(user_path(_inside(held.path, key)), held.container, key, old, new))
+        return found
 
     def restore(self) -> None:
-        for _, container, before in self._held:
-            after = _items(container)
-            if after.keys() == before.keys() and all(after[key] is before[key] for key in before):
-                continue
+        for _, container, keys, items in self._changed():
             container.clear()
             if isinstance(container, dict):
-                container.update(before)
+                for key, item in zip(keys, items, strict=True):  # A Counter's `update` would count the pairs.
+                    container[key] = item
             else:
-                container.extend(before.values())
+                (container.update if isinstance(container, set) else container.extend)(items)
+
+    def places(self, ids: Collection[int]) -> list[tuple[Any, Any, int]]:
+        """A container, a key and the id for each place that holds an item with one of these ids."""
+        slots = ((held.container, *slot) for held in self._filled for slot in zip(held.keys, held.items, strict=True))
+        return [(box, key, id(item)) for box, key, item in slots if id(item) in ids and not isinstance(box, set)]
+
+    def is_buffer_write(self, change: Change) -> bool:
+        """Whether a buffer was given another tensor of its type."""
+        are_tensors = isinstance(change.old, torch.Tensor) and isinstance(change.new, torch.Tensor)
+        return are_tensors and id(change.container) in self._buffers and _type(change.old) == _type(change.new)
 
     def write_assigned_buffers(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Turn `self.buffer = new` into a write, since an export drops such an assignment in any part of a module.
 
         Returns the outputs, as copies if a write could change them.
         """
-        writes = []
-        for buffers, before in self._buffers:
-            for name, old in before.items():
-                new = buffers.get(name)
-                if old is not None and new is not None and new is not old and _type(new) == _type(old):
-                    writes.append((old, new.clone()))
-                    buffers[name] = old
+        writes = [(change, change.new.clone()) for change in self.changes() if self.is_buffer_write(change)]
         outputs = {name: tensor.clone() for name, tensor in outputs.items()} if writes else outputs
-        for old, new in writes:
-            old.copy_(new)
+        for change, new in writes:
+            change.container[change.key] = change.old
+            change.old.copy_(new)
         return outputs
+
+
+def _inside(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def _has_own_attributes(item: Any) -> bool:
+    """Not for a function, a class, a logger or a thread, whose changes are no business of the module's."""
+    if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList):
+        return True
+    library = str(type(item).__module__).partition(".")[0]
+    is_foreign = isinstance(item, type) or library in sys.stdlib_module_names or library in ("torch", "sympy")
+    return not is_foreign and isinstance(getattr(item, "__dict__", None), dict)
 
 
 def _type(tensor: torch.Tensor) -> tuple[Any, str]:

@@ -14,12 +14,15 @@ from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.source import SOLE_FUNCTION, Hints, Request, Source
 from mil_lower.converters.torch_import import guards
 from mil_lower.converters.torch_import.archive import load_program
+from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
 from mil_lower.converters.torch_import.examples import as_samples, example_call, filler
-from mil_lower.converters.torch_import.exporting import Flat, export, quietly, reported
+from mil_lower.converters.torch_import.exporting import Flat, export
+from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.mutation import without_shared_writes
 from mil_lower.converters.torch_import.program import declared_inputs, import_program
 from mil_lower.converters.torch_import.reference import TorchReference
 from mil_lower.converters.torch_import.tensors import array_of, dtype_of
+from mil_lower.converters.torch_import.trials import Trials
 from mil_lower.graph import dims, limits
 from mil_lower.graph.binding import open_dims
 from mil_lower.graph.core import Value
@@ -50,19 +53,20 @@ def read_module(module: torch.nn.Module, inputs: Any, request: Request) -> Sourc
     values, _ = request.bindings.declare(graph, declared)
     limits.check_tensors((), values.values())
     flat = Flat(module, call)
-    program = export(flat, call, {name: value.shape for name, value in values.items()})
-    guards.check_not_fixed(program, values)
-    source = _read(program, flat, graph, values, request)
+    sample = {name: array_of(tensor) for name, tensor in call.tensors.items()}
+    try:
+        trace = export(flat, {name: value.shape for name, value in values.items()})
+        guards.check_not_fixed(trace, values)
+        source = _read(trace.program, flat, graph, values, request)
+    except InvalidError:
+        check_writes(flat, sample)  # PyTorch's own message for this does not name the attribute.
+        raise
     source.as_samples = partial(as_samples, names=list(values), module=module)
     if not source.unsupported and not source.open_dims:
-        sample = {name: array_of(tensor) for name, tensor in call.tensors.items()}
-        eager = cast(TorchReference, source.open_reference())
-        if (assigned := flat.assigned()) and not eager.repeats(sample):
-            raise UnsupportedError(
-                f"it keeps state in the attribute '{assigned[0]}', which an export does not follow: "
-                "make that a buffer that keeps its shape, with register_buffer"
-            )
-        guards.check_guards(program, source.functions[SOLE_FUNCTION], values, sample, eager)
+        trials = Trials(cast(TorchReference, source.open_reference()), sample, trace.sizes)
+        if trace.assigns:
+            check_attributes(flat, trials, trace.sizes)
+        guards.check_trace(trace, flat, trials)
     return source
 
 
@@ -79,9 +83,9 @@ def read_program(program: ExportedProgram, request: Request) -> Source:
     source = _read(program, None, graph, values, request)
     source.as_samples = partial(as_samples, names=list(values))
     if not source.unsupported and not source.open_dims:  # Decompositions add guards of their own.
-        smallest = {name: [dims.bounds(size)[0] for size in value.shape] for name, value in values.items()}
-        sample = {name: filler(value.dtype, smallest[name]) for name, value in values.items()}
-        guards.check_guards(program, source.functions[SOLE_FUNCTION], values, sample, source.open_reference())
+        sizes = guards.exported_sizes(program, values)
+        sample = {name: filler(value.dtype, dims.substitute(value.shape, sizes)) for name, value in values.items()}
+        guards.check_program(program, Trials(cast(TorchReference, source.open_reference()), sample, sizes))
     return source
 
 

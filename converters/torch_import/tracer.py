@@ -12,7 +12,8 @@ from mil_lower.converters.torch_import import guards
 from mil_lower.converters.torch_import.decompositions import Decompositions
 from mil_lower.converters.torch_import.driver import Importer
 from mil_lower.converters.torch_import.examples import example_call
-from mil_lower.converters.torch_import.exporting import Flat, export, quietly, reported
+from mil_lower.converters.torch_import.exporting import Flat, export
+from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.mutation import without_shared_writes
 from mil_lower.converters.torch_import.origins import user_path
 from mil_lower.converters.torch_import.program import arguments, changed_buffers, sort_results, stored_tensor
@@ -59,7 +60,7 @@ class Tracer:
             if shapes[name][axis] > 1:
                 shapes[name][axis] = dims.dim(name, 2, dims.UNBOUNDED)
         call = example_call(self._module, blanks, Request())
-        exported = export(Flat(self._module, call), call, {name: tuple(shape) for name, shape in shapes.items()})
+        exported = export(Flat(self._module, call), {name: tuple(shape) for name, shape in shapes.items()}).program
         with reported("PyTorch cannot rewrite the model without its writes into tensors"), quietly():
             functional = without_shared_writes(exported)
         if changed := changed_buffers(functional):

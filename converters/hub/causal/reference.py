@@ -15,7 +15,7 @@ from mil_lower.converters.hub.causal.forward import logits_of
 from mil_lower.converters.hub.loading import blaming, quietly
 from mil_lower.converters.passed_cache import NEW_ROWS
 from mil_lower.converters.reference import GraphReference, Step, Watch
-from mil_lower.converters.torch_import.exporting import evaluating
+from mil_lower.converters.torch_import.eval_mode import evaluating
 from mil_lower.converters.torch_import.tensors import array_of
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT16, Array

@@ -44,3 +44,12 @@ def check(function, folder, traced, *tried, **options):
     for tensors in (traced, *tried):
         got = package.predict({f"xs_{index}": tensor.numpy() for index, tensor in enumerate(tensors)})
         assert_same(got, function(*(tensor.clone() for tensor in tensors)))
+
+
+def module_of(forward, buffers=None, **attributes):
+    module = type("Net", (torch.nn.Module,), {"forward": forward})()
+    for name, buffer in (buffers or {}).items():
+        module.register_buffer(name, buffer)
+    for name, attribute in attributes.items():
+        setattr(module, name, attribute)
+    return module

@@ -110,21 +110,3 @@ def test_an_input_and_an_output_as_state(tmp_path):
     net = Function(lambda x, past: {"y": past * 2, "present": past + x})
     package = converted(net, tmp_path, (torch.ones(2), torch.zeros(2)), state={"xs_1": "present"})
     assert [package.predict({"xs_0": np.ones(2)})["y"][0] for _ in range(3)] == [0, 2, 4]
-
-
-def test_state_in_a_plain_attribute_is_refused_and_a_cache_is_not(tmp_path):
-    class Keeper(nn.Module):
-        def __init__(self, is_cache):
-            super().__init__()
-            self.is_cache, self.last = is_cache, None
-
-        def forward(self, x):
-            if self.last is None or not self.is_cache:
-                self.last = torch.ones(3) if self.last is None else self.last + x
-            return x + self.last
-
-    net = Keeper(is_cache=True)
-    converted(net, tmp_path, noise(3))
-    assert net.last is None
-    with pytest.raises(mil_lower.UnsupportedError, match="state in the attribute 'last'"):
-        converted(Keeper(is_cache=False), tmp_path, noise(3))
