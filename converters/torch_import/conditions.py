@@ -83,13 +83,14 @@ def conditions_of(
         for size, theirs in zip(shape, recorded.shape, strict=True):
             if isinstance(theirs, torch.SymInt) and theirs.node._expr.is_Symbol:
                 ours[theirs.node._expr.name] = size
-    own = [(PythonPrinter().doprint(decision.condition), decision.line, True) for decision in decisions]
+    noted = [(PythonPrinter().doprint(condition), line, is_own) for condition, line, is_own in decisions]
+    noted.sort(key=lambda decision: not decision[2])
     found: dict[tuple[Any, str], Condition] = {}
-    for source, line, is_own in [*own, *((source, line, False) for source, line in _guards(program))]:
+    for source, line, is_own in [*noted, *((source, line, False) for source, line in _guards(program))]:
         if (theirs := _SYMBOL.findall(source)) and all(name in ours for name in theirs):
             symbols = tuple(dims.symbols(tuple(ours[name] for name in theirs)))
             parts = {name: _as_source(ours[name], symbols) for name in theirs}
-            source = _SYMBOL.sub(lambda name, parts=parts: parts[name[0]], source)  # type: ignore[misc]
+            source = _SYMBOL.sub(lambda name, parts=parts: parts[name[0]], source)
             found.setdefault((symbols, source), Condition(symbols, source, line, is_own))
     return list(found.values())
 

@@ -6,24 +6,27 @@ takes every flexible size to be above 1.
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch.fx.experimental import sym_node
 
+from mil_lower.converters.torch_import import examples
 from mil_lower.converters.torch_import.origins import show_frame, user_frame
 
-_BETWEEN = (torch.__file__, sym_node.__file__)  # What runs between `if n > 8:` and the answer.
+_BETWEEN = (torch.__file__, sym_node.__file__, __file__)  # What runs between `if n > 8:` and the answer.
 
 
 class Decision(NamedTuple):
     condition: Any  # What held, in SymPy, over PyTorch's symbols.
-    line: str
+    line: str  # In the user's code.
+    is_own: bool  # That line asked. Otherwise PyTorch did, in an op that the line called.
 
 
 @contextmanager
@@ -37,11 +40,12 @@ def noting_decisions(tensors: Sequence[torch.Tensor]) -> Iterator[list[Decision]
     evaluate = sizes.evaluate_sym_node
 
     def noting(node: Any, *args: Any, **kwargs: Any) -> Any:
-        asked = node.expr  # Evaluating it may replace its symbols.
+        asked, count = node.expr, len(sizes.guards)  # Evaluating it may replace its symbols.
         answer = evaluate(node, *args, **kwargs)
-        if asked.free_symbols and (line := _asking_line(sys._getframe(1))):
-            is_test = node.pytype is bool
-            decisions.append(Decision((asked if answer else ~asked) if is_test else sympy.Eq(asked, answer), line))
+        if asked.free_symbols and (line := _line(itertools.islice(_callers(), 1))):
+            held = (asked if answer else ~asked) if node.pytype is bool else sympy.Eq(asked, answer)
+            decisions.append(Decision(held, line, True))
+        decisions.extend(Decision(guard.expr, _line(_callers()), False) for guard in sizes.guards[count:])
         return answer
 
     sizes.evaluate_sym_node = noting
@@ -51,8 +55,14 @@ def noting_decisions(tensors: Sequence[torch.Tensor]) -> Iterator[list[Decision]
         del sizes.evaluate_sym_node
 
 
-def _asking_line(frame: FrameType) -> str:
-    """Empty if it is PyTorch that asks."""
-    while frame.f_back and frame.f_code.co_filename in _BETWEEN:
-        frame = frame.f_back
-    return show_frame(user_frame([(frame.f_code.co_filename, frame.f_lineno)]))
+def _callers() -> Iterator[tuple[str, int]]:
+    """The file and line of each, from the one that asked about a size out to the module's `forward`."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if (file := frame.f_code.co_filename) == examples.__file__:
+            return
+        if file not in _BETWEEN:
+            yield file, line
+
+
+def _line(callers: Iterable[tuple[str, int]]) -> str:
+    return show_frame(user_frame(list(callers)[::-1]))

@@ -45,6 +45,8 @@ def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call
     """From the first sample, or else from the types that a package records."""
     if request.input_types and (inputs is None or is_files(inputs)):
         inputs = {name: filler(type.dtype, type.shape) for name, type in request.input_types.items()}
+        if any(name not in inputs and name not in request.bindings.fix for name in _required(module)):
+            inputs = None  # Flat names do not tell how nested arguments are put together.
     if inputs is None or is_files(inputs):
         names = ", ".join(f"'{name}': ..." for name in _required(module)) or "'x': ..."
         raise InvalidError(f"a module is traced on sample tensors: pass inputs={{{names}}}")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import sys
 from collections import UserDict, UserList, deque
-from collections.abc import Collection, Iterator
-from types import SimpleNamespace
+from collections.abc import Collection, Iterator, MutableMapping
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,32 @@ class Change(NamedTuple):
     new: Any
 
 
+class _Fields(MutableMapping[str, Any]):
+    """Attributes that are in no dict that can be written: an object's slots, or a class's data."""
+
+    def __init__(self, owner: Any, names: list[str]) -> None:
+        self._owner, self._names = owner, names
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        setattr(self._owner, name, item)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def clear(self) -> None:
+        for name in list(self):  # A class may go on inheriting what it no longer holds.
+            del self[name]
+
+
 class _Held(NamedTuple):
     path: str
     container: Any
@@ -35,14 +61,14 @@ class _Held(NamedTuple):
 
     @classmethod
     def of(cls, path: str, container: Any) -> _Held:
-        if isinstance(container, dict):
+        if isinstance(container, dict | _Fields):
             return cls(path, container, tuple(container), tuple(container.values()))
         return cls(path, container, tuple(range(len(container))), tuple(container))
 
     def is_intact(self) -> bool:
         if len(container := self.container) != len(self.items):
             return False
-        if isinstance(container, dict):
+        if isinstance(container, dict | _Fields):
             return tuple(container) == self.keys and all(map(operator.is_, container.values(), self.items))
         if isinstance(container, set):
             return container.issuperset(self.items)
@@ -55,6 +81,7 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._held: list[_Held] = []
         self.arrays: dict[int, tuple[str, Any]] = {}  # By id: a path, and the tensor or NumPy array that is there.
+        self._classes: set[type] = set()
         seen, waiting = set(), deque([("", module)])
         while waiting:
             path, item = waiting.popleft()
@@ -68,13 +95,20 @@ class Snapshot:
         self._empty = [held.container for held in self._held if not held.items]
 
     def _visit(self, path: str, item: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(item, dict | list | deque | set | tuple):
+        if isinstance(item, dict | _Fields | list | deque | set | tuple):
             held = _Held.of(path, item)
             self._held += [] if isinstance(item, tuple) else [held]
             for key, part in zip(held.keys, held.items, strict=True):
                 yield path if isinstance(key, str) and key in _REGISTERS else _inside(path, key), part
-        if _has_own_attributes(item):
-            yield path, vars(item)
+        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or _is_users(type(item)):
+            yield path, getattr(item, "__dict__", None)
+            for kind in filter(_is_users, type(item).__mro__):
+                members = {name: member for name, member in vars(kind).items() if not name.startswith("__")}
+                if slots := [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]:
+                    yield path, _Fields(item, slots)
+                if isinstance(item, torch.nn.Module) and kind not in self._classes:
+                    self._classes.add(kind)
+                    yield path, _Fields(kind, [name for name, m in members.items() if not hasattr(m, "__get__")])
 
     def _changed(self) -> list[_Held]:
         """Most of a module's containers are empty tables of hooks, and are looked at together."""
@@ -94,7 +128,7 @@ class Snapshot:
     def restore(self) -> None:
         for _, container, keys, items in self._changed():
             container.clear()
-            if isinstance(container, dict):
+            if isinstance(container, dict | _Fields):
                 for key, item in zip(keys, items, strict=True):  # A Counter's `update` would count the pairs.
                     container[key] = item
             else:
@@ -127,13 +161,11 @@ def _inside(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def _has_own_attributes(item: Any) -> bool:
+def _is_users(kind: type) -> bool:
     """Not for a function, a class, a logger or a thread, whose changes are no business of the module's."""
-    if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList):
-        return True
-    library = str(type(item).__module__).partition(".")[0]
-    is_foreign = isinstance(item, type) or library in sys.stdlib_module_names or library in ("torch", "sympy")
-    return not is_foreign and isinstance(getattr(item, "__dict__", None), dict)
+    library = str(kind.__module__).partition(".")[0]
+    is_foreign = library in sys.stdlib_module_names or library in ("torch", "sympy")
+    return not (is_foreign or issubclass(kind, type | _Fields))
 
 
 def _type(tensor: torch.Tensor) -> tuple[Any, str]:

@@ -67,6 +67,7 @@ def _registered_parts(item: Any) -> Parts | None:
 
 
 def _other_parts(item: Any) -> Parts | None:
+    items: dict[Any, Any]
     put: Callable[[Any, Any, Any], None]
     if isinstance(item, dict | UserDict | list | UserList):
         items, put = dict(item if isinstance(item, Mapping) else enumerate(item)), type(item).__setitem__

@@ -155,7 +155,7 @@ def _filled(name: str, sample: Array, style: Style | None, rng: np.random.Genera
         if style.gain or not sample.any():
             filled = (style.gain or 1) * (np.abs(noise) if style.is_positive else noise)
         else:
-            filled = sample * (1 + 0.1 * noise.clip(-3, 3))
+            filled = sample * (1 + 0.1 * np.clip(noise, -3, 3))
         return np.asarray(filled, sample.dtype)
     is_blank = not is_mask and sample.size > 1 and sample.min() == sample.max() >= 0
     if not (style.integers or is_blank):

@@ -56,7 +56,8 @@ def undoing_writes(held: Snapshot) -> Iterator[dict[int, torch.Tensor]]:
     `tensor.data = other` counts as a write.
     """
     tensors = [(item, item.data, item.requires_grad) for _, item in held.arrays.values() if is_dense(item)]
-    log, written = _Log([view for _, view, _ in tensors]), {}
+    log = _Log([view for _, view, _ in tensors])
+    written: dict[int, torch.Tensor] = {}
     try:
         with log:
             yield written

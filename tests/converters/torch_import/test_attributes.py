@@ -2,6 +2,7 @@
 
 import copy
 from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +53,11 @@ def in_a_helper(self, x):
     return y + 0
 
 
+@dataclass(slots=True)
+class Slotted:
+    last: object = None
+
+
 def in_place(self, x):
     self.held[0] += 1
     return x * (self.held[0] > 1000)
@@ -72,6 +78,7 @@ def with_a_branch(self, x):
         (in_a_dict, {}),
         (warm_up, 0),
         (in_a_helper, SimpleNamespace(last=None)),
+        (in_a_helper, Slotted()),
         (in_place, [0]),
         (in_place, [torch.zeros(())]),
         (in_place, torch.zeros(3)),
@@ -84,6 +91,19 @@ def test_state_in_an_attribute_is_refused_and_left_as_it_was(forward, held, tmp_
     with pytest.raises(mil_lower.UnsupportedError, match=r"state in the attribute '0\.held"):
         converted(net, tmp_path, torch.zeros(3))
     assert net[0].held is held and repr(held) == before
+
+
+def test_a_counter_of_the_class(tmp_path):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Counting.calls += 1
+            return x * (2 if self.calls > 1000 else 1)
+
+    with pytest.raises(mil_lower.UnsupportedError, match="state in the attribute 'calls'"):
+        converted(Counting(), tmp_path, noise(3))
+    assert Counting.calls == 0
 
 
 def test_state_made_of_token_ids(tmp_path):

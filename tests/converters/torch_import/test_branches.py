@@ -98,6 +98,12 @@ def test_a_condition_on_two_inputs(lengths, tmp_path):
     assert re.search(r"assumes (a [=!]= b|b [=!]= a) ", message)
 
 
+def test_a_condition_inside_an_op_is_given_the_line_that_calls_it(tmp_path):
+    net = Function(lambda x: torch.cat([part - part.mean() for part in x.split(16, 1)], 1))
+    message = refusal(net, tmp_path, torch.zeros(1, 8), **LENGTH)
+    assert re.search(r"at t=17, .* \(test_branches.py:\d+\). Pass --dim t=1..16$", message)
+
+
 def test_a_mask_that_only_long_inputs_ignore(tmp_path):
     net = module_of(lambda self, x, mask: x + 0 if x.shape[0] > 16 else x * mask)
     options = {"shapes": {"x": ("t",), "mask": ("t",)}, "dims": {"t": "2..32"}}

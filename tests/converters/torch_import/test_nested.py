@@ -80,6 +80,8 @@ def test_mixed_containers_with_a_flexible_dim(tmp_path):
     job = Plain([UserDict(a=SimpleNamespace(b=x, name="b")), Frozen(x)])
     shapes = {"job_scale_0_a_b": ("t",), "job_scale_1_scale": ("t",)}
     package = converted(net, tmp_path, job, shapes=shapes, dims={"t": "1..8"})
+    with pytest.raises(mil_lower.InvalidError, match=r"pass inputs=\{'job'"):
+        mil_lower.verify(net, tmp_path / "model.mlpackage")
     a, b = noise(6), noise(6, seed=1)
     assert_same(package.predict(dict(zip(shapes, (a.numpy(), b.numpy()), strict=True))), a - 2 * b)
 
