@@ -47,19 +47,20 @@ class Weight:
     def pieces(self) -> Iterator[Array]:
         """Its elements in order, as vectors. Where it can be read in parts, little of it is in memory at a time."""
         if self.load_range is None:
-            flat = _flattened(self.load())
+            flat = flattened(self.load())
             yield from (flat[at : at + _PIECE] for at in range(0, flat.size, _PIECE))
         else:
             yield from (self.load_range(at, min(at + _PIECE, self.size)) for at in range(0, self.size, _PIECE))
 
 
-def _flattened(array: Array) -> Array:
-    """NumPy is slow to copy a transposed matrix, whose columns compete for the same lines of the CPU's cache.
+def flattened(array: Array) -> Array:
+    """The elements as a contiguous vector.
 
-    So each tile goes through a buffer whose rows have an odd number of such lines.
+    NumPy is slow to copy a transposed matrix, whose columns compete for the same lines of the CPU's cache. So each
+    tile goes through a buffer whose rows are a little longer.
     """
     if array.ndim != 2 or array.flags.c_contiguous or not array.flags.f_contiguous:
-        return array.reshape(-1)
+        return np.ravel(array)
     copy, buffer = np.empty(array.shape, array.dtype), np.empty((_TILE, _TILE + 16), array.dtype)
     for top, left in itertools.product(*(range(0, size, _TILE) for size in array.shape)):
         tile = np.s_[top : top + _TILE, left : left + _TILE]

@@ -23,7 +23,7 @@ from mil_lower.graph.types import DTYPES, Array
 _LARGE_BYTES = 1 << 16
 _RESIDENT_BYTES = 32 << 20  # The pages of a model of up to this size are left in memory between runs.
 _RUNTIME_DOMAIN = "com.microsoft"
-_RELEASE_SECONDS = 0.01  # In this time a session reads some tens of MB.
+_RELEASE_SECONDS = 0.004  # In this time a session reads some tens of MB.
 
 
 class MappedWeights:

@@ -106,20 +106,22 @@ class Search:
         before, trial = self.choice, self._measure(probes, Mode.TRACED if len(probes) <= _TRACED else Mode.ROUNDED)
         wanted = max(trial.margin_db, 0) + extra_db if extra_db else 0
         added: list[tuple[float, list[Node]]] = []
+        measured = {frozenset(before.kept): trial}  # Giving a group back often leads to an earlier choice.
         for _ in progress(range(_ROUNDS if wanted < math.inf else 0), "Measuring", "round"):
             last, lacking = self.choice, wanted - trial.margin_db
             if not self._keep_broken(trial) and lacking > 0:
                 added += self._keep_noisy(trial, min(1 - 10 ** (-(lacking + _AIM) / 10), _LARGEST_CUT))
             if self.choice is last:
                 break
-            trial = self._measure(probes)
+            trial = measured[frozenset(self.choice.kept)] = self._measure(probes)
         groups = [group for _, group in sorted(added, key=lambda pair: pair[0])]
         for group in groups[:_RETURNS] if len(groups) > 1 else ():
             if trial.margin_db < wanted + _AIM / 3:
                 break
             last, keys = self.choice, set(map(self.choice.twins, group))
             self.choice = replace(last, kept={key: why for key, why in last.kept.items() if key not in keys})
-            if (lighter := self._measure(probes)).margin_db < wanted or lighter.broken:
+            lighter = measured.get(frozenset(self.choice.kept)) or self._measure(probes)
+            if lighter.margin_db < wanted or lighter.broken:
                 self.choice = last
             else:
                 trial = lighter

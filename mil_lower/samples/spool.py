@@ -8,20 +8,27 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from io import BufferedRandom
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
 T = TypeVar("T")
-_LARGE = 1 << 20
+_LARGE, _IN_MEMORY = 1 << 20, 4 << 20  # In bytes.
 
 
 class Spool:
-    """A temporary file with no name, which goes when nothing refers to it."""
+    """A temporary file with no name, which goes when nothing refers to it. The first few MB stay in memory."""
 
     def __init__(self) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._room, self._lock = _IN_MEMORY, threading.Lock()
+
+    @cached_property
+    def _file(self) -> BufferedRandom:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def hold(self, items: Iterable[T] = ()) -> Spooled[T]:
         held: Spooled[T] = Spooled(self, [])
@@ -29,8 +36,8 @@ class Spool:
             held.append(item)
         return held
 
-    def _write(self, item: object) -> int:
-        """Large arrays follow the pickle, so that they are read straight into memory that NumPy has made."""
+    def _write(self, item: object) -> bytes | int:
+        """The pickle, or where it is in the file. Large arrays follow it there, to be read straight into place."""
         large: list[memoryview] = []
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
@@ -39,11 +46,16 @@ class Spool:
 
         pickled = pickle.dumps(item, protocol=5, buffer_callback=is_small)
         with self._lock:
+            if not large and len(pickled) <= self._room:
+                self._room -= len(pickled)
+                return pickled
             start = self._file.seek(0, os.SEEK_END)
             self._file.writelines([pickle.dumps((pickled, [data.nbytes for data in large])), *large])
         return start
 
-    def _read(self, start: int) -> Any:
+    def _read(self, start: bytes | int) -> Any:
+        if isinstance(start, bytes):
+            return pickle.loads(start)
         with self._lock:
             self._file.seek(start)
             pickled, sizes = pickle.load(self._file)
@@ -56,7 +68,7 @@ class Spool:
 class Spooled(Sequence[T]):
     """Each look at an item reads a new copy of it."""
 
-    def __init__(self, spool: Spool, starts: list[int]) -> None:
+    def __init__(self, spool: Spool, starts: list[bytes | int]) -> None:
         self._spool, self._starts = spool, starts
 
     def append(self, item: T) -> None:

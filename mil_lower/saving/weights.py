@@ -13,7 +13,7 @@ import numpy as np
 from mil_lower.apple import Var
 from mil_lower.apple.internals import BlobWriter, belongs_in_weight_file, export_program
 from mil_lower.graph.types import Array
-from mil_lower.graph.weights import Weight
+from mil_lower.graph.weights import Weight, flattened
 from mil_lower.progress import meter
 
 WEIGHTS_FILE = "weight.bin"
@@ -81,7 +81,7 @@ class WeightFile:
         loaded: list[Array] = []  # A future would keep the array after it is written.
 
         def load_ahead() -> None:
-            loaded.append(np.ascontiguousarray(load()).reshape(-1))
+            loaded.append(flattened(load()))
             if previous is not None:
                 previous.exception()  # Waits, so that at most two weights are in memory.
 
@@ -107,7 +107,7 @@ class WeightFile:
 
 
 def _digest(array: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+    return hashlib.sha256(flattened(array).view(np.uint8).data).digest()
 
 
 def _blobs(block: Any) -> Iterator[Any]:

@@ -19,8 +19,8 @@ from mil_lower.simulator.tensors import SUB_BYTE_BITS, Array, TensorType, tensor
 class Constants:
     """Decodes a package's literals into arrays.
 
-    A weight that needs no decoding is a view of the mapped file. With `keep_mapped=False` it is a copy, and the file's
-    pages do not stay in the process's memory.
+    A weight that needs no decoding is a view of the mapped file. With `keep_mapped=False`, each decoding gives the
+    pages that were read so far back to the system.
     """
 
     def __init__(self, package: SavedPackage, keep_mapped: bool = True) -> None:
@@ -45,7 +45,6 @@ class Constants:
         if declared.name == "fp16":
             array = declared.hold(array)
         if literal.blob is not None and not self._keep_mapped:
-            array = array if declared.name == "fp16" or declared.name in SUB_BYTE_BITS else array.copy()
             self._mapped(self._extents[literal.blob].path).madvise(mmap.MADV_DONTNEED)
         array.flags.writeable = False
         return array

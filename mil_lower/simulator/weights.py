@@ -61,6 +61,13 @@ _CACHES: WeakKeyDictionary[SavedPackage, dict[bool, WeightCache]] = WeakKeyDicti
 
 def cache_of(package: SavedPackage, keep_weights: bool) -> WeightCache:
     """The package's one cache of this kind, so that its functions hold each weight in memory only once."""
-    return _CACHES.setdefault(package, {}).setdefault(
-        keep_weights, WeightCache(math.inf if keep_weights else FRUGAL_BYTES)
-    )
+    caches = _CACHES.setdefault(package, {})
+    if keep_weights not in caches:
+        caches[keep_weights] = WeightCache(math.inf if keep_weights else _frugal_room(package))
+    return caches[keep_weights]
+
+
+def _frugal_room(package: SavedPackage) -> int:
+    """A large package gets none, since keeping a small share of its weights would save little time."""
+    stored = sum(extent.size for extent in package.check_weights().values())
+    return FRUGAL_BYTES if stored <= 2 * FRUGAL_BYTES else 0
