@@ -25,7 +25,7 @@ def of_array(array: Array) -> Limbs:
 
 def split(x: Value) -> Limbs:
     """Of a constant, or of a value that fits in int32."""
-    if (array := known(x)) is not None:
+    if x.is_constant and (array := known(x)) is not None:
         return of_array(array)
     rest, found = ops.cast(x, INT32), []
     for _ in range(4):

@@ -30,6 +30,7 @@ from mil_lower.graph.types import BOOL, FLOAT32, INT32
 from mil_lower.legalize import limbs
 from mil_lower.legalize.integer_formulas import Formulas, is_wide, keeps_low_bits, operands_of
 from mil_lower.legalize.limbs import Limbs
+from mil_lower.legalize.tables import fold_tables
 from mil_lower.package.integer_bounds import MOST, UNIT, IntegerBounds, Step, evaluate, excess
 
 # The size of ordinary inputs. It only chooses between limbs and a check. A length times a hop of 512 needs no limbs.
@@ -60,11 +61,12 @@ _ORDERED: dict[AnyOp, Callable[..., Value | Limbs]] = {
 
 def fit_wide_integers(graph: Graph) -> tuple[Graph, IntegerBounds | None]:
     """The graph with limbs where it needs them, and the checks that its inputs must pass."""
-    nodes = list(nested(graph.nodes))
-    if not any(is_wide(value) for node in nodes for value in node.outputs):
+    if not any(is_wide(value) for node in nested(graph.nodes) for value in node.outputs):
         return graph, None
-    plan = _Plan(graph, nodes)
-    bounds = _checks(graph, plan.formulas, plan.must_fit(graph, nodes))
+    plan = _Plan(graph)
+    if plan.has_large_tables():  # Those that can be stored are computed now, in their own dtype.
+        plan = _Plan(graph := fold_tables(graph))
+    bounds = _checks(graph, plan.formulas, plan.must_fit(graph))
     return simplify_algebra(translate(graph, _InLimbs(plan))) if plan.in_limbs else graph, bounds
 
 
@@ -91,28 +93,31 @@ def _least(value: Value) -> int:
 class _Plan:
     """Which nodes are computed in limbs, and which values must then still fit in int32."""
 
-    def __init__(self, graph: Graph, nodes: list[Node]) -> None:
-        self.formulas = Formulas(graph)
+    def __init__(self, graph: Graph) -> None:
+        self.formulas, self._nodes = Formulas(graph), list(nested(graph.nodes))
         steps, widest = self.formulas.steps, _ranges(graph, lambda name, value: np.inf)
         self._ordinary = evaluate(steps, _ranges(graph, _ordinary_size), lambda k: (-_ORDINARY[k], _ORDINARY[k]))
         self._widest = evaluate(steps, widest, lambda kind: (_LEAST, MOST) if kind == "i" else intervals.ANYTHING)
         self.in_limbs: set[Node] = set()
         wanted: set[Value] = set()
-        for node in reversed(nodes):
+        for node in reversed(self._nodes):
             is_wanted = node.outputs[0] in wanted and self._may_overflow(node.outputs[0], self._widest)
             if (is_wanted or self._reduces_a_large_number(node)) and self._has_limbs(node):
                 self.in_limbs.add(node)
                 wanted.update(operands_of(node))
+
+    def has_large_tables(self) -> bool:
+        return any(node.is_known and self._may_overflow(node.outputs[0], self._ordinary) for node in self._nodes)
 
     def most_divisor(self, value: Value) -> int | None:
         """None unless it is sure to lie in 1..MOST."""
         low, high = self._widest[self.formulas[value]]
         return int(high) if low >= 1 and high <= MOST else None
 
-    def must_fit(self, graph: Graph, nodes: list[Node]) -> dict[Value, int]:
+    def must_fit(self, graph: Graph) -> dict[Value, int]:
         """With the least that each may be. An index needs no check, since the source fails on one out of range."""
         wanted, read = set(graph.results), set[Value]()
-        for node in reversed(nodes):
+        for node in reversed(self._nodes):
             wanted.update(symbol.source for symbol in node.symbols if symbol.source is not None)
             wanted.update(value for region in node.regions for value in region.results)
             if node in self.in_limbs:
@@ -122,24 +127,24 @@ class _Plan:
             elif (node.outputs[0] in wanted or node.outputs[0] in read) and not _narrows(node):
                 (read if node.op is ops.cast else wanted).update(operands_of(node))
         wanted |= read
-        values = [value for node in nodes for value in node.outputs if value in wanted and not value.is_known]
+        values = [value for node in self._nodes for value in node.outputs if value in wanted]
         return {value: _least(value) if value in read else _LEAST for value in values if is_wide(value)}
 
     def _may_overflow(self, value: Value, bounds: Sequence[Interval]) -> bool:
         return is_wide(value) and excess(bounds[self.formulas[value]], _least(value)) is not None
 
     def _reduces_a_large_number(self, node: Node) -> bool:
-        if (keeps_low_bits(node) and not _narrows(node)) or node.is_known:
+        if keeps_low_bits(node) and not _narrows(node):
             return False
         # Narrowing sees to a constant that is only compared with.
-        operands = [value for value in operands_of(node) if not (node.op in _ORDERED and value.is_known)]
+        operands = [value for value in operands_of(node) if not (node.op in _ORDERED and value.is_constant)]
         return any(self._may_overflow(value, self._ordinary) for value in operands)
 
     def _has_limbs(self, node: Node) -> bool:
         op, operands = node.op, operands_of(node)
         if op is ops.cast and operands[0].dtype == FLOAT32:
-            return not node.is_known
-        if node.is_known or not operands or not all(map(is_wide, operands)):
+            return True
+        if not operands or not all(map(is_wide, operands)):
             return False
         if op in (ops.floor_divide, ops.fmod) or remainder_operands(node):
             return bool(self.most_divisor(operands[1])) or (op is not ops.fmod and _exponent(operands[1]) is not None)

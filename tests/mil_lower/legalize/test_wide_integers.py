@@ -178,3 +178,13 @@ def test_a_state_that_is_multiplied_out_of_int32_is_refused():
     net.output("y", seed % 10)
     with pytest.raises(mil_lower.UnsupportedError, match="by 1,103,515,245"):
         fit_wide_integers(net)
+
+
+@pytest.mark.parametrize(("length", "is_stored"), [(5000, True), (10**8, False)])
+def test_a_table_of_hashes_is_stored_or_else_exact(length, is_stored):
+    net = g.Graph()
+    hashes = g.cast(g.arange(length), "int64") * 1000003 % 1000
+    net.output("y", hashes + net.input("x", "int64", (1,)))
+    nodes = fit_wide_integers(net)[0].nodes
+    assert (len(nodes) == 1) == is_stored
+    assert not any(node.op is g.multiply and is_wide(node.output) for node in nodes)
