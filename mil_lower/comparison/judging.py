@@ -38,6 +38,7 @@ _COARSE_TIE = 0.25  # Of the best class's lead, for a compressed model.
 _MISRANKED = -6.0  # The margin in dB that a wrong order counts as.
 _ONE_CALL = 10  # How many times the allowed mean KL divergence a single call may have.
 _OWN_NOISE = 4  # How many times the source's own noise a package may have.
+_OTHER_LENGTH = 0.05
 _KEPT_CASES, _KEPT_ELEMENTS = 32, 4096  # To see what varies from case to case.
 
 
@@ -120,12 +121,8 @@ class Judge:
         figures = self._by_noise(case)
         if figures.passed or not case.noise or figures.snr_db == -math.inf:
             return figures if not figures.passed or not self._counts(case) else self._by_divergence(case, figures)
-        if is_drowned(case):  # As when near ties reorder rows. The same values must still be there.
-            if case.got.shape != case.want.shape:
-                is_excused = case.noise == math.inf
-            else:
-                got, want = (np.sort(array, None).astype(np.result_type(array, 1.0)) for array in case[1:3])
-                is_excused = compare("", "", got, want, self._level - ROUGH_SLACK).passed
+        if is_drowned(case):
+            is_excused = _has_the_same_values(case, self._level - ROUGH_SLACK)
         else:
             is_excused = distance(case.got, case.want) <= _OWN_NOISE * case.noise
         return replace(figures, problem=None, margin_db=0.0) if is_excused else figures
@@ -251,6 +248,20 @@ class Judge:
             if not (varied := self._with_part(figures, part, mean_square(want))).passed:
                 return varied
         return None if figures.margin_db is None else figures
+
+
+def _has_the_same_values(case: Case, min_snr: float) -> bool:
+    """In any order, as when near ties reorder rows. If they change the source's own length too, about as many."""
+    got, want = (np.sort(array, None).astype(np.result_type(array, 1.0)) for array in (case.got, case.want))
+    if case.got.shape != case.want.shape:
+        if case.noise < math.inf or case.got.ndim != case.want.ndim:
+            return False
+        if not np.allclose(case.got.shape, case.want.shape, rtol=_OTHER_LENGTH, atol=1):
+            return False
+        if not got.size or not want.size:
+            return True
+        got = got[np.linspace(0, got.size - 1, want.size).round().astype(int)]
+    return compare("", "", got, want, min_snr).passed
 
 
 def _held_to(figures: Figures, margin: float, problem: str) -> Figures:

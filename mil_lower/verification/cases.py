@@ -59,14 +59,14 @@ def _joined(arrays: Sequence[Array]) -> Array:
     return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else np.concatenate(arrays, None)
 
 
-def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal: Goal) -> Noises:
-    """How far the source's results move when near ties fall otherwise, where that comes near the goal.
+def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal: Goal, end: int) -> Noises:
+    """How far the source's results move in the first `end` steps when near ties fall otherwise.
 
     On a generated input its own rounding counts too: if the source is chaotic there, the input proves nothing.
     """
     if probe.given and not loose:
         return ()
-    if (key := (probe, frozenset(loose))) not in expected.noises:
+    if (key := (probe, end, frozenset(loose))) not in expected.noises:
         steady = replace(goal, min_snr=min(goal.min_snr, USUAL_SNR) + _STEADY, max_kl=None, is_coarse=False)
         outputs = {name for graph in expected.source.functions.values() for name in graph.outputs}
         plain, *disturbed = (
@@ -74,12 +74,12 @@ def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal
                 {name: step[name] for name in step if name in outputs or not expected.source.hints.private_state}
                 for step in run
             )
-            for run in disturbed_runs(expected.source, probe.steps, loose, goal.min_snr, rounds=not probe.given)
+            for run in disturbed_runs(expected.source, probe.steps[:end], loose, goal.min_snr, rounds=not probe.given)
         )
         try:
             others = [Spool().hold(run) for run in disturbed]
             # Most often they agree with the source's runtime, which spares the plain run.
-            found = _distances(expected, probe, steady, expected.results[probe], others)
+            found = _distances(expected, probe, steady, expected.results[probe][:end], others)
             expected.noises[key] = _distances(expected, probe, steady, plain, others) if any(found) else found
         except (Error, IndexError, ValueError):  # The noise led where the model does not go.
             expected.noises[key] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from mil_lower.comparison.arrays import Figures
@@ -45,6 +45,7 @@ class Check:
     def __init__(self, subject: Subject, expected: Expectation, runtime: str = "simulator") -> None:
         self.subject, self.expected, self.runtime, self.goals = subject, expected, runtime, goals_of(subject)
         self.tied: set[Probe] = set()  # Those that pass only for the near ties that could not be replayed.
+        self._unsteady: set[Probe] = set()
         self._findings: dict[Probe, list[Finding]] = {}
         self._judges: dict[tuple[str, bool], Judge] = {}
         self._notes: list[str] = []
@@ -112,9 +113,12 @@ class Check:
                 found = judged()
         if may_be_a_tie() and probe.demand is not Demand.NONE:
             loose = self.replay.loose if self.runtime == "simulator" else self.replay.all
-            if any(noises := own_noise(self.expected, probe, loose, self.goals[probe.is_yours])):
+            noise_until = partial(own_noise, self.expected, probe, loose, self.goals[probe.is_yours])
+            # If nothing excuses the first failure, the rest of a long run can be spared.
+            if any(noise_until(min(one.end for one in found if not one.figures.passed))):
+                noises = noise_until(len(probe.steps))
                 found = judged()
-                self.tied |= {probe} if loose else set()
+                (self.tied if loose else self._unsteady).add(probe)
         failed = {(one.end, one.figures.name) for one in found if not one.figures.passed}
         is_chaotic = may_be_a_tie() and any(noises) and not probe.given
         for end, row in cases() if probe.demand is Demand.FULL or is_chaotic else ():
@@ -203,6 +207,8 @@ class Check:
             )
         if self.tied:
             notes.append("Near ties move the source's own results, and the package was allowed about as much.")
+        for probe in (probe for probe in self._findings if probe in self._unsteady):
+            notes.append(f"On {probe.label} the source magnifies its own rounding, and the package may do as much.")
         if any(probe.skips for probe in self._findings):
             notes.append("The end of the context was judged against the graph evaluator, with the middle left empty.")
         # A failure if there is one. Otherwise the worst of the ordinary cases, and of those the user's.

@@ -43,7 +43,7 @@ class Expectation:
         self.notes = [*given.notes, *reference.notes]
         self.results: dict[Probe, Results] = {}
         self.random: dict[Probe, set[str]] = {}  # The results that differ from run to run.
-        self.noises: dict[tuple[Probe, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as they are needed.
+        self.noises: dict[tuple[Probe, int, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as needed.
         self._spool, self._lost = Spool(), dict[Probe, set[str]]()
         self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
         prober, refusals = Prober(source, signatures), []

@@ -16,14 +16,16 @@ from mil_lower.verification.objects import object_case
 
 
 def kit_cases(check: Check) -> Iterator[Case]:
-    """Long runs are left out. So are random outputs, and the content of padded ones."""
+    """Long runs are left out. So are random outputs, and the padding of empty ones."""
     subject, expected, decisions = check.subject, check.expected, check.replay.all
     for probe in dict.fromkeys(one.probe for one in check.findings if one.probe.demand is Demand.FULL):
         if probe.stretch > 1:
             continue
         # A device may decide near ties otherwise than the simulator did.
-        is_noisy = decisions or any(known is probe for known, _ in expected.noises)
-        noises = own_noise(expected, probe, decisions, check.goals[probe.is_yours]) if is_noisy else ()
+        is_noisy = decisions or any(known is probe for known, *_ in expected.noises)
+        noises = (
+            own_noise(expected, probe, decisions, check.goals[probe.is_yours], len(probe.steps)) if is_noisy else ()
+        )
         for number, (step, results) in enumerate(zip(probe.steps, expected.results[probe], strict=True)):
             if any(array.any() for array in step.state.values()):
                 raise UnsupportedError(f"a kit starts from zeroed state: leave {list(step.state)} out of the inputs")
@@ -37,16 +39,15 @@ def kit_cases(check: Check) -> Iterator[Case]:
                 if port.name in expected.random[probe]:
                     continue
                 array, judge = results[port.name], replace(check.judge(port.name, probe), name=port.feature)
-                if port.counts:
-                    wanted |= {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
-                elif port.image:
+                counts = {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
+                wanted |= counts
+                if noises and port.name in noises[number]:
+                    allowed |= dict.fromkeys([port.feature, *counts], noises[number][port.name])
+                if port.image:
                     wanted[port.feature] = port.image.picture(port.image.nearest_planes(array))
                     judges[port.feature] = replace(judge, usual=0)
-                else:
+                elif array.size:
                     wanted[port.feature], judges[port.feature] = pack(replace(port, half=False), array), judge
-                    allowed |= (
-                        {port.feature: noises[number][port.name]} if noises and port.name in noises[number] else {}
-                    )
             function = subject.function_name(step.function)
             yield Case(
                 subject.packed(step), wanted, function, step.continues, step.label, judges=judges, noises=allowed

@@ -1,0 +1,72 @@
+"""Decisions near a tie are no errors, in the simulator or in a kit. Other wrong decisions are."""
+
+import numpy as np
+import pytest
+
+import mil_lower
+from mil_lower import graph as g
+from mil_lower.device import validate_on_device as script
+from mil_lower.lowering.rules import reductions
+from tests.mil_lower.device import stand_in
+from tests.support import noise, onnx_runtime, parse
+
+W = noise(32, 24) / 6
+DECISIONS = {
+    "a class for each pixel": "(int64[] y) {h=MatMul(x,w) y=ArgMax<axis=1,keepdims=0>(h)}",
+    "a mask": "(bool[] y) <float t={0.3}> {h=MatMul(x,w) y=Greater(h,t)}",
+    "the best rows": """(float[] y) <int64[1] k={300}, int64[1] ax={1}> {
+        h=MatMul(x,w) s=ReduceMax<keepdims=0>(h,ax) v,i=TopK(s,k) y=Gather(h,i)}""",
+    "codes": "(int64[] y) {h=MatMul(x,w) r=Round(h) y=Cast<to=7>(r)}",
+    "a codebook": "(float[] y) {h=MatMul(x,w) i=ArgMin<axis=1,keepdims=0>(h) y=Gather(w,i)}",
+    "the rows over a threshold": """(float[] y) <float t={0}, int64[1] ax={1}> {
+        h=MatMul(x,w) s=ReduceSum<keepdims=0>(h,ax) k=Greater(s,t) y=Compress<axis=0>(h,k)}""",
+}
+
+
+def deciding(kind, w=W):
+    return parse(f"(float[6000,32] x) => {DECISIONS[kind]}", w=w)
+
+
+def on_a_device(kit, monkeypatch):
+    stand_in.install(monkeypatch)
+    return script.check_unit(script.parse_arguments([str(kit), "--runs", "1"]), "CPU_ONLY", kit)["status"]
+
+
+@pytest.mark.parametrize("kind", DECISIONS)
+def test_near_ties_stay_in_fp16_and_a_wrong_model_still_fails(tmp_path, monkeypatch, kind):
+    sample = {"x": noise(6000, 32)}
+    summary = mil_lower.convert(deciding(kind), tmp_path / "m.mlpackage", inputs=sample)
+    assert not sum(region.macs for region in summary.fp32_regions)
+    assert "Near a tie" in str(summary)
+    assert mil_lower.verify(deciding(kind), summary.package, kit=tmp_path / "right").passed
+    assert not mil_lower.verify(deciding(kind, W + noise(32, 24, seed=1) / 30), summary.package).passed
+    mil_lower.verify(deciding(kind, 2 * W + noise(32, 24, seed=2) / 5), summary.package, kit=tmp_path / "wrong")
+    assert [on_a_device(tmp_path / kit, monkeypatch) for kit in ("right", "wrong")] == ["passed", "failed"]
+
+
+def test_a_decision_that_is_lowered_wrongly_is_no_tie(tmp_path, monkeypatch):
+    monkeypatch.setitem(reductions.RULES.lowerings, g.ops.reduce_max, reductions.RULES.lowerings[g.ops.reduce_min])
+    with pytest.raises(mil_lower.GoalError, match="values differ"):
+        mil_lower.convert(deciding("a class for each pixel"), tmp_path / "m.mlpackage")
+
+
+def test_rounding_that_fp16_cannot_resolve_goes_to_fp32(tmp_path):
+    model = parse("(float[500,32] x) => (int64[] y) {h=MatMul(x,w) r=Floor(h) y=Cast<to=7>(r)}", w=W * 2000)
+    package, x = mil_lower.convert(model, tmp_path / "m.mlpackage").package, {"x": noise(500, 32)}
+    assert np.mean(mil_lower.load(package, runtime="simulator").predict(x)["y"] != onnx_runtime(model, x)["y"]) < 0.01
+
+
+HIDDEN = {
+    "behind a mask": ("h=MatMul(x,w) y=Where(m,h,b)", {"m": np.arange(24) < 20, "b": np.float32(-1e4)}, -W),
+    "beside boxes": ("b=Mul(x,k) h=MatMul(x,w) p=Relu(h) y=Concat<axis=1>(b,p)", {"k": np.float32(640)}, 0 * W),
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN)
+def test_a_kit_sees_the_wrong_values_that_verify_sees(tmp_path, monkeypatch, kind):
+    body, stored, wrong = HIDDEN[kind]
+    right, broken = (parse(f"(float[50,32] x) => (float[] y) {{{body}}}", w=w, **stored) for w in (W, wrong))
+    for model, status in ((right, "passed"), (broken, "failed")):
+        package = mil_lower.convert(model, tmp_path / f"{status}.mlpackage").package
+        mil_lower.verify(right, package, kit=tmp_path / status)
+        assert on_a_device(tmp_path / status, monkeypatch) == status
