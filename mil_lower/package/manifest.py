@@ -17,7 +17,7 @@ from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import stages_of
 
 KEY = "mil_lower"
-FORMAT = 1
+FORMAT = 2
 SAMPLE_RATES = range(100, 1_000_001)
 _OPTIONAL = (
     "half",
@@ -98,11 +98,12 @@ class Manifest:
     notes: list[str] = field(default_factory=list)  # How to call the package, and what a device may get wrong.
     encoder_decoder: EncoderDecoder | None = None
     compression: Any = None  # The JSON data of a `compression.record.Compression`.
+    format: int = FORMAT
 
     def to_json(self) -> str:
         fields = asdict(self, dict_factory=lambda items: {k: v for k, v in items if v or k not in _OPTIONAL})
         source = {key: known for key in ("decoder", "encoder_decoder", "repairs") if (known := fields.pop(key))}
-        return json.dumps({"format": FORMAT, **fields, "source": source}, separators=(",", ":"))
+        return json.dumps({"format": fields.pop("format"), **fields, "source": source}, separators=(",", ":"))
 
     @classmethod
     def of(cls, spec: Any) -> Manifest | None:
@@ -125,7 +126,9 @@ class Manifest:
             repairs, notes = list(_texts(source.get("repairs", []))), list(_texts(fields.get("notes", [])))
             pair = EncoderDecoder.from_json(source["encoder_decoder"]) if "encoder_decoder" in source else None
             options = dict(fields["options"])
-            return cls(functions, options, decoder, repairs, regions, notes, pair, fields.get("compression"))
+            return cls(
+                functions, options, decoder, repairs, regions, notes, pair, fields.get("compression"), fields["format"]
+            )
         except (ValueError, LookupError, ArithmeticError, TypeError, AttributeError, RecursionError) as error:
             raise InvalidError(f"the package's '{KEY}' metadata is damaged: {error!r}") from None
 

@@ -28,6 +28,7 @@ from mil_lower.precision.halving import SMALLEST_NORMAL
 from mil_lower.precision.plan import is_weight
 from mil_lower.precision.ranges import LARGEST_SUM, range_of
 
+SCALED = "_scaled"  # Ends the name of such a value, so that no one takes it for the source's tensor.
 _MOST_GAIN = 12
 
 
@@ -73,7 +74,7 @@ class _Scaler:
         if new.node is None or new.serial < old.serial or new in self._held:  # The op was folded away.
             new = shift_exponent.bind(new, exponent=0) if new.data is None else new
         self._held[new] = exponent
-        new.name = old.name and f"{old.name}_scaled"  # So that no one compares it with the source's tensor.
+        new.name = old.name and f"{old.name}{SCALED}"
         return new
 
     def _letters(

@@ -32,8 +32,8 @@ def cases_of(
         step, cases = probe.steps[(number + 1) * probe.stretch - 1], {}
         signature = expected.signatures[step.function]
         ports = {port.name: port for port in signature.outputs}
-        for key, want in theirs.items():
-            array, is_random = ours[key], key in expected.random[probe]
+        for key in (key for key in theirs if key in ours):
+            array, want, is_random = ours[key], theirs[key], key in expected.random[probe]
             if key in ports and (pixels := ports[key].image):
                 calls = zip(array, want, strict=True) if probe.stretch > 1 else [(array, want)]
                 array = np.reshape([without_rounding(pixels, *call) for call in calls], array.shape)

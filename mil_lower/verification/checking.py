@@ -152,11 +152,13 @@ class Check:
                 yield Finding(probe, end, Figures(name, figures.case, None, None, 0, _NOTHING_COMPARED))
                 continue
             steps = self.expected.until(probe, end).steps
-            before = set(walk([self.subject.source.functions[steps[-1].function].outputs[name]]))
-            readings = [one for value, one in self._trace(probe, steps).items() if value.node in before and one.rms]
-            worst = min(
-                (one for one in readings if one.value.dtype.kind in "fc"), key=lambda one: one.varying_db, default=None
-            )
+            output, decided = self.subject.source.functions[steps[-1].function].outputs[name], set(self.replay.all)
+            for node in walk([output]):  # What follows a decision may differ by a near tie.
+                decided |= {node} if any(value.node in decided for value in node.needs) else set()
+            readings = trace(self.subject, self.expected.reference_for(probe), steps, scaled=True)
+            stirred = {value: one for value, one in readings.items() if one.rms and value.node not in decided}
+            before = (one for one in span(output, stirred)[1] if one.value.dtype.kind in "fc")
+            worst = min(before, key=lambda one: one.varying_db, default=None)
             self._notes.append(f"'{name}' stayed empty, all zeros or NaN, so the tensors before it were compared.")
             if worst and (margin := worst.varying_db - max(self.goals[probe.is_yours].min_snr - ROUGH_SLACK, 0)) < 0:
                 problem = f"'{worst.value.name}', which leads to it, has {worst.varying_db:.1f} dB"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.converters.decoder import Decoder
+from mil_lower.converters.passed_cache import NEW_ROWS, PassedCache
 from mil_lower.converters.reading import read_source, survey
 from mil_lower.converters.reference import Step, state_key
 from mil_lower.converters.several import as_function
@@ -37,6 +38,14 @@ _LARGEST_OPEN_DIM = 2**20
 
 
 @dataclass
+class _Memory:
+    """What one run carries from call to call."""
+
+    state: Any = None
+    cache: PassedCache | None = None
+
+
+@dataclass
 class Subject:
     package: SavedPackage
     source: Source
@@ -48,10 +57,9 @@ class Subject:
 
     def run(self, steps: Sequence[Step], runtime: str, observe: Observer | None = None) -> Iterator[dict[str, Array]]:
         """The outputs of each step, and the states. In the simulator, `observe` sees the tensors inside."""
-        state = None
+        memory = _Memory()
         for step in steps:
-            call = self._call(step, state, runtime, observe)
-            (found,), state = self._results(step.function, [call], runtime), call.state
+            (found,) = self._call([(step, memory)], runtime, observe)
             if isinstance(found, UndefinedError):
                 raise found
             yield found
@@ -60,50 +68,66 @@ class Subject:
         self, runs: Sequence[Sequence[Step]], runtime: str
     ) -> list[tuple[Sequence[dict[str, Array]], UndefinedError | None]]:
         """As `run`, with the runs side by side. For each, its results and any error that stopped it."""
-        spool, states, errors = Spool(), dict[int, Any](), dict[int, UndefinedError]()
+        spool, memories, errors = Spool(), {n: _Memory() for n in range(len(runs))}, dict[int, UndefinedError]()
         results: list[Spooled[dict[str, Array]]] = [spool.hold() for _ in runs]
         for number in range(max(map(len, runs))):
-            due = {n: steps[number] for n, steps in enumerate(runs) if number < len(steps) and n not in errors}
+            memories = {n: memory for n, memory in memories.items() if number < len(runs[n]) and n not in errors}
+            due = {n: runs[n][number] for n in memories}
             for function in dict.fromkeys(step.function for step in due.values()):
-                calls = {n: self._call(s, states.get(n), runtime) for n, s in due.items() if s.function == function}
-                for n, found in zip(calls, self._results(function, list(calls.values()), runtime), strict=True):
-                    states[n] = calls[n].state if number + 1 < len(runs[n]) else None
+                calls = {n: (step, memories[n]) for n, step in due.items() if step.function == function}
+                for n, found in zip(calls, self._call(list(calls.values()), runtime), strict=True):
                     if isinstance(found, UndefinedError):
                         errors[n] = found
                     else:
                         results[n].append(found)
         return [(found, errors.get(n)) for n, found in enumerate(results)]
 
-    def _call(self, step: Step, state: Any, runtime: str, observe: Observer | None = None) -> Call:
-        if (ports := self._state_ports[step.function]) and not (step.continues and state):
-            state = self.engine(runtime, step.function).make_state()
-        for port in (port for port in ports if port.name in step.state):
-            state.write_state(port.feature, pack(port, step.state[port.name]))
-        return Call(self.packed(step), state, observe)
-
-    def _results(self, name: str, calls: Sequence[Call], runtime: str) -> Iterator[dict[str, Array] | UndefinedError]:
-        """A detector gives its candidates. Core ML keeps those inside the pipeline, so they come from the simulator."""
-        signature = self.signatures[name]
+    def _call(
+        self, due: Sequence[tuple[Step, _Memory]], runtime: str, observe: Observer | None = None
+    ) -> Iterator[dict[str, Array] | UndefinedError]:
+        """Steps of one function. Core ML keeps a detector's candidates to itself, so they come from the simulator."""
+        signature = self.signatures[name := due[0][0].function]
+        calls = [Call(self._inputs(step, memory, runtime), memory.state, observe) for step, memory in due]
         if runtime == "simulator" or signature.detector:
             outputs = self.engine("simulator", name).run_programs(calls)
         else:
             outputs = [self.engine(runtime, name).predict(call.inputs, call.state) for call in calls]
-        for call in calls:
-            if isinstance(found := outputs.pop(0), UndefinedError):
-                yield found
-                continue
-            if self.foreign:
-                results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
-            else:
-                results = unpack_outputs(replace(signature, classifier=None), found)
-            if (state := call.state) and not self.source.hints.private_state:
-                results |= {state_key(p.name): unpack(p, state.read_state(p.feature)) for p in self._state_ports[name]}
-            yield results
+        for step, memory in due:
+            found = outputs.pop(0)
+            yield found if isinstance(found, UndefinedError) else self._results(step, memory, found)
+
+    def _inputs(self, step: Step, memory: _Memory, runtime: str) -> dict[str, Any]:
+        if (ports := self._state_ports[step.function]) and not (step.continues and memory.state):
+            memory.state = self.engine(runtime, step.function).make_state()
+        for port in (port for port in ports if port.name in step.state):
+            memory.state.write_state(port.feature, pack(port, step.state[port.name]))
+        if (decoder := self.source.decoder) and (cache := memory.cache or decoder.new_cache()):
+            memory.cache = cache  # The package reads the rows that it wrote itself, as it will in an app.
+            step = replace(step, inputs={**step.inputs, **cache.inputs(decoder.function(step.function).reach)})
+        return self.packed(step)
+
+    def _results(self, step: Step, memory: _Memory, found: Mapping[str, Any]) -> dict[str, Array]:
+        signature = self.signatures[step.function]
+        if self.foreign:
+            results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
+        else:
+            results = unpack_outputs(signature, found)
+        for port in self._state_ports[step.function] if not self.source.hints.private_state else ():
+            results[state_key(port.name)] = unpack(port, memory.state.read_state(port.feature))
+        if memory.cache:
+            memory.cache.store(results, step.inputs["position"].item())
+            if self._manifest and self._manifest.format == 1:  # Its keys may have another centre, which no logit shows.
+                del results[NEW_ROWS["key_cache"]]
+        return results
+
+    @cached_property
+    def _manifest(self) -> Manifest | None:
+        return Manifest.of(self.package.spec)
 
     @cached_property
     def _state_ports(self) -> dict[str, list[Port]]:
         """As the package holds them, which is settled only when it is built."""
-        stored = manifest.functions if (manifest := Manifest.of(self.package.spec)) else self.signatures
+        stored = self._manifest.functions if self._manifest else self.signatures
         graphs = self.source.functions
         return {name: upgraded_states(stored[name].states, graphs[name].states) for name in self.signatures}
 

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mil_lower.comparison.arrays import decibels
+from mil_lower.comparison.arrays import decibels, mean_square
 from mil_lower.converters.reference import Reference, Step, state_key
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.types import Array
 from mil_lower.package.names import identifier
+from mil_lower.precision.rescaling import SCALED
 from mil_lower.simulator.registry import UndefinedError
 from mil_lower.verification.pictures import without_rounding
 from mil_lower.verification.subject import Subject
@@ -41,12 +42,13 @@ class Reading:
 Trace = dict[Value, Reading]  # In the order of the source graph.
 
 
-def trace(subject: Subject, reference: Reference, steps: Sequence[Step]) -> Trace:
-    """Of the last step, in the simulator."""
+def trace(subject: Subject, reference: Reference, steps: Sequence[Step], scaled: bool = False) -> Trace:
+    """Of the last step, in the simulator. With `scaled`, also of the tensors that it holds times a power of two."""
     variables = subject.variables(steps[-1].function)
     graph, signature = subject.source.functions[steps[-1].function], subject.signatures[steps[-1].function]
     features = {port.feature for port in (*signature.inputs, *signature.outputs, *signature.states)}
     named = [(identifier(value.name), value) for node in graph.nodes for value in node.outputs if value.name]
+    named += [(identifier(f"{value.name}{SCALED}"), value) for _, value in named if scaled]
     counts = Counter(variable for variable, _ in named)
     inner = {key: value for key, value in named if counts[key] == 1 and key in variables and key not in features}
     share = max(_HELD // (len(inner) + 1), _LEAST_SHARE)
@@ -60,12 +62,16 @@ def trace(subject: Subject, reference: Reference, steps: Sequence[Step]) -> Trac
         held[name] = array.size, thinned(array)
 
     def observe(variable: str, array: Array) -> None:
+        value = inner.get(variable) if is_last else None
         if (
             is_last
             and (value := inner.get(variable)) is not None
-            and held.get(value.name or "", (-1,))[0] == array.size
+            and held.get(name := value.name or "", (-1,))[0] == array.size
         ):
-            found[value] = _reading(value, variable, thinned(array), held.pop(value.name or "")[1])
+            got, want = thinned(array), held.pop(name)[1]
+            found[value] = _reading(
+                value, variable, got if variable == identifier(name) else _unscaled(got, want), want
+            )
 
     (wanted,) = deque(reference.run(steps, {value.name for value in inner.values() if value.name}, hold), 1)
     ends = {port.name: (port.feature, graph.outputs[port.name]) for port in signature.outputs}
@@ -80,6 +86,11 @@ def trace(subject: Subject, reference: Reference, steps: Sequence[Step]) -> Trac
                 aligned = without_rounding(images[key], got[key], wanted[key]) if key in images else got[key]
                 found[value] = _reading(value, variable, aligned.ravel(), wanted[key].ravel())
     return {value: found[value] for node in graph.nodes for value in node.outputs if value in found}
+
+
+def _unscaled(got: Array, want: Array) -> Array:
+    ours, theirs = mean_square(got), mean_square(want)
+    return got.astype(np.float64) * 2.0 ** round(math.log2(theirs / ours) / 2) if ours and theirs else got
 
 
 def _reading(value: Value, variable: str, got: Array, want: Array) -> Reading:

@@ -92,13 +92,12 @@ def test_activations_beyond_fp16_need_no_samples(tmp_path):
     assert worst_row(got, tiny.reference(tensors, tiny.IDS[:12])) > 38
 
 
-def test_a_few_tokens_that_magnify_rounding_are_reported_and_cost_no_fp32(tmp_path):
+def test_a_few_tokens_that_magnify_rounding_cost_no_fp32(tmp_path):
     tensors, ids = tiny.weights(), tiny.IDS[:64]
     tensors["model.layers.0.mlp.up_proj.weight"][:3] *= 30
     tensors["model.layers.0.mlp.down_proj.weight"][5] *= 100
     summary = mil_lower.convert(tiny.write(tmp_path, tensors), tmp_path / "m.mlpackage", context=70)
     assert (summary.precision, summary.measurement.passed) == ("fp16", True)
-    assert "of 67 fell short" in str(summary)
     got = tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [64])
     assert snr_db(got, tiny.reference(tensors, ids)) > 35
 

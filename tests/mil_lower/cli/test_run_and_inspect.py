@@ -117,8 +117,9 @@ def test_compute_units_choose_the_arithmetic_and_messages_name_it():
     np.savez("in.npz", x=f32([200, 200]), w=f32([100], [100]))
     assert "100% of the arithmetic is eligible, but" in command("convert", "m.onnx", "--precision", "fp16").stdout
     given, engine = ("m.mlpackage", "--inputs", "in.npz", "--runtime", "simulator"), ("--compute-units", "CPU_AND_NE")
-    assert "in the simulator with fp32 sums" in command("verify", "m.onnx", *given).stdout
-    assert "reported fixed-point sums, does not agree" in command("verify", "m.onnx", *given, *engine, status=1).stdout
+    plain, fixed = (command("verify", "m.onnx", *given, *flags, status=1).stdout for flags in ((), engine))
+    assert "in the simulator with fp32 sums" in plain and "[sample 1, louder]" in plain
+    assert "reported fixed-point sums, does not agree" in fixed and "[sample 1]" in fixed
     found = json.loads(command("run", *given, *engine, "--json").stdout)
     assert (found["compute_units"], found["outputs"]["y"]["value"]) == ("CPU_AND_NE", [["inf"]])
     with pytest.raises(mil_lower.InvalidError, match="'NE' is not one of CPU_ONLY"):
@@ -151,7 +152,7 @@ def test_image_outputs_are_saved_as_pictures():
     assert Image.open("out.png").getpixel((0, 0)) == (0, 255, 200)
     assert "holds the inputs" in command("run", "m.mlpackage", "--inputs", "in.png", "-o", "in.png", status=2).stderr
 
-    command("convert", "m.onnx", "--force", "--image", "x", "--image", "y", "--image", "z")
+    command("convert", "m.onnx", "--force", "--image", "x", "--image", "y", "--image", "z", "--keep-failed")
     command("run", "m.mlpackage", "--inputs", "in.png", "-o", "out.png")
     assert [Image.open(f"out-{name}.png").getpixel((0, 0)) for name in "yz"] == [(0, 0, 0), (255, 0, 55)]
 
