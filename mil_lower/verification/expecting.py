@@ -99,9 +99,9 @@ class Expectation:
         return {False: own[True] | own[False], True: own[True]}
 
     def _record(self, probe: Probe, names: Collection[str] | None = None) -> None:
-        for step in probe.steps if any(signature.integers for signature in self.signatures.values()) else ():
-            if integers := self.signatures[step.function].integers:  # `predict` would refuse the same.
-                integers.check(step.inputs)
+        for call in probe.steps if any(signature.integers for signature in self.signatures.values()) else ():
+            if integers := self.signatures[call.function].integers:  # `predict` would refuse the same.
+                integers.check(call.inputs)
         if not probe.given and self.has_loops:
             self._require_an_end(probe)
         results = self._spool.hold(self._run(probe, names))
