@@ -21,6 +21,8 @@ def nms(dets: Value, scores: Value, iou_threshold: float) -> Value:
     if count == 0:
         return ops.zeros((0,), INT64)
     limit, overlap, least = typed(count, INT32), typed(iou_threshold, dets.dtype), constant(-math.inf, scores.dtype)
+    # To torchvision, a box whose corners are in the wrong order overlaps nothing.
+    dets = ops.concatenate([dets[:, :2], ops.maximum(dets[:, :2], dets[:, 2:])], 1)
     rows, kept = detection.suppress_overlaps(dets[None], scores[None, None], limit, overlap, least, count, False)
     return ops.narrow(rows[:, 2], 0, 0, as_dim(kept, 0, min(dims.bounds(count)[1], dims.UNBOUNDED)))
 

@@ -25,14 +25,15 @@ def sampled(x, rows, columns, padding):
 
 
 def roi_align(x, rois, scale, height, width, ratio, aligned):
-    """For boxes inside the image, and a ratio above 0."""
+    """For a ratio above 0. A point more than one pixel outside the image counts as 0."""
     pooled = []
     for roi in rois:
         left, top, right, bottom = roi[1:] * scale - 0.5 * aligned
         rows = top + (torch.arange(height * ratio) + 0.5) * (bottom - top) / (height * ratio)
         columns = left + (torch.arange(width * ratio) + 0.5) * (right - left) / (width * ratio)
         grid = [axis[None] for axis in torch.meshgrid(rows, columns, indexing="ij")]
-        pooled.append(F.avg_pool2d(sampled(x[None, int(roi[0])], *grid, "border"), ratio))
+        inside = (grid[0] >= -1) & (grid[0] <= x.shape[2]) & (grid[1] >= -1) & (grid[1] <= x.shape[3])
+        pooled.append(F.avg_pool2d(sampled(x[None, int(roi[0])], *grid, "border") * inside, ratio))
     return torch.cat(pooled)
 
 
@@ -88,6 +89,7 @@ def test_nms_of_the_boxes_over_a_score(vision, tmp_path):
 
     boxes = torch.cat([noise(12, 2), noise(12, 2) + 2], 1)
     check(function, tmp_path, (boxes, noise(12, seed=1)), (boxes, noise(12, seed=2)), (boxes, -torch.ones(12)))
+    check(function, tmp_path, (boxes.roll(2, 1), noise(12, seed=1)))
 
 
 def test_roi_align(vision, tmp_path):
