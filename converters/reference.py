@@ -16,6 +16,8 @@ from mil_lower.graph.types import Array
 
 Watch = Callable[[str, Array], None]
 
+SHARED_IMPORTER = "The graph evaluator shares the converter's importer, so it cannot show a fault in reading the model."
+
 
 @dataclass(frozen=True)
 class Step:

@@ -11,14 +11,10 @@ import onnx
 from mil_lower.converters.checkpoint.files import TOKENIZER
 from mil_lower.converters.onnx_import.model import import_model
 from mil_lower.converters.recurrence import keep_as_state
-from mil_lower.converters.reference import GraphReference, Reference
+from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference
 from mil_lower.converters.source import SOLE_FUNCTION, Hints, Request, Source
 from mil_lower.graph.binding import open_dims
 from mil_lower.graph.errors import InvalidError
-
-_SHARED_IMPORTER = (
-    "The graph evaluator shares the converter's importer, so it cannot show a fault in reading the model."
-)
 
 
 def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:
@@ -34,7 +30,7 @@ def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:
         try:
             return OnnxReference(model, graph, request, imported.classes, repaired)
         except InvalidError as error:
-            return GraphReference({SOLE_FUNCTION: graph}, [f"{error}. {_SHARED_IMPORTER}"])
+            return GraphReference({SOLE_FUNCTION: graph}, [f"{error}. {SHARED_IMPORTER}"])
 
     return Source(
         {SOLE_FUNCTION: graph},

@@ -211,7 +211,7 @@ def arccosh(x: Value) -> Value:
     return _or_log_of_twice(x, log1p(excess + sqrt(excess) * sqrt(x + 1)))
 
 
-@composite(FLOATS, meaning=np.arctan2, elementwise=True, traits=Traits(scaling=scales("a -> 1")))
+@composite(FLOATS, meaning=np.arctan2, elementwise=True, traits=Traits(Role.ANGLE, scales("a -> 1")))
 def arctan2(y: Value, x: Value) -> Value:
     """The angle of (x, y) in [-π, π], with C's results for signed zeros and infinities. Error under 3e-7."""
     rise, run = real_abs(y), real_abs(x)

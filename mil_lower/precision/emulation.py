@@ -162,6 +162,8 @@ class _Run:
             if got[index] is not exact and (exact.dtype.kind != "f" or node.has(Role.ROUNDS)):
                 self._note_flips(node, arrays, got[index], exact)
                 got[index] = exact
+            elif node.has(Role.ANGLE) and got[index].shape == exact.shape:  # π and -π are the same.
+                got[index] = np.where(np.abs(got[index] - exact) > 6, -got[index], got[index])
         if not got or not all(map(self._is_sound, [node] * len(want), got, want)):
             self._lane.broken.append(node)
             got = want

@@ -167,7 +167,7 @@ class Prober:
         loud = self._louder(first, Demand.NONE if self._recordings() else Demand.ROUGH)
         yield from loud[:1]
         if Kind.TOKENS in kinds:
-            yield self._styled("special tokens", Style("noise", "special", padding=0.75), unreal)
+            yield self._styled("special tokens", Style("noise", "special", padding=0.75), Demand.ROUGH)
         positive = Demand.FULL if Kind.PICTURE in kinds else unreal
         label = "any tokens" if kinds.isdisjoint(_SIGNALS) and Kind.TOKENS in kinds else "positive values"
         yield self._styled(label, Style("positive", "any", 1, padding=0), positive)

@@ -14,7 +14,7 @@ import numpy as np
 
 from mil_lower.comparison.arrays import mean_square
 from mil_lower.comparison.judging import Demand, Goal, Judge, is_stirred
-from mil_lower.converters.reference import GraphReference, Reference, state_key
+from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference, state_key
 from mil_lower.converters.source import Source
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, nested, walk
@@ -46,18 +46,19 @@ class Expectation:
         self.noises: dict[tuple[Probe, int, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as needed.
         self._spool, self._lost = Spool(), dict[Probe, set[str]]()
         self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
-        prober, refusals = Prober(source, signatures), []
-        for probe in progress(prober.probes(given.runs, _MORE_FOR_A_MEAN * compresses), "Running the source", "input"):
-            try:
-                self._record(probe)
-            except _REFUSALS as error:
-                if probe.given:
-                    raise
-                refusals.append(error)
+        prober = Prober(source, signatures)
+        probes = prober.probes(given.runs, _MORE_FOR_A_MEAN * compresses)
+        refusals = self._record_all(probes)
+        if not self.results and reference.independent:  # Its runtime lacks a form of some op.
+            self.reference = GraphReference(source.functions)
+            self.notes.append(f"{refusals[probes[0]]}. {SHARED_IMPORTER}")
+            self._record_all(probes)
+        if refused := next((probe for probe in probes if probe.given and probe not in self.results), None):
+            raise refusals[refused]
         if not self.results:
             raise UnsupportedError(
-                f"the model cannot be checked without samples, since {reference.name} takes none of the generated "
-                f"inputs ({refusals[0]}). Pass --inputs"
+                f"the model cannot be checked without samples, since it takes none of the generated inputs "
+                f"({refusals[probes[0]]}). Pass --inputs"
             )
         self._keep_meaningful()
         self._stir(prober)
@@ -97,6 +98,16 @@ class Expectation:
                 powers[probe.is_yours][name].append(power)
         own = {key: {name: statistics.median(found) for name, found in side.items()} for key, side in powers.items()}
         return {False: own[True] | own[False], True: own[True]}
+
+    def _record_all(self, probes: Sequence[Probe]) -> dict[Probe, Exception]:
+        """Returns why the reference does not run the others."""
+        refusals = {}
+        for probe in progress(probes, "Running the source", "input"):
+            try:
+                self._record(probe)
+            except _REFUSALS as error:
+                refusals[probe] = error.with_traceback(None)
+        return refusals
 
     def _record(self, probe: Probe, names: Collection[str] | None = None) -> None:
         for call in probe.steps if any(signature.integers for signature in self.signatures.values()) else ():

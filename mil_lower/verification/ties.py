@@ -36,6 +36,7 @@ from mil_lower.verification.subject import Subject
 _FP32_ROUNDING = 2.0**-22
 _BELOW_THE_GOAL = 8  # In dB: the noise that is put on the operand of a decision.
 _FEW = 16
+_LOST = 1e-5  # Of the usual size.
 _ALWAYS_NEAR = 2  # So few differing results say nothing by their number.
 _GRID = 4  # Rounding has a boundary at every step, so this many times more of its results may differ.
 
@@ -57,7 +58,7 @@ def decisions_of(graph: Graph) -> list[Decision]:
             continue
         inexact.update(value for value in node.outputs if value.dtype.kind in "fc")
         whole = [value for value in node.outputs if value.dtype.kind in "iub"]
-        rounds = node.has(Role.ROUNDS) and node.op is not ops.cast
+        rounds = node.has(Role.ROUNDS | Role.ANGLE) and node.op is not ops.cast
         has_ties = not node.regions and not node.op.moves and node.op not in (isnan, isinf)
         if has_ties and (results := whole or node.outputs * rounds):
             found.append(Decision(node, results[0], list(_copies(results[0], readers))))
@@ -114,12 +115,17 @@ class Replay:
             if (decision := self._named[step.function].get(variable)) is None or decision.node not in made:
                 return None
             operands, want = made[decision.node]
-            if array.size != want.size or not (differs := array.reshape(want.shape) != want.astype(array.dtype)).any():
+            if array.size != want.size:
                 return None
-            if not self._is_near(decision.node, operands, array.reshape(want.shape), want, differs):
+            got = array.reshape(want.shape)
+            if decision.node.has(Role.ANGLE):
+                differs = _is_arbitrary(operands, got, want, self._tie)
+            elif (differs := got != want.astype(got.dtype)).any():
+                differs &= self._is_near(decision.node, operands, got, want, differs)
+            if not differs.any():
                 return None
             self.flips[decision.node] = max(float(differs.mean()), self.flips.get(decision.node, 0))
-            return want.reshape(array.shape)
+            return np.where(differs, want, got).reshape(array.shape)
 
         names = {value.name for one in self._decisions.values() for value in one.copies if value.name}
         package = self._subject.run(steps, "simulator", observe)
@@ -156,6 +162,13 @@ class Replay:
         ours, theirs = (np.take_along_axis(x, places, axes[0]) for places in chosen)
         is_close = (ours == theirs) | (np.abs(ours - theirs) <= self._tie * _scale(node, operands))
         return bool(is_close.all() and (is_rare or chosen[0].shape[axes[0]] > 1))
+
+
+def _is_arbitrary(point: Sequence[Array], got: Array, want: Array, tie: float) -> Array:
+    """Where two angles differ because the point is on the negative axis, or is no more than rounding leaves of zero."""
+    radius, apart = np.hypot(*point), np.abs(got - want)
+    is_lost = (radius > 0) & (radius < _LOST * math.sqrt(mean_square(radius)))
+    return np.asarray((apart > 2 * math.pi - tie) | (is_lost & (apart > tie)))
 
 
 def _varying_operand(node: Node) -> int:

@@ -8,7 +8,7 @@ from mil_lower import graph as g
 from mil_lower.device import validate_on_device as script
 from mil_lower.lowering.rules import reductions
 from tests.mil_lower.device import stand_in
-from tests.support import noise, onnx_runtime, parse
+from tests.support import noise, onnx_runtime, parse, snr_db
 
 W = noise(32, 24) / 6
 DECISIONS = {
@@ -54,6 +54,19 @@ def test_rounding_that_fp16_cannot_resolve_goes_to_fp32(tmp_path):
     model = parse("(float[500,32] x) => (int64[] y) {h=MatMul(x,w) r=Floor(h) y=Cast<to=7>(r)}", w=W * 2000)
     package, x = mil_lower.convert(model, tmp_path / "m.mlpackage").package, {"x": noise(500, 32)}
     assert np.mean(mil_lower.load(package, runtime="simulator").predict(x)["y"] != onnx_runtime(model, x)["y"]) < 0.01
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+def test_a_phase_of_pi_or_minus_pi(tmp_path, precision):
+    """The first frame is symmetric, so its bins are real but for rounding."""
+    net, sample = g.Graph(), {"audio": noise(1, 2000) / 10}
+    net.output("phase", g.angle(g.stft(net.input("audio", "float32", (1, 2000)), n_fft=200, hop=50, window="hann")))
+    summary = mil_lower.convert(net, tmp_path / "m.mlpackage", inputs=sample, precision=precision)
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(sample["audio"][0], 100, "reflect"), 200)[::50]
+    want = np.angle(np.fft.rfft(frames * np.hanning(201)[:-1]))
+    got = mil_lower.load(summary.package, runtime="simulator").predict(sample)["phase"][0]
+    assert snr_db(np.exp(1j * (got if got.shape == want.shape else got.T)), np.exp(1j * want)) > 35
+    assert "Near a tie" in str(summary)
 
 
 HIDDEN = {
