@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 
-from mil_lower.graph.core import Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
+from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.interpreter import Apply
 from mil_lower.graph.types import Array
 
@@ -61,13 +63,21 @@ class GraphReference:
     ) -> Iterator[dict[str, Array]]:
         def observe(value: Value, array: Array) -> None:
             if watch and value.name and value.name in names:
-                watch(value.name, array)
+                watch(value.name, array.copy() if writes else array)
+
+        def apply(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
+            if node in writes:
+                return [write_patch(arrays[0], arrays[1], attrs["starts"])]
+            return self.apply(node, arrays, attrs)
 
         state: dict[str, Array] = {}
+        writes_of = cache(lambda function: writes_in_place(self.functions[function]))
         for step in steps:
             graph = self.functions[step.function]
             state = (state if step.continues else {}) | dict(step.state)
-            evaluator = Evaluator(graph.arguments(step.inputs, state), self.apply)
+            if writes := writes_of(step.function):  # The caller may still hold the last step's arrays.
+                state |= {name: state[name].copy() for name in graph.updates if name in state}
+            evaluator = Evaluator(graph.arguments(step.inputs, state), apply)
             found = evaluator.run(graph.results, observe if watch else None)
             with np.errstate(over="ignore"):
                 found = [

@@ -8,10 +8,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from mil_lower.graph import dims
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # A graph is many small objects that stay alive, so sweeps are mostly wasted.
 _SWITCH_INTERVAL = 1e-4  # In seconds. The thread that writes weights waits this long after each NumPy call.
+# Once it has freed a block of this size, glibc reuses the memory of smaller arrays, and does not fault in new pages.
+_REUSED_BYTES = 31 << 20
 
 _lock, _undo = threading.Lock(), ExitStack()
 _running = 0
@@ -29,6 +33,7 @@ def tuned_for_graphs() -> Iterator[None]:
                 gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             sys.setswitchinterval(_SWITCH_INTERVAL)
         _running += 1
+    np.empty(_REUSED_BYTES, np.uint8)
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import Error
 from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
+from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
@@ -35,7 +36,7 @@ class Arithmetic:
     def __init__(self, graph: Graph, plan: Plan, target: Target) -> None:
         self.plan, self._target = plan, target
         self.halved, self._in_fp16 = halved_nodes(graph, plan)
-        self._writes = _writes_in_place(graph)
+        self._writes = writes_in_place(graph)
         self._memory: dict[Hashable, tuple[Any, Any]] = {}
 
     def forget(self) -> None:
@@ -54,9 +55,7 @@ class Arithmetic:
 
     def exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         if node in self._writes:
-            place = tuple(map(slice, attrs["starts"], np.add(attrs["starts"], arrays[1].shape)))
-            arrays[0][place] = _stored(node.output, arrays[1])
-            return arrays[:1]
+            return [write_patch(arrays[0], _stored(node.output, arrays[1]), attrs["starts"])]
         if node.regions or node.symbols:
             return _compute(node, arrays, attrs)
         return self._once((node, *map(id, arrays)), arrays, lambda: _compute(node, arrays, attrs))
@@ -168,25 +167,3 @@ def _round(array: Array) -> Array:
     if array.ndim == 2 and array.flags.f_contiguous:
         return round_to_fp16(widened(array.T)).T
     return round_to_fp16(array.astype(FLOAT32, copy=False))
-
-
-def _writes_in_place(graph: Graph) -> set[Node]:
-    """The updates of a state after which nothing reads its earlier contents, if that is all of them.
-
-    Copying a language model's cache for each layer would take far longer than the model itself.
-    """
-    readers, writes = Readers(graph.results), set()
-
-    def last_read(value: Value, but: Node) -> float:
-        if readers.is_returned(value):
-            return np.inf
-        views = [node for node in readers.of(value) if node is not but and (node.op.moves or node.op is ops.cast)]
-        times = [node.serial for node in readers.of(value)] + [last_read(node.outputs[0], but) for node in views]
-        return max(times, default=0)
-
-    for name, value in graph.updates.items():
-        while (node := value.made_by(ops.update_slice)) and last_read(value := node.operands[0], node) <= node.serial:
-            writes.add(node)
-        if value is not graph.states[name] or any(node.regions for node in readers.nodes):
-            return set()
-    return writes

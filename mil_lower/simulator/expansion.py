@@ -51,6 +51,8 @@ def _arguments_for_rows(
         return None
     # Such a part has one entry on its first axis for each block of rows.
     return {
-        name: part.decode(rows * part.shape[0] // shape[0]) if name in split and part.size > 1 else part.decode()
+        name: part.decode(rows * part.shape[0] // shape[0])
+        if name in split and math.prod(part.shape) > 1
+        else part.decode()
         for name, part in parts.items()
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 from functools import partial
@@ -55,7 +56,7 @@ class _Preparer:
         self.keep_weights = keep_weights
         self.constants = Constants(package, keep_mapped=keep_weights)
         self.cache = cache_of(package, keep_weights)
-        self.expanded: dict[Value, Weight] = {}  # The results of constexpr ops.
+        self.found: dict[Value, Weight] = {}  # The constants so far, with the results of constexpr ops.
 
     def block(self, block: program.Block, states: Sequence[str] = ()) -> Block:
         inputs, outputs = [value.name for value in block.inputs], [value.name for value in block.outputs]
@@ -83,9 +84,11 @@ class _Preparer:
 
     def _constant(self, value: Value) -> Weight | None:
         """None for a value that a step computes."""
-        if value.literal is None:
-            return self.expanded.get(value)
-        return Weight(value.literal.key(), _shape(value), partial(self.constants.decode, value.literal))
+        if value.literal is not None and value not in self.found:
+            self.found[value] = Weight(
+                value.literal.key(), _shape(value), partial(self.constants.decode, value.literal)
+            )
+        return self.found.get(value)
 
     def _add_constexpr(self, op: Op) -> None:
         parts = {}
@@ -97,7 +100,7 @@ class _Preparer:
         key, step = (op.type, arguments, tuple(output.type for output in op.outputs)), self._unbound_step(op)
         for index, output in enumerate(op.outputs):
             shape = _shape(output)
-            self.expanded[output] = Weight((key, index), shape, partial(expand, step, parts, shape, index))
+            self.found[output] = Weight((key, index), shape, partial(expand, step, parts, shape, index))
 
     def _step(self, op: Op) -> Step:
         step = self._unbound_step(op)
@@ -106,7 +109,7 @@ class _Preparer:
                 step.constants[parameter] = table
             else:
                 self._bind(step, parameter, values)
-        reads_only_x = step.operands.keys() == {"x"} and sum(not self._constant(v) for v in op.operands()) == 1
+        reads_only_x = step.operands.keys() == {"x"} and len(step.reads) == 1
         if op in self.fixed_point:
             step.constants["fixed_point"] = True
         elif op.type == "linear":
@@ -163,7 +166,7 @@ class _Preparer:
             if (weight := self._constant(value)) is None:
                 computed.append(value.name)
                 fetchers.append(itemgetter(value.name))
-            elif weight.size > _SMALL and not self.keep_weights:
+            elif math.prod(weight.shape) > _SMALL and not self.keep_weights:
                 load = partial(self.cache.load, weight)
                 step.weights.append(load)
                 fetchers.append(_loading(load))

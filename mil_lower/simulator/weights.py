@@ -15,7 +15,7 @@ from mil_lower.package.reading import SavedPackage
 FRUGAL_BYTES = 64 << 20
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Weight:
     """A constant of the program, plain or compressed, that has not been decoded."""
 
@@ -23,10 +23,6 @@ class Weight:
     shape: tuple[int, ...]
     decode: Callable[..., Any]
     """Gives all of it, or with a vector of indices on axis 0, only those rows."""
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
 
 class WeightCache:

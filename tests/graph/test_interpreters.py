@@ -3,8 +3,11 @@ import pytest
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.converters.reference import GraphReference, Step
 from mil_lower.graph import ops
+from mil_lower.graph.constants import as_dim
 from mil_lower.graph.evaluation import Evaluator, compute
+from mil_lower.graph.in_place import writes_in_place
 from mil_lower.graph.passes import simplify
 from mil_lower.graph.passes.running import run_passes
 from mil_lower.graph.readers import Readers
@@ -81,3 +84,17 @@ def test_the_graph_can_be_dumped_after_each_pass(tmp_path, monkeypatch):
     names = [file.stem.rpartition("-")[2] for file in files]
     assert names.index("recognize_patterns") < names.index("apply_plan") < names.index("decompose")
     assert "float16" not in files[0].read_text() and "float16" in files[-1].read_text()
+
+
+def test_a_reference_that_writes_its_state_in_place_leaves_earlier_results_alone():
+    net = g.Graph()
+    rows, row = net.state("rows", "float32", (3,)), net.input("row", "float32", (1,))
+    written = ops.update_slice(rows, row, [as_dim(net.input("at", "int32", ()), 0, 2)])
+    net.update("rows", written)
+    net.output("sum", written.sum())
+    assert writes_in_place(net) == {written.node}
+    start = np.float32([1, 1, 1])
+    steps = [Step("", "f", {"row": [5 + n], "at": n}, n > 0, {} if n else {"rows": start}) for n in range(2)]
+    found = list(GraphReference({"f": net}).run(steps))
+    assert [step["state rows"].tolist() for step in found] == [[5, 1, 1], [5, 6, 1]]
+    assert ([step["sum"] for step in found], start.tolist()) == ([7, 12], [1, 1, 1])
