@@ -47,7 +47,7 @@ def _row(model: Path, held_out: Feeds, **options: Any) -> dict[str, Any]:
     want = np.concatenate([reference.run([output], feeds)[0].ravel() for feeds in held_out])
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        summary = mil_lower.convert(model, Path(folder) / "m.mlpackage", target="iOS18", **options)
+        summary = mil_lower.convert(model, Path(folder) / "m.mlpackage", target="iOS18", keep_failed=True, **options)
         seconds, package = time.perf_counter() - start, mil_lower.load(summary.package, runtime="simulator")
         got = np.concatenate([package.predict(feeds)[output].ravel() for feeds in held_out])
     row = {"weights": options["weights"], "samples": len(options["inputs"] or ()), "seconds": seconds}

@@ -35,7 +35,7 @@ def _row(size: str, name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder) / "smol.mlpackage"
         command = [sys.executable, "-m", "mil_lower", "convert", checkpoint, "--context", str(CONTEXT), *flags]
-        seconds, peak, cpu = measure_with_cpu([*command, "-o", package], timeout=3600)
+        seconds, peak, cpu = measure_with_cpu([*command, "--keep-failed", "-o", package], timeout=3600)
         summary = summarize(package, read_package(package).program)
     assert summary.compression
     (loss,) = summary.compression.outputs

@@ -12,7 +12,7 @@ from scripts.benchmarks import models
 from scripts.benchmarks.measure import measure
 
 RUNS = 3
-_FP16, _DEFAULT, _BEST_PEER = "mil-lower, fp16", "mil-lower, measuring", "onnx2coreml, PyTorch hidden"
+_FP16, _DEFAULT, _BEST_PEER = "mil-lower, fp16", "mil-lower, default", "onnx2coreml, PyTorch hidden"
 _PEER = "from onnx2coreml._cli import main; raise SystemExit(main())"
 # coremltools imports these whenever they are installed. Hiding them shows the peer at its best.
 _HIDE = "import sys; sys.modules.update(torch=None, transformers=None); "
