@@ -80,3 +80,21 @@ def test_a_session_is_opened_once_for_each_set_of_names(tmp_path, monkeypatch):
         list(reference.run(STEPS, names, seen.__setitem__))
     assert len(opened) == 1
     np.testing.assert_array_equal(seen["scores"], TABLE[IDS] @ TABLE.T)
+
+
+@pytest.mark.parametrize("shape", [(16,), (2, 3, 16)])
+def test_a_weight_that_is_also_listed_as_an_input_and_read_in_a_branch(tmp_path, shape):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        listed (float{list(shape)} x, bool c, float[20000, 16] table) => (float[] y, float z) {{
+            head = Transpose<perm = [1, 0]>(table)  y = MatMul(x, head)
+            z = If(c) <then_branch = a () => (float m) {{m = ReduceMax<keepdims = 0>(table)}},
+                       else_branch = b () => (float n) {{n = ReduceMin<keepdims = 0>(table)}}>
+        }}
+    """)
+    model.graph.initializer.append(numpy_helper.from_array(TABLE, "table"))
+    onnx.save(model, tmp_path / "m.onnx")
+    x = RANDOM.integers(-3, 4, shape).astype(np.float32)
+    (outputs,) = reference_of(tmp_path / "m.onnx").run([Step("probe", "main", {"x": x, "c": np.array(True)})])
+    np.testing.assert_array_equal(outputs["y"], x @ TABLE.T, strict=True)
+    assert outputs["z"] == 3
