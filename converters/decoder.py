@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mil_lower.converters.passed_cache import PassedCache
+from mil_lower.converters.passed_cache import PassedCache, spread_state
 from mil_lower.converters.reference import GraphReference, Step
 from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
@@ -175,30 +175,39 @@ class Decoder:
     def closing_steps(self, ids: Sequence[int], graphs: Mapping[str, Graph], skips: bool) -> Iterator[Step]:
         """As `steps`, for a prompt of the whole context, of which only the end is scored.
 
-        With `skips`, all between its first chunk and its last is left out, and those slots of the cache stay empty.
+        With `skips`, the steps are only the last few, and the cache before them holds copies of the first chunk's rows.
         """
         end = max(self.context - DECODED_TOKENS, 1)
         start = max(end - self.chunk, 0)
-        calls = self.filling(ids[:start])[: 1 if skips else None]
+        calls = self.filling(ids[:start], start=start - self.chunk if skips else 0)
         calls += self.filling(ids[:end], self.function("prefill"), start)
-        return self._as_steps(ids, calls + [self.decoding(ids[at], at) for at in range(end, self.context)], graphs)
+        calls += [self.decoding(ids[at], at) for at in range(end, self.context)]
+        cache, state = self.new_cache(), {}
+        if skips:
+            opening = list(self._as_steps(ids, self.filling(ids[: self.chunk]), graphs, cache))
+            state = spread_state(graphs, opening) if cache is None else {}
+        if skips and cache:
+            cache.spread()
+        for number, step in enumerate(self._as_steps(ids, calls, graphs, cache)):
+            yield step if number else replace(step, continues=False, state=state)
 
     def _steps(
         self, ids: list[int], fill: DecoderFunction, decodes: list[DecoderFunction], graphs: Mapping[str, Graph]
     ) -> Iterator[Step]:
         filled = max(len(ids) - len(decodes), 1)
         calls = [Call(decode, at, [ids[at]]) for at, decode in zip(range(filled, len(ids)), decodes, strict=False)]
-        return self._as_steps(ids, self.filling(ids[:filled], fill) + calls, graphs)
+        return self._as_steps(ids, self.filling(ids[:filled], fill) + calls, graphs, self.new_cache())
 
-    def _as_steps(self, ids: Sequence[int], calls: Sequence[Call], graphs: Mapping[str, Graph]) -> Iterator[Step]:
+    def _as_steps(
+        self, ids: Sequence[int], calls: Sequence[Call], graphs: Mapping[str, Graph], cache: PassedCache | None
+    ) -> Iterator[Step]:
         """A cache that is passed in holds what the source's `graphs` returned for the earlier steps."""
-        cache = self.new_cache()
         for call in calls:
             name, at = call.function.name, call.position
             inputs = (call if self.recurrent else call._replace(ids=ids[at:])).inputs
             held = {key: view.copy() for key, view in cache.inputs(call.function.reach).items()} if cache else {}
             yield (step := Step(f"{name} at {at}", name, inputs | held, continues=at > 0 and not cache))
-            if cache and call is not calls[-1]:
+            if cache:
                 with np.errstate(all="ignore"):
                     cache.store(next(GraphReference(graphs).run([step])), at)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from mil_lower.converters.decoder import CACHES, DECODED_TOKENS
+from mil_lower.converters.passed_cache import spread, spread_state
 from mil_lower.converters.reference import GraphReference, Step
 from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
@@ -129,7 +130,8 @@ class EncoderDecoder:
     ) -> Iterator[Step]:
         """A call of each function. Caches that are passed in hold what the `graphs` returned for earlier steps.
 
-        With `skips`, the answer goes on from its first chunk to the last one of the context.
+        With `skips`, the answer goes on from its first chunk to the last one of the context, and the cache between them
+        holds copies of the first one's rows.
         """
         self.check_tokens(answer)
         ids = np.resize(answer, self.context if skips else self.probe_length)
@@ -138,10 +140,14 @@ class EncoderDecoder:
         steps = [Step(f"{label}, {ENCODE}", ENCODE, self.encoding(source))]
         steps += [Step(f"{label}, {name} at {at}", name, self.decoding(name, ids[at:], at), True) for name, at in calls]
         if self.cache == "state":
+            if skips:
+                steps[:3] = [replace(steps[2], continues=False, state=spread_state(graphs, steps[:2]))]
             yield from steps
             return
         caches = PassedCaches(self.cache_shape)
         for step in steps:
+            if skips and step is steps[2]:
+                caches.spread()
             held = {name: array.copy() for name, array in caches.inputs(step.function).items()}
             yield (whole := Step(step.label, step.function, {**step.inputs, **held}))
             with np.errstate(all="ignore"):
@@ -156,6 +162,9 @@ class PassedCaches:
 
     def inputs(self, function: str) -> dict[str, Array]:
         return {} if function == ENCODE else self._arrays
+
+    def spread(self) -> None:
+        self._arrays[SELF_CACHE] = spread(self._arrays[SELF_CACHE])
 
     def store(self, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         if CROSS_CACHE in outputs:

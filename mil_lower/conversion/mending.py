@@ -99,7 +99,7 @@ class Mender:
     def _prepare(self) -> None:
         """Mends what a run would not show: values near an end of fp16's range, and states that keep growing."""
         expected = self._expected
-        binding = [probe for probe in expected.results if probe.demand is not Demand.NONE]
+        binding = [probe for probe in expected.results if probe.demand is not Demand.NONE and not probe.repeats]
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
         self.search.hold_states({name for probe in binding for name in self._outgrowing(probe)})
         self.search.fit_ranges(probes)

@@ -52,6 +52,7 @@ class Probe:
     is_yours: bool = False  # One of them, or made from one.
     stretch: int = 1  # How many calls in a row are judged as one case.
     skips: bool = False  # It leaves out the middle of a context, which only the source's graphs can follow.
+    repeats: bool = False  # It gives another probe's inputs to other functions.
 
 
 def batches(probes: Iterable[Probe]) -> Iterator[list[Probe]]:
@@ -73,6 +74,7 @@ class _Draft(NamedTuple):
     work: float = 0  # Against the budget. With none, the probe is always taken.
     stretch: int = 1
     skips: bool = False
+    repeats: bool = False
 
 
 class Prober:
@@ -245,9 +247,10 @@ class Prober:
         each = self._load("prefill", {}).work
         if decoder.context > decoder.probe_length:
             ids = tokens(Style(excerpt=(0, 1)), decoder.context, decoder.vocab_size, tokenizer, rng).tolist()
-            skips = each * decoder.context / decoder.chunk > BUDGET and decoder.context > 3 * decoder.chunk
+            skips = each * decoder.context / decoder.chunk > BUDGET and decoder.context > 4 * decoder.chunk
             yield _Draft(_END, _labelled(_END, decoder.closing_steps(ids, graphs, skips)), Demand.FULL, skips=skips)
-        yield from (_Draft(name, _labelled(name, steps), Demand.FULL) for steps in decoder.other_runs(first[0], graphs))
+        for steps in decoder.other_runs(first[0], graphs):
+            yield _Draft(name, _labelled(name, steps), Demand.FULL, repeats=True)
         yield _Draft("special tokens", prompt("special tokens", Style(tokens="special")), Demand.ROUGH, each)
 
     def _answers(self) -> Iterator[_Draft]:
@@ -317,7 +320,8 @@ class Prober:
         load = Load(sum(one.work for one in loads) * len(steps) / len(loads), max(one.largest for one in loads))
         sizes = {symbol.name: size for symbol, size in self._sizes_of(steps[0]).items()}
         magnitude = max(peaks, default=None)
-        return Probe(draft.label, steps, draft.demand, sizes, load, magnitude, stretch=draft.stretch, skips=draft.skips)
+        probe = Probe(draft.label, steps, draft.demand, sizes, load, magnitude)
+        return replace(probe, stretch=draft.stretch, skips=draft.skips, repeats=draft.repeats)
 
     def _sizes_of(self, step: Step) -> Sizes:
         inputs = self._source.functions[step.function].inputs

@@ -212,7 +212,7 @@ class Check:
         for probe in (probe for probe in self._findings if probe in self._unsteady):
             notes.append(f"On {probe.label} the source magnifies its own rounding, and the package may do as much.")
         if any(probe.skips for probe in self._findings):
-            notes.append("The end of the context was judged against the graph evaluator, with the middle left empty.")
+            notes.append("The end of the context was judged against the graph evaluator, on a cache of repeated rows.")
         # A failure if there is one. Otherwise the worst of the ordinary cases, and of those the user's.
         ranked = sorted(
             self.findings,

@@ -16,10 +16,10 @@ from mil_lower.verification.objects import object_case
 
 
 def kit_cases(check: Check) -> Iterator[Case]:
-    """Long runs are left out. So are random outputs, and the padding of empty ones."""
+    """Long runs and those that skip part of a context are left out. So are random outputs, and empty ones' padding."""
     subject, expected, decisions = check.subject, check.expected, check.replay.all
     for probe in dict.fromkeys(one.probe for one in check.findings if one.probe.demand is Demand.FULL):
-        if probe.stretch > 1:
+        if probe.stretch > 1 or probe.skips:
             continue
         # A device may decide near ties otherwise than the simulator did.
         is_noisy = decisions or any(known is probe for known, *_ in expected.noises)

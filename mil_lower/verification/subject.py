@@ -101,9 +101,10 @@ class Subject:
             memory.state = self.engine(runtime, step.function).make_state()
         for port in (port for port in ports if port.name in step.state):
             memory.state.write_state(port.feature, pack(port, step.state[port.name]))
-        if (decoder := self.source.decoder) and (cache := memory.cache or decoder.new_cache()):
-            memory.cache = cache  # The package reads the rows that it wrote itself, as it will in an app.
-            step = replace(step, inputs={**step.inputs, **cache.inputs(decoder.function(step.function).reach)})
+        if (decoder := self.source.decoder) and not step.inputs["position"].item():
+            memory.cache = decoder.new_cache()  # The package reads the rows that it wrote itself, as it will in an app.
+        if decoder and memory.cache:
+            step = replace(step, inputs={**step.inputs, **memory.cache.inputs(decoder.function(step.function).reach)})
         return self.packed(step)
 
     def _results(self, step: Step, memory: _Memory, found: Mapping[str, Any]) -> dict[str, Array]:
