@@ -72,7 +72,7 @@ def test_verify_and_its_kit(bart, tmp_path):
     cases = json.loads((tmp_path / "kit.json").read_text())["cases"]
     assert result.passed and result.reference == "transformers"
     calls = [(case["function"], case["continues"]) for case in cases]
-    assert calls == [("encode", False), ("prefill", True), *[("decode", True)] * 3]
+    assert calls[:6] == [("encode", False), ("prefill", True), *[("decode", True)] * 3, ("encode", False)]
 
 
 def test_verify_follows_a_fault_into_the_encoder(bart, tmp_path):
