@@ -25,9 +25,11 @@ from mil_lower.precision.scoring import Scorer
 from mil_lower.precision.search import Choice, Search
 from mil_lower.samples.given import STATE_STEPS
 from mil_lower.samples.probes import Probe
-from mil_lower.verification.checking import Check, Finding
+from mil_lower.verification.checking import Check
 from mil_lower.verification.expecting import Expectation
+from mil_lower.verification.outcomes import Allowance, Finding
 from mil_lower.verification.subject import Subject
+from mil_lower.verification.verdict import Verdict
 
 _TIGHTER = (0, 0, 4, 12, 24)  # In dB. The later ones are for when the package does worse than its emulation.
 _EMULATED = 4  # The worst probes of each run.
@@ -54,7 +56,7 @@ class Writer:
             package = _build(prepared, folder, [mender.search.choice for mender in menders])
             if not any([mender.review(package) for mender in menders]):  # noqa: C419
                 break
-        results = {next(iter(mender.search.choice.graphs)): mender.check.result() for mender in menders}
+        results = {next(iter(mender.search.choice.graphs)): Verdict(mender.check).result() for mender in menders}
         found = merge_verifications(results, len(menders))
         notes = list(dict.fromkeys(note for mender in menders for note in mender.notes))
         measurement = Measurement(found.passed, found.outputs, found.coverage, notes)
@@ -135,7 +137,9 @@ class Mender:
 
     def _short_of_the_aim(self) -> list[Finding]:
         """The worst finding of each probe that leaves too little room, and the worst probe first."""
-        findings = [one for one in self.check.findings if one.figures.room < 0 or one.probe in self.check.tied]
+        # Where near ties excuse the package, they may hide what fp16 loses. The emulation sets them all aside.
+        tied = {probe for probe, allowance in self.check.allowances.items() if allowance is Allowance.TIES}
+        findings = [one for one in self.check.findings if one.figures.room < 0 or one.probe in tied]
         found: dict[Probe, Finding] = {}
         for finding in sorted(findings, key=lambda one: one.figures.room):
             found.setdefault(finding.probe, finding)

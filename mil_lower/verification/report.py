@@ -23,7 +23,7 @@ from mil_lower.package.reading import SavedPackage
 from mil_lower.placement import wording
 from mil_lower.placement.plan import Plan, plan_program
 from mil_lower.summary import format_size, summarize
-from mil_lower.verification.checking import Check
+from mil_lower.verification.verdict import Verdict
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 888, 14, 264  # The plot's frame, in the SVG's units.
 _LAYERS = 30
@@ -67,8 +67,8 @@ def check_report_file(path: Path, package: SavedPackage) -> None:
         raise InvalidError(f"{path} is inside the package: write the report outside {package.path}")
 
 
-def write_report(path: Path, result: Verification, check: Check) -> None:
-    package = check.subject.package
+def write_report(path: Path, result: Verification, verdict: Verdict) -> None:
+    package = verdict.subject.package
     manifest = Manifest.of(package.spec)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["size"] = format_size
@@ -80,21 +80,21 @@ def write_report(path: Path, result: Verification, check: Check) -> None:
         summary=summary,
         columns=_columns(summary.compression.layers if summary.compression else []),
         regions=manifest.fp32_regions if manifest else None,
-        layers=_layers(check),
+        layers=_layers(verdict),
         plans=[(plan, _bars(plan)) for plan in plan_program(package.program)],
         wording=wording,
-        case=check.focus.figures.case,
+        case=verdict.focus.figures.case,
         frame=(_LEFT, _RIGHT, _TOP, _BOTTOM),
-        **_plot(check, result),
+        **_plot(verdict, result),
     )
     with scratch_beside(path) as scratch:
         (scratch / "report").write_text(page, encoding="utf-8", errors="replace")
         (scratch / "report").replace(path.resolve())
 
 
-def _plot(check: Check, result: Verification) -> dict[str, object]:
+def _plot(verdict: Verdict, result: Verification) -> dict[str, object]:
     """An exact tensor lies on the top edge, and one with NaNs on the bottom edge."""
-    readings = list(check.readings.values())
+    readings = list(verdict.readings.values())
     finite = [reading.snr_db for reading in readings if math.isfinite(reading.snr_db)] + [result.min_snr]
     low, high = max(min(0, math.floor(min(finite) / 20) * 20), -60), min(math.floor(max(finite) / 20) * 20 + 20, 160)
     low, high = min(low, math.floor(result.min_snr)), max(high, math.ceil(result.min_snr), 20)
@@ -149,13 +149,13 @@ def _columns(layers: Sequence[StoredLayer]) -> list[Column]:
     return columns
 
 
-def _layers(check: Check) -> list[tuple[str, int]]:
+def _layers(verdict: Verdict) -> list[tuple[str, int]]:
     """Bytes of constants by the source node that first reads them, largest first. Functions share their weights."""
-    graphs = check.subject.source.functions.values()
+    graphs = verdict.subject.source.functions.values()
     origins = {identifier(n.origin.name): str(n.origin) for graph in graphs for n in nested(graph.nodes) if n.origin}
     sizes: Counter[str] = Counter()
     counted: set[object] = set()
-    for function in check.subject.package.program.functions.values():
+    for function in verdict.subject.package.program.functions.values():
         makers = {value.name: op for op in function.ops if op.is_constant for value in op.outputs}
         for op in function.ops:
             stack = [] if op.is_constant else [value for value in op.operands() if value.is_constant]

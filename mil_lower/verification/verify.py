@@ -26,6 +26,7 @@ from mil_lower.verification.goals import check_goal
 from mil_lower.verification.kits import kit_cases
 from mil_lower.verification.report import check_report_file, write_report
 from mil_lower.verification.subject import Subject, pair
+from mil_lower.verification.verdict import Verdict
 
 _UNREPAIRED = "The package computes the model as it is written. Converting it again would repair its exporter's idioms."
 
@@ -53,7 +54,7 @@ def verify(
         check_report_file(Path(report), saved)
     if kit is not None:
         check_kit_folder(kit)
-    checks, results = [], {}
+    verdicts, results = [], {}
     if isinstance(model, Mapping) and not model:
         raise InvalidError("the mapping of models is empty")
     for name, one in model.items() if isinstance(model, Mapping) else [(None, model)]:
@@ -63,17 +64,19 @@ def verify(
         if (min_snr, max_kl) != (None, None):
             is_calibrated = subject.options.calibrated and given is not None
             subject.options = replace(subject.options, min_snr=min_snr, max_kl=max_kl, calibrated=is_calibrated)
-        checks.append(check := _check(one, subject, given, runtime))
-        results[str(name)] = check.result()
+        verdicts.append(verdict := Verdict(_check(subject, given, runtime)))
+        with about(one):
+            verdict.check_same_model()
+        results[str(name)] = verdict.result()
     result = merge_verifications(results, len(saved.program.descriptions) if isinstance(model, Mapping) else 1)
     if report is not None:
-        write_report(Path(report), result, min(checks, key=lambda check: check.focus.figures.rank))
+        write_report(Path(report), result, min(verdicts, key=lambda verdict: verdict.focus.figures.rank))
     if kit is not None:
-        write_kit(kit, saved, [case for check in checks for case in kit_cases(check)], min_snr=result.min_snr)
+        write_kit(kit, saved, [case for one in verdicts for case in kit_cases(one.check)], min_snr=result.min_snr)
     return result
 
 
-def _check(model: Any, subject: Subject, inputs: Any, runtime: str) -> Check:
+def _check(subject: Subject, inputs: Any, runtime: str) -> Check:
     source, signatures = subject.source, subject.signatures
     check_goal(source, subject.options)
     given = read_given(inputs, source, subject.options, signatures)
@@ -87,6 +90,4 @@ def _check(model: Any, subject: Subject, inputs: Any, runtime: str) -> Check:
     if open_unrepaired and (unrepaired := against(open_unrepaired())).agrees:
         unrepaired.expected.notes.append(_UNREPAIRED)
         return unrepaired
-    with about(model):
-        check.check_same_model()
     return check

@@ -50,6 +50,18 @@ def test_a_decision_that_is_lowered_wrongly_is_no_tie(tmp_path, monkeypatch):
         mil_lower.convert(deciding("a class for each pixel"), tmp_path / "m.mlpackage")
 
 
+def test_one_decision_that_no_probe_turns_is_judged_by_its_score(tmp_path):
+    text = "(float[1,32] x) => (bool[] y) <float t={50}> {h=MatMul(x,w) s=ReduceMax(h) y=Greater(s,t)}"
+    package = mil_lower.convert(parse(text, w=W), tmp_path / "m.mlpackage").package
+    assert not mil_lower.verify(parse(text, w=2 * W), package).passed
+
+
+def test_infinities_that_a_near_tie_moves(tmp_path):
+    text = "(float[6000,32] x) => (float[] y) <float t={0.3}> {h=MatMul(x,w) k=Greater(h,t) y=Where(k,h,never)}"
+    summary = mil_lower.convert(parse(text, w=W, never=np.float32(-np.inf)), tmp_path / "m.mlpackage")
+    assert not sum(region.macs for region in summary.fp32_regions)
+
+
 def test_rounding_that_fp16_cannot_resolve_goes_to_fp32(tmp_path):
     model = parse("(float[500,32] x) => (int64[] y) {h=MatMul(x,w) r=Floor(h) y=Cast<to=7>(r)}", w=W * 2000)
     package, x = mil_lower.convert(model, tmp_path / "m.mlpackage").package, {"x": noise(500, 32)}
