@@ -24,6 +24,12 @@ def pytest_configure():
         import mil_lower.apple  # noqa: F401
 
 
+@pytest.fixture
+def shorter_runs(monkeypatch):
+    """For a test of state whose fault shows at once, and need not wait for thousands of calls."""
+    monkeypatch.setattr("mil_lower.samples.probes._MOST_CALLS", 64)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if sys.version_info < (3, 11) and NEEDS_NEWER_REFERENCES.search(item.nodeid):

@@ -82,7 +82,9 @@ def counter(step, shape=(1,)):
     return net
 
 
-def test_models_share_their_state_and_one_alone_keeps_its_name():
+def test_models_share_their_state_and_one_alone_keeps_its_name(
+    shorter_runs,
+):
     mil_lower.convert({"up": counter(1), "down": counter(-1)}, "m.mlpackage")
     model = mil_lower.load("m.mlpackage", runtime="simulator")
     assert [model.predict({"x": [n]}, function=name)["y"] for name, n in (("up", 5), ("down", 2))] == [10, 6]

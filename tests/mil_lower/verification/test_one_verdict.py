@@ -154,13 +154,12 @@ def test_stray_files_in_a_folder_of_samples_are_counted(tmp_path):
 
 
 def test_samples_are_not_all_held_at_once(tmp_path):
-    model, sample = parse("(float[64,256] x) => (float[64,256] y) {y=Tanh(x)}"), noise(64, 256)
-    for number in range(120):
-        np.save(tmp_path / f"{number}.npy", sample + number / 150)
-    converted(model, precision="auto")
-    tracemalloc.start()
-    try:
+    model, sample, peaks = parse("(float[128,1024] x) => (float[128,1024] y) {y=Tanh(x)}"), noise(128, 1024), []
+    for numbers in (range(32), range(32, 96)):
+        for number in numbers:
+            np.save(tmp_path / f"{number}.npy", sample + number / 96)
+        tracemalloc.start()
         converted(model, precision="auto", inputs=tmp_path)
-        assert tracemalloc.get_traced_memory()[1] < 100 * sample.nbytes
-    finally:
+        peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 8 * sample.nbytes

@@ -194,7 +194,7 @@ def test_fixed_inputs(tmp_path):
         mil_lower.verify(model, package, inputs={"x": noise(3), "k": 3})
 
 
-def test_a_fault_that_shows_only_once_state_is_carried(tmp_path):
+def test_a_fault_that_shows_only_once_state_is_carried(tmp_path, shorter_runs):
     model = parse(RECURRENT, w=noise(8, 8) / 3)
     assert mil_lower.verify(model, saved(model, tmp_path, state={"h": "n"})).passed
     result = mil_lower.verify(model, saved(parse(RECURRENT, w=noise(8, 8)), tmp_path, state={"h": "n"}))
