@@ -112,13 +112,14 @@ class Judge:
     is_generated: bool = False  # The inputs are not the user's.
     _sums: dict[str, float] = field(default_factory=dict, init=False)
     _difference: Difference = field(default=Difference(), init=False)
+    _alone: list[Figures] = field(default_factory=list, init=False)  # Under a coarse goal, each case by itself.
     _kept: list[tuple[tuple[int, ...], Array, Array]] = field(default_factory=list, init=False)
 
     def __call__(self, case: Case) -> Figures:
         if case.is_random or case.demand is Demand.FINITE:
             figures = compare(self.name, case.label, case.got, case.want, 0, random=True)
             return replace(figures, random=case.is_random)
-        figures = self._by_noise(case)
+        figures = self._by_shape(case) if self.goal.is_coarse else self._by_noise(case)
         if figures.passed or not case.noise or figures.snr_db == -math.inf:
             return figures if not figures.passed or not self._counts(case) else self._by_divergence(case, figures)
         if is_drowned(case):
@@ -137,13 +138,14 @@ class Judge:
         is_whole = case.want.size and case.got.shape == case.want.shape and case.want.dtype.kind in "fc"
         return bool(is_whole) and case.demand is Demand.FULL and not case.is_random
 
+    def _by_shape(self, case: Case) -> Figures:
+        """Compression promises nothing for one case, except that it stays finite. Decisions are replayed."""
+        figures = compare(self.name, case.label, case.got, case.want, -math.inf)
+        is_excused = figures.passed or (case.demand is not Demand.FULL and figures.snr_db is None)
+        return replace(figures, problem=None, margin_db=None) if is_excused else figures
+
     def _by_noise(self, case: Case) -> Figures:
         full, is_few = case.demand is Demand.FULL, case.want.size < _FEW * case.calls
-        if self.goal.is_coarse and (not full or is_few or (self.goal.max_kl and not self._has_many_tokens(case))):
-            # Compression promises nothing for odd inputs or for one token, and a cache shows in the logits.
-            figures = compare(self.name, case.label, case.got, case.want, -math.inf)
-            is_excused = figures.passed or (not full and figures.snr_db is None)
-            return replace(figures, problem=None, margin_db=None) if is_excused else figures
         least = self.usual if is_few else 0 if full else self.usual * _NEGLIGIBLE
         got, want = self._compared(case)
         figures = compare(self.name, case.label, got, want, self._level - ROUGH_SLACK * (not full), least)
@@ -159,16 +161,11 @@ class Judge:
         for part in parts_of(want, error):
             figures = self._with_part(figures, part, power)
             room = min(room, self._margin(part._replace(slack=0) if part.is_essential else part, power) - spare)
-        if self.goal.is_coarse:
-            return replace(figures, margin_db=None) if figures.passed else figures
-        is_scores = self.kind in ("tokens", "classes")
+        is_scores = self.kind in ("tokens", "classes") and not self.goal.is_coarse
         if is_scores and figures.passed and (count := misranked_rows(want + error, want, near_tie(self._level))):
             problem = f"another class is best in {count:,} of {want.size // want.shape[-1]:,} rows"
             return replace(figures, problem=problem, margin_db=_MISRANKED)
         return replace(figures, room_db=room)
-
-    def _has_many_tokens(self, case: Case) -> bool:
-        return self.kind == "tokens" and math.prod(case.want.shape[:-1]) >= _FEW
 
     def _compared(self, case: Case) -> tuple[Array, Array]:
         """A compressed model's probabilities are judged by their roots, whose error follows the KL divergence."""
@@ -212,6 +209,10 @@ class Judge:
         if len(self._kept) < _KEPT_CASES and case.calls == 1:
             thinned = (array.flat[:: array.size // _KEPT_ELEMENTS | 1] for array in (got, want))
             self._kept.append((want.shape, *_real(*thinned)))
+        # One token says little, and a language model's cache shows in its logits.
+        is_telling = math.prod(want.shape[:-1]) >= _FEW if self.kind == "tokens" else not self.goal.max_kl
+        if self.goal.is_coarse and is_telling and want.size >= _FEW * case.calls:
+            self._alone.append(self._by_noise(case))
         terms = {"rows": want.size / (want.shape or (1,))[-1]}
         if self.kind == "tokens" and self.goal.max_kl is not None:
             terms["kl"] = _divergences(case).sum()
@@ -226,6 +227,8 @@ class Judge:
         if not (rows := self._sums.get("rows")):
             return None
         goal, found = self.goal, self._difference
+        if len(ruined := [figures for figures in self._alone if not figures.passed]) > len(self._alone) / 2:
+            return ruined[0]
         figures = Figures(self.name, TOGETHER, decibels_of(found.power, found.noise), found.largest, 0)
         if "kl" in self._sums and goal.max_kl is not None:
             kl = self._sums["kl"] / rows
@@ -235,12 +238,14 @@ class Judge:
             margin = decibels_of(1 - goal.min_cosine, max(1 - cosine, 0))
             figures = _held_to(replace(figures, cosine=cosine), margin, f"needs a mean cosine of {goal.min_cosine}")
         elif goal.is_coarse and goal.max_kl is None:
-            margin = decibels_of(found.power, found.noise) - goal.min_snr
+            # One odd case can hold most of the error.
+            middle = np.median([one.snr_db or 0 for one in self._alone]) if self._alone else -math.inf
+            margin = max(decibels_of(found.power, found.noise), float(middle)) - goal.min_snr
             figures = _held_to(figures, margin, f"needs {goal.min_snr:g} dB")
             if figures.passed and (count := int(self._sums.get("misranked", 0))) > max(rows / 2, 2):
                 figures = _held_to(figures, _MISRANKED, f"another class is best in {count:,} of {rows:,.0f} rows")
         alike = [arrays for shape, *arrays in self._kept if shape == self._kept[0][0]]
-        if len(alike) > 1:
+        if len(alike) > 1 and not (goal.is_coarse and goal.max_kl and self.kind != "tokens"):
             want, error = (np.stack(side) for side in zip(*alike, strict=True))
             varying = float(want.var(0).mean()), float(error.var(0).mean())
             is_minor = want.size < _FEW * 4

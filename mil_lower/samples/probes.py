@@ -167,7 +167,7 @@ class Prober:
             yield self._styled(f"{name}, mirrored", Style(mirrors=True), Demand.FULL)
         # The photo and the speech are at full scale already.
         loud = self._louder(first, Demand.NONE if self._recordings() else Demand.ROUGH)
-        yield from loud[:1]
+        yield from (draft for draft in loud if draft.demand is not Demand.NONE)
         if Kind.TOKENS in kinds:
             yield self._styled("special tokens", Style("noise", "special", padding=0.75), Demand.ROUGH)
         positive = Demand.FULL if Kind.PICTURE in kinds else unreal
@@ -180,7 +180,7 @@ class Prober:
             yield self._styled("sparse values", Style("sparse"), Demand.ROUGH)
         if not kinds.isdisjoint((Kind.MASK, Kind.FLAGS)):
             yield self._styled("a hidden row", Style(hides_a_row=True), Demand.FINITE)
-        yield from loud[1:]
+        yield from (draft for draft in reversed(loud) if draft.demand is Demand.NONE)
 
     def _variations(self, given: Sequence[Probe]) -> Iterator[_Draft]:
         """Only the user knows the scale of the floats, so these keep the samples' own."""
@@ -308,7 +308,8 @@ class Prober:
             title = label + step.label.removeprefix(probe.label) * step.label.startswith(probe.label)
             return replace(step, label=title, inputs={**step.inputs, **arrays})
 
-        return _Draft(label, map(scaled, probe.steps), demand, probe.load.work)
+        # One that only reports a limit is worth less of the budget.
+        return _Draft(label, map(scaled, probe.steps), demand, probe.load.work * (8 if demand is Demand.NONE else 1))
 
     def _probe(self, draft: _Draft, held: Sequence[Step] | None = None) -> Probe:
         steps = self._spool.hold(draft.steps) if held is None else held

@@ -101,7 +101,7 @@ class Expectation:
 
     def _record_all(self, probes: Sequence[Probe]) -> dict[Probe, Exception]:
         """Returns why the reference does not run the others."""
-        refusals = {}
+        refusals: dict[Probe, Exception] = {}
         for probe in progress(probes, "Running the source", "input"):
             try:
                 self._record(probe)
