@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import CONFIG, Files, is_checkpoint
+from mil_lower.converters.checkpoint.generation import generation_settings, with_rules
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.dim_advice import advise_dims
 from mil_lower.converters.python_graph import read_graph
@@ -53,7 +54,10 @@ def _read_checkpoint(files: Files, request: Request) -> Source:
 
     if (task := read_task(files, request)) is None:
         read = _read_encoder_decoder if (files.read_json(CONFIG) or {}).get("is_encoder_decoder") else _read_decoder
-        return with_tokenizer_files(read(files, request), files)
+        source = with_tokenizer_files(read(files, request), files)
+        if source.decoder and not request.verifying:
+            source.decoder = with_rules(source.decoder, generation_settings(files))
+        return source
     require_extra(f"a checkpoint for {task.name}", "torch", "transformers")
     from mil_lower.converters.hub.model import read_for_task
 

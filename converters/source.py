@@ -29,6 +29,7 @@ class Request:
     inputs: Any = None  # The user's samples as they were given, for a model that must be traced on them.
     input_types: Mapping[str, Type] = field(default_factory=dict)  # What a package takes, to trace on without samples.
     task: str | None = None  # For a checkpoint.
+    verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
     def refuse_context(self) -> None:
         """For a model that is not a decoder, which has neither a context nor a cache."""
@@ -78,6 +79,7 @@ class Source:
     repairs: list[str] = field(default_factory=list)  # A line for each exporter's idiom that was given another meaning.
     open_unrepaired_reference: Callable[[], Reference] | None = None  # The model as written, if repairs change results.
     unsupported: list[str] = field(default_factory=list)  # A line for each reason. If any, the graphs are not whole.
+    flaws: list[str] = field(default_factory=list)  # Where whole graphs are known to differ from the model.
     as_samples: Callable[[Any], Any] = lambda inputs: inputs  # Brings a framework's own form of `inputs` to ours.
     presets: Presets = field(default_factory=Presets)
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # For the package to hold, by name.

@@ -1,5 +1,7 @@
 """What a release stored must open in every later one. Never regenerate a fixture: add one for a new format."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +11,22 @@ from click.testing import CliRunner
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
+from mil_lower.samples import probes
 from tests.converters.checkpoint import tiny
-from tests.support import assert_close, complex_noise
+from tests.support import assert_close, complex_noise, parse
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
+
+
+@pytest.fixture(autouse=True)
+def shorter_long_runs(monkeypatch):
+    monkeypatch.setattr(probes, "_MOST_CALLS", 64)
+
+
+def generated(package, ids, *flags):
+    arguments = ["generate", str(package), "--ids", ",".join(map(str, ids)), "--runtime", "simulator", *flags]
+    return [int(token) for token in CliRunner().invoke(cli, arguments).stdout.split(",")]
 
 
 def check(run, rows):
@@ -36,7 +50,8 @@ def test_a_package_of_format_1():
     check(mil_lower.load(FORMAT_1 / "model.mlpackage", runtime="simulator").predict, rows=2)
 
 
-def test_its_recorded_options_still_verify_it():
+def test_its_recorded_options_still_verify_it(monkeypatch):
+    monkeypatch.setattr(probes, "_MOST_CALLS", 256)
     inputs = {"a.z": complex_noise(2, 8), "keep": 5}
     result = mil_lower.verify(FORMAT_1 / "graph.onnx", FORMAT_1 / "model.mlpackage", inputs=inputs)
     # Its running total is plain fp16, which does not last.
@@ -47,14 +62,32 @@ def test_its_recorded_options_still_verify_it():
 @pytest.mark.parametrize("length", [1, 66])
 def test_a_decoder_with_only_prefill_and_decode_generates(length):
     ids = tiny.IDS[:length]
-    arguments = ["--ids", ",".join(map(str, ids)), "--max-tokens", "3", "--runtime", "simulator"]
-    printed = CliRunner().invoke(cli, ["generate", str(FORMAT_1 / "decoder.mlpackage"), *arguments]).stdout
-    new = [int(token) for token in printed.split(",")]
+    new = generated(FORMAT_1 / "decoder.mlpackage", ids, "--max-tokens", "3")
     assert new == tiny.reference(tiny.weights(), ids + new[:2])[length - 1 :].argmax(-1).tolist()
 
 
-def test_that_decoder_still_verifies(tmp_path):
+def test_that_decoder_still_verifies_whatever_its_generation_settings_hold(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 0}')
     assert mil_lower.verify(tiny.write(tmp_path), FORMAT_1 / "decoder.mlpackage", runtime="simulator").passed
+
+
+@pytest.mark.parametrize("is_valid", [True, False])
+def test_a_decoder_with_no_record_of_rules_follows_the_settings_that_it_holds(is_valid, tmp_path):
+    second, best = np.argsort(tiny.reference(tiny.weights(), [5])[-1])[-2:].tolist()
+    package = shutil.copytree(FORMAT_1 / "decoder.mlpackage", tmp_path / "decoder.mlpackage")
+    (folder := package / "Data/mil-lower/tokenizer").mkdir(parents=True)
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [best] if is_valid else "all"}))
+    assert generated(package, [5], "--max-tokens", "1") == [second if is_valid else best]
+
+
+@pytest.mark.parametrize(("last", "agrees"), [("Reshape(s, rows)", True), ("Softmax<axis=0>(s)", False)])
+def test_a_package_of_a_squeeze_that_is_now_refused_gets_a_verdict(last, agrees, tmp_path):
+    def model(operands):
+        text = f"(float[t,1,3] x) => (float[] y) {{s = Squeeze({operands})  y = {last}}}"
+        return parse(text, middle=np.array([1]), rows=np.array([-1, 3]))
+
+    mil_lower.convert(model("x, middle"), tmp_path / "m.mlpackage", dims={"t": "1..4"}, precision="fp32")
+    assert mil_lower.verify(model("x"), tmp_path / "m.mlpackage", runtime="simulator").passed == agrees
 
 
 def test_a_module_whose_integer_and_bool_buffers_were_recorded_as_floats_still_verifies():
@@ -66,3 +99,33 @@ def test_a_module_whose_integer_and_bool_buffers_were_recorded_as_floats_still_v
     for name, value in {"count": count, "seen": seen, "buffers_started": np.array([True])}.items():
         net.update(name, value)
     assert mil_lower.verify(net, FORMAT_1 / "buffers.mlpackage", inputs={"x": [1, -2]}, runtime="simulator").passed
+
+
+def test_a_package_of_format_2_keeps_its_state_exactly_and_checks_its_integers():
+    model = mil_lower.load(FORMAT_2 / "model.mlpackage", runtime="simulator")
+    model.predict({"x": [1e6, 1], "n": [0, 0]})
+    got = model.predict({"x": [1, 2**-20], "n": [-3, 46340]})
+    assert (got["sum"].tolist(), got["area"].tolist()) == ([1000001, 1 + 2**-20], [9, 46340**2])
+    with pytest.raises(mil_lower.InvalidError, match="int32"):
+        model.predict({"x": [0, 0], "n": [0, 46341]})
+
+
+def test_it_verifies_to_the_goal_that_it_records():
+    net = g.Graph()
+    x, n = net.input("x", "float32", (2,)), net.input("n", "int64", (2,))
+    net.update("total", total := net.state("total", "float32", (2,)) + x)
+    net.output("sum", total)
+    net.output("area", n * n)
+    result = mil_lower.verify(net, FORMAT_2 / "model.mlpackage", runtime="simulator")
+    assert (result.passed, result.min_snr) == (True, 50)
+
+
+def test_a_decoder_of_format_2_follows_its_rules_and_verifies(tmp_path):
+    ids = [5, 6, 7]
+    for _ in range(4):  # Its max_new_tokens. It also has a repetition_penalty, and suppresses a token.
+        scores = tiny.reference(tiny.weights(), ids)[-1]
+        scores[ids] = np.minimum(scores[ids] / 1.5, scores[ids] * 1.5)
+        scores[47] = -np.inf
+        ids.append(int(scores.argmax()))
+    assert generated(FORMAT_2 / "decoder.mlpackage", ids[:3]) == ids[3:]
+    assert mil_lower.verify(tiny.write(tmp_path), FORMAT_2 / "decoder.mlpackage", runtime="simulator").passed

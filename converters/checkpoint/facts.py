@@ -7,7 +7,6 @@ from typing import Any
 
 from mil_lower.converters.checkpoint.cache import cache_slots, cache_width
 from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
-from mil_lower.converters.checkpoint.generation import generation_settings, read_rules
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.decoder import CACHES, Decoder, decoder_functions
 from mil_lower.converters.onnx_import.formats import other_format
@@ -83,17 +82,15 @@ def describe_decoder(
     """`stored` is the layers, heads and head size of the keys. A model that stores none has 0 layers."""
     (layers, heads, head_size), chunk = stored, min(chunk, context)
     shape = [layers, heads, cache_slots(cache, context, chunk), cache_width(cache, head_size)]
-    end_tokens = _end_tokens(files)
     return Decoder(
         architecture=architecture,
         vocab_size=vocab_size,
         context=context,
         chunk=chunk,
-        end_tokens=end_tokens,
+        end_tokens=_end_tokens(files),
         functions=[function for function in decoder_functions(context, chunk) if layers or not function.reach],
         cache=cache,
         cache_shape=shape if layers else None,
-        rules=read_rules(generation_settings(files), end_tokens, vocab_size),
     )
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mil_lower.converters.checkpoint.settings import Settings
+from mil_lower.converters.decoder import Decoder
 from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
 
@@ -56,6 +57,10 @@ def generation_notes(settings: Settings, also_not_applied: Sequence[str] = ()) -
     if settings.get("do_sample") is True:
         notes.append("The checkpoint recommends sampling. `generate` does so with --seed, and Swift with .recommended.")
     return notes
+
+
+def with_rules(decoder: Decoder, settings: Settings) -> Decoder:
+    return replace(decoder, rules=read_rules(settings, decoder.end_tokens, decoder.vocab_size))
 
 
 def read_rules(settings: Settings, end_tokens: Sequence[int], vocab_size: int) -> TokenRules:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.heads import add_labels
@@ -30,7 +32,14 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
         recipe, config = _recipe(files, task, request)
         shapes, notes = choose_shapes(recipe, request.bindings)
         bindings = as_bindings(shapes, request.bindings.fix)
-        source = read_module(recipe.module.eval(), examples(recipe, shapes), Request(bindings))
+
+    def read(module: torch.nn.Module) -> Source:
+        with quietly():
+            return read_module(module.eval(), examples(recipe, shapes), Request(bindings, verifying=request.verifying))
+
+    source = read(recipe.module)
+    if (unrepaired := recipe.unrepaired) is not None:
+        source.open_unrepaired_reference = lambda: read(unrepaired).open_reference()
     presets = recipe.presets
     add_labels(presets, config, task, one_row=all(shape[0] == 1 for shape in shapes.values()))
     presets.notes = [f"The task is {task.name}.", *notes, *presets.notes]

@@ -29,3 +29,4 @@ class Recipe:
     sizes: Mapping[str, Size]
     presets: Presets = field(default_factory=Presets)
     tokenizer: Path | bytes | None = None
+    unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.

@@ -16,7 +16,7 @@ _MEDIA = re.compile("pixel_values|input_features|input_values")  # transformers'
 
 def refuse_other_senses(config: Any, request: Request, task: str) -> None:
     """Refuse such a checkpoint, unless the user named a task, or it is read to verify a package that exists."""
-    if request.task in (None, "automatic-speech-recognition") and not request.input_types and _has_senses(config):
+    if request.task in (None, "automatic-speech-recognition") and not request.verifying and _has_senses(config):
         raise UnsupportedError(
             f"'{config.model_type}' is a multimodal model, and a package of it could read only text: no pictures, "
             f"video or sound. Pass --task {task} to convert its text model alone"

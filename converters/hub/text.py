@@ -69,6 +69,8 @@ def text_recipe(model: Any, task: Task, files: Files, bindings: Bindings, senten
         {"batch": Size(1), "sequence": Size(default, 1, most, "tokens, with padding hidden by attention_mask")},
         tokenizer=_tokenizer_file(files, tokenizer),
     )
+    if module.repad and module.repad.pad >= 0:
+        recipe.unrepaired = TextModule(model, task, module.embed, separator)
     recipe.presets.notes += notes + (sentences.notes if sentences else [])
     return recipe
 

@@ -66,8 +66,8 @@ class Subgraph:
 
 
 class Importer:
-    def __init__(self, model: ir.Model, files: DataFiles) -> None:
-        self.model, self.files = model, files
+    def __init__(self, model: ir.Model, files: DataFiles, verifying: bool) -> None:
+        self.model, self.files, self.verifying = model, files, verifying
         # By the tensor's id. The tensor is kept too, so that Python cannot reuse the id.
         self.constants: dict[int, tuple[ir.TensorProtocol, Value]] = {}
         self.refusals, self.repairs = Refusals(), Repairs()
@@ -132,7 +132,7 @@ class Importer:
             raise Refused  # Its body depends on the type of an input that could not be built.
         require_present(inputs)
         values = {name: self._attribute(attr, scope) for name, attr in attrs.items()}
-        context: dict[str, Any] = {"n_outputs": len(node.outputs), "node": node}
+        context: dict[str, Any] = {"n_outputs": len(node.outputs), "node": node, "verifying": self.verifying}
         if "opset" not in attrs:  # QLinearSoftmax has an attribute of that name.
             context["opset"] = opset
         if node in self.phases.transforms:

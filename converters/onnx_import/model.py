@@ -41,7 +41,7 @@ class Imported:
     fault: InvalidError | None = None
 
 
-def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported:
+def import_model(source: onnx.ModelProto | Path, bindings: Bindings, verifying: bool = False) -> Imported:
     """Dims that `bindings` leaves open stay unbounded symbols."""
     model, files = open_model(source)
     opsets = {"" if domain == "ai.onnx" else domain: version for domain, version in model.opset_imports.items()}
@@ -63,7 +63,7 @@ def import_model(source: onnx.ModelProto | Path, bindings: Bindings) -> Imported
 
     limits.check_tensors((), values.values())
 
-    classes, importer = number_classes(model.graph), Importer(model, files)
+    classes, importer = number_classes(model.graph), Importer(model, files, verifying)
     results, fault = [], None
     try:
         results = importer.run(model.graph, Scope({inputs[name]: v for name, v in values.items()}, opsets, {}))

@@ -2,7 +2,7 @@
 
 `converters/signatures.py` says how a node's inputs and attributes reach a rule. An input that was an attribute in
 older opsets is one parameter, which either can fill. A rule may also take `n_outputs`, `opset`, or the onnx-ir `node`.
-The rules of DFT and STFT also take `exact_zeros`, which `phases.py` decides.
+The rules of DFT and STFT also take `exact_zeros`, which `phases.py` decides, and that of Squeeze `verifying`.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ from mil_lower.graph.errors import InvalidError
 
 
 def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:
-    imported = import_model(model, request.bindings)
+    imported = import_model(model, request.bindings, request.verifying)
     request.refuse_context()
     graph = imported.graph
     if not imported.unsupported and not open_dims(graph):  # Else the graph may lack outputs.

@@ -60,7 +60,8 @@ def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call
         if name not in arguments and name in _parameters(module):
             arguments[name] = torch.as_tensor(fixed)
     by_position = _check_names(module, list(arguments))
-    nested = take_apart(arguments)
+    taken = [*request.input_types, *request.bindings.fix, *request.state]
+    nested = take_apart(arguments, taken=taken if request.verifying else None)
     tensors = {name: _as_tensor(leaf) for name, leaf in nested.tensors}
     if len(tensors) < len(nested.tensors):
         raise InvalidError("two of the nested inputs would have the same name: rename one")
@@ -78,7 +79,7 @@ def as_samples(inputs: Any, names: Sequence[str], module: torch.nn.Module | None
     elif not isinstance(inputs, Mapping):
         inputs = dict(zip(names, (tensor for _, tensor in take_apart(inputs).tensors), strict=False))
     found = {name: item for name, item in inputs.items() if name in names}
-    found |= take_apart({name: item for name, item in inputs.items() if name not in names}).tensors
+    found |= take_apart({name: item for name, item in inputs.items() if name not in names}, taken=names).tensors
     return {name: array_of(item) if isinstance(item, torch.Tensor) else item for name, item in found.items()}
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -64,9 +65,10 @@ def read_module(module: torch.nn.Module, inputs: Any, request: Request) -> Sourc
     source.as_samples = partial(as_samples, names=list(values), module=module)
     if not source.unsupported and not source.open_dims:
         trials = Trials(cast(TorchReference, source.open_reference()), sample, trace.sizes)
-        if trace.assigns:
-            check_attributes(flat, trials, trace.sizes)
-        guards.check_trace(trace, flat, trials)
+        with _as_flaw(source, request):
+            if trace.assigns:
+                check_attributes(flat, trials, trace.sizes)
+            guards.check_trace(trace, flat, trials)
     return source
 
 
@@ -85,8 +87,20 @@ def read_program(program: ExportedProgram, request: Request) -> Source:
     if not source.unsupported and not source.open_dims:  # Decompositions add guards of their own.
         sizes = guards.exported_sizes(program, values)
         sample = {name: filler(value.dtype, dims.substitute(value.shape, sizes)) for name, value in values.items()}
-        guards.check_program(program, Trials(cast(TorchReference, source.open_reference()), sample, sizes))
+        with _as_flaw(source, request):
+            guards.check_program(program, Trials(cast(TorchReference, source.open_reference()), sample, sizes))
     return source
+
+
+@contextmanager
+def _as_flaw(source: Source, request: Request) -> Iterator[None]:
+    """What stops a conversion is a reason for a package that exists to fail."""
+    try:
+        yield
+    except UnsupportedError as error:
+        if not request.verifying:
+            raise
+        source.flaws.append(str(error))
 
 
 def _read(

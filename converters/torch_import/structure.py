@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import gc
 from collections import UserDict, UserList
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -39,22 +39,31 @@ def joined(name: str, key: object) -> str:
     return f"{name}_{key}" if name else str(key)
 
 
-def take_apart(item: Any, name: str = "") -> Nested:
-    """`style.scale` and `style["scale"]` are named "style_scale". A tensor that cannot be replaced is refused."""
+def take_apart(item: Any, name: str = "", taken: Collection[str] | None = None) -> Nested:
+    """`style.scale` and `style["scale"]` are named "style_scale". A tensor that cannot be replaced is refused.
+
+    If the names that a package takes are given, an object that holds none of them is a constant, as it is there.
+    """
     if is_tensor(item):
         return Nested([(name, item)], next)
     if (parts := _registered_parts(item)) is None and _holds_tensor(item):
         parts = _other_parts(item)
-        if parts is None or _holds_tensor(parts.rebuild([None] * len(parts.items))):
+        if taken is not None and not (parts and any(_is_taken(joined(name, key), taken) for key in parts.items)):
+            parts = None
+        elif parts is None or _holds_tensor(parts.rebuild([None] * len(parts.items))):
             raise UnsupportedError(
                 f"input '{name}' is a {type(item).__name__} that holds a tensor, which would become a constant: "
                 "pass its tensors in a dict, a list or a dataclass, or as arguments of their own"
             )
     if parts is None:
         return Nested([], lambda _: item)
-    inner = [take_apart(part, joined(name, key)) for key, part in parts.items.items()]
+    inner = [take_apart(part, joined(name, key), taken) for key, part in parts.items.items()]
     tensors = [tensor for part in inner for tensor in part.tensors]
     return Nested(tensors, lambda supply: parts.rebuild([part.build(supply) for part in inner]))
+
+
+def _is_taken(name: str, taken: Collection[str]) -> bool:
+    return any(f"{other}_".startswith(f"{name}_") for other in taken)
 
 
 def _registered_parts(item: Any) -> Parts | None:

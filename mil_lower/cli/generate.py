@@ -78,10 +78,9 @@ def generate(
     """
     from mil_lower.generation.chat import Conversation
     from mil_lower.generation.decoding import Session
-    from mil_lower.generation.sampling import Sampler, likeliest
+    from mil_lower.generation.sampling import Sampler, likeliest, manifest_with_rules
     from mil_lower.generation.writer import Writer
     from mil_lower.graph.errors import InvalidError
-    from mil_lower.package.manifest import Manifest
     from mil_lower.package.reading import read_package
     from mil_lower.runtime.model import Model
 
@@ -89,7 +88,7 @@ def generate(
     if chat and ids is not None:
         raise InvalidError("a chat takes text, not --ids: give the message as --prompt TEXT")
     saved, as_text = read_package(package), ids is None or tokenizer is not None
-    manifest = Manifest.of(saved.spec)
+    manifest = manifest_with_rules(saved)
     if manifest and (facts := manifest.encoder_decoder):
         from mil_lower.cli.generate_encoded import Generation, Source
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import jinja2
 
 from mil_lower.generation.chat import Conversation
-from mil_lower.generation.sampling import stored_settings
+from mil_lower.generation.sampling import manifest_with_rules, stored_settings
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
@@ -40,7 +40,7 @@ class SwiftPackage:
 
 
 def swift_package(package: SavedPackage) -> SwiftPackage:
-    manifest = Manifest.of(package.spec)
+    manifest = manifest_with_rules(package)
     if manifest is None or not (manifest.decoder or manifest.encoder_decoder):
         raise InvalidError(
             f"{package.path} was not converted from a checkpoint that generates text, so there is no Swift package "

@@ -38,6 +38,8 @@ class Check:
         self.findings = [finding for found in binding for finding in found]
         self.findings += [*self._together(), *self._behind_outputs()]
         self.unfit = list(unfit_images(expected))  # Faults of the settings, which no precision mends.
+        for flaw in subject.source.flaws:
+            self.unfit.append(Figures(self.findings[0].figures.name, "reading the model", None, None, 0, flaw))
         self.agrees = all(finding.figures.passed for finding in self.findings)
 
     @property

@@ -121,6 +121,12 @@ class Subject:
                 del results[NEW_ROWS["key_cache"]]
         return results
 
+    @property
+    def shares_names(self) -> bool:
+        """Whether the ops are sure to be named for the source's nodes. A decoder's may come from its other route."""
+        recorded, read = self._manifest.decoder if self._manifest else None, self.source.decoder
+        return not self.foreign and not (recorded and read and recorded.architecture == read.architecture)
+
     @cached_property
     def _manifest(self) -> Manifest | None:
         return Manifest.of(self.package.spec)
@@ -175,13 +181,14 @@ def pair(model: Any, package: SavedPackage, inputs: Any = None, function: str | 
     if function is not None:
         options, manifest.functions = options.parts[function], {function: manifest.functions[function]}
     types = {name: _to_trace_on(type) for own in manifest.functions.values() for name, type in input_types(own).items()}
+    request = replace(options.request, inputs=inputs, input_types=types, verifying=True)
     try:
-        source = read_source(model, replace(options.request, inputs=inputs, input_types=types))
+        source = read_source(model, request)
         source = source if function is None else as_function(function, source)
         for signature in manifest.functions.values():
             source = with_candidates(source, signature.detector) if signature.detector else source
     except InvalidError as error:
-        survey(model, Request(inputs=inputs, input_types=types))  # Raises if the fault is the model's own.
+        survey(model, Request(inputs=inputs, input_types=types, verifying=True))  # Raises for the model's own fault.
         raise not_its_own(package, f"the options that it was converted with do not fit: {error}") from None
     if source.decoder and manifest.decoder:
         source = _with_functions_of(manifest.decoder, source)
@@ -227,7 +234,7 @@ def _require_alike(package: SavedPackage, kind: str, ports: Sequence[Port], valu
 def _pair_foreign(model: Any, package: SavedPackage, inputs: Any) -> Subject:
     """Features are matched by name, or else by position, and they give the model's open dims their sizes."""
     theirs, (_, description) = signature_of(package.program), package.program.describe()
-    declared = _only_graph(survey(model, Request(inputs=inputs)), package)
+    declared = _only_graph(survey(model, Request(inputs=inputs, verifying=True)), package)
     features = {port.feature: port for port in theirs.inputs}
     matched = {name: features[key] for name, key in _match(package, "inputs", declared.inputs, features).items()}
     sizes: dict[str, str] = {}
@@ -242,7 +249,7 @@ def _pair_foreign(model: Any, package: SavedPackage, inputs: Any) -> Subject:
                 spelled = theirs.dims.get(str(given), str(given))
                 sizes.setdefault(size.name, spelled.replace(str(dims.UNBOUNDED), str(_LARGEST_OPEN_DIM)))
     options = Options(dims=sizes)
-    source = read_source(model, replace(options.request, inputs=inputs))
+    source = read_source(model, replace(options.request, inputs=inputs, verifying=True))
     graph = _only_graph(source, package)
     signature = Signature()
     for name, value in graph.inputs.items():

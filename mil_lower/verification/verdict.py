@@ -94,7 +94,8 @@ class Verdict:
 
     def check_same_model(self) -> None:
         """Two models can have the same inputs and outputs. The names of the package's ops tell them apart."""
-        if self.subject.foreign or all(one.figures.passed for one in self.check.by_probe.get(self.check.first, ())):
+        first = self.check.by_probe.get(self.check.first, ())
+        if not self.subject.shares_names or all(one.figures.passed for one in first):
             return
         name = self._steps[-1].function
         graph, signature = self.subject.source.functions[name], self.subject.signatures[name]

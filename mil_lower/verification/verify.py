@@ -28,7 +28,7 @@ from mil_lower.verification.report import check_report_file, write_report
 from mil_lower.verification.subject import Subject, pair
 from mil_lower.verification.verdict import Verdict
 
-_UNREPAIRED = "The package computes the model as it is written. Converting it again would repair its exporter's idioms."
+_UNREPAIRED = "The package computes the model as it is written. Converting it again would repair faults in that."
 
 
 @tuned_for_graphs()

@@ -9,7 +9,7 @@ import numpy as np
 
 from mil_lower.converters.checkpoint.facts import CHUNK, choose_cache, choose_context, describe_decoder
 from mil_lower.converters.checkpoint.files import Files
-from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings, read_rules
+from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings
 from mil_lower.converters.decoder import DECODED_TOKENS, Decoder
 from mil_lower.converters.hub.causal.caches import NeedsSingleTokens
 from mil_lower.converters.hub.causal.centring import centre_keys
@@ -39,9 +39,6 @@ def read_causal(files: Files, request: Request) -> Source:
         roomy = max(checkpoint.positions - checkpoint.positions % 32 - CHUNK + 1, 1)
         context = choose_context(request, checkpoint.positions if checkpoint.takes_positions else roomy)
         model, settings = checkpoint.load(), generation_settings(files)
-        read_rules(
-            settings, [], len(model.get_input_embeddings().weight)
-        )  # So that a bad rule is not blamed on tracing.
         try:
             decoder, functions, centres = _trace(model, files, context, cache, newest_last=False)
         except Error as error:

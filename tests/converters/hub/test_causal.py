@@ -12,7 +12,7 @@ from mil_lower.converters.source import Request
 from mil_lower.package.reading import read_package
 from mil_lower.placement.plan import plan_program
 from scripts.small_decoders import agreement, small_model
-from tests.converters.hub.tiny import library
+from tests.converters.hub.tiny import edit, library
 from tests.support import snr_db
 
 pytestmark = pytest.mark.torch
@@ -148,3 +148,9 @@ def test_a_refusal_names_its_cause(model_type, settings, options, named, tmp_pat
     with pytest.raises(mil_lower.Error, match=named):
         mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", **options)
     assert not (tmp_path / "m.mlpackage").exists()
+
+
+def test_a_wrong_package_from_the_other_route_gets_a_verdict(tmp_path):
+    _, summary = converted(tmp_path, "llama", {"hidden_act": "gelu"}, context=16, precision="fp16")
+    edit(tmp_path / "config.json", hidden_act="silu")
+    assert not mil_lower.verify(tmp_path, summary.package).passed

@@ -41,3 +41,12 @@ def test_either_side_and_any_id(model_type, settings, sequence, tmp_path):
 def test_probes_still_find_the_vocabulary(tmp_path):
     small_model("gpt2", "AutoModelForSequenceClassification", pad_token_id=None).save_pretrained(tmp_path)
     assert index_limits(read_source(tmp_path, Request()).functions["main"], {}) == {"input_ids": VOCABULARY}
+
+
+@pytest.mark.parametrize("pad", [0, None])
+def test_a_package_that_reads_the_padding_passes_if_the_model_has_a_pad_id(pad, tmp_path, monkeypatch):
+    small_model("llama", "AutoModelForSequenceClassification", pad_token_id=pad).save_pretrained(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr("mil_lower.converters.hub.text.hide_padding", lambda *_: None)
+        summary, _ = converted(tmp_path, dims={"sequence": 8})
+    assert mil_lower.verify(tmp_path, summary.package).passed == (pad is not None)
