@@ -24,8 +24,15 @@ def read_checkpoint(model: str | Path | Files, request: Request) -> Source:
     tensors = Tensors(files)
     functions = {each.name: ForwardPass(config, tensors, decoder, each).graph for each in decoder.functions}
     # Older checkpoints store the RoPE frequencies, which transformers also computes afresh.
-    if spare := [name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")]:
-        more = f" and {len(spare) - 1} more have" if len(spare) > 1 else " has"
-        raise UnsupportedError(f"tensor '{spare[0]}'{more} no place in the model that {CONFIG} describes")
-    hints, presets = Hints(private_state=True), Presets(notes=generation_notes(generation_settings(files)))
+    spare = [name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")]
+    # Within the layers they point to a wrong config. Elsewhere they are another head, which transformers ignores too.
+    if not request.verifying and (within := [name for name in spare if name.startswith("model.layers.")]):
+        raise UnsupportedError(f"tensor {_no_place(within)}")
+    notes = [f"Tensor {_no_place(spare)}."] if spare else []
+    hints, presets = Hints(private_state=True), Presets(notes=notes + generation_notes(generation_settings(files)))
     return Source(functions, lambda: GraphReference(functions), decoder=decoder, hints=hints, presets=presets)
+
+
+def _no_place(names: list[str]) -> str:
+    more = f" and {len(names) - 1} more have" if len(names) > 1 else " has"
+    return f"'{names[0]}'{more} no place in the model that {CONFIG} describes"

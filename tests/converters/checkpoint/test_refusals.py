@@ -9,6 +9,8 @@ import mil_lower
 from mil_lower.converters import torch_extra
 from mil_lower.converters.checkpoint.config import read_config
 from mil_lower.converters.checkpoint.files import is_hub_id
+from mil_lower.converters.checkpoint.model import read_checkpoint
+from mil_lower.converters.source import Request
 from tests.converters.checkpoint import tiny
 
 
@@ -63,6 +65,11 @@ def refused(folder, **options):
 )
 def test_a_setting_is_refused_by_name(tmp_path, settings, named):
     assert named in refused(tiny.write(tmp_path, **settings))
+
+
+def test_another_head_is_only_noted(tmp_path):
+    tiny.write(tmp_path, tiny.weights() | {"model.mtp.weight": np.ones(4, np.float32)}, num_nextn_predict_layers=1)
+    assert "'model.mtp.weight' has no place" in read_checkpoint(tmp_path, Request(context=8)).presets.notes[0]
 
 
 def test_keys_that_transformers_never_reads_keep_the_route():
