@@ -31,6 +31,7 @@ class Role(enum.Flag):
     STEPS = enum.auto()  # Its result jumps, so that rounding an operand can change a decision.
     ROUNDS = enum.auto()  # It moves each float to the nearest point of a grid, such as a whole number or a code.
     PERIODIC = enum.auto()  # It needs its operand's absolute precision, not its relative one.
+    SIGNS = enum.auto()  # Its result tells only on which side of zero the operand lies.
     ANGLE = enum.auto()  # Its result is the angle of a point, and jumps from π to −π across the negative axis.
     WRAPS = enum.auto()  # An integer result can leave the range of the operands' dtype.
 

@@ -236,7 +236,7 @@ negative = _elementwise("negative", NUMBERS, np.negative, _exact(_TERMS, interva
 real_abs = _elementwise(
     "real_abs", REALS, np.abs, _exact(Role.WRAPS, intervals.absolute), lambda a: dims.maximum(a, -a)
 )
-sign = _elementwise("sign", REALS, np.sign, _within_one(scaling=scales("a -> 1")))
+sign = _elementwise("sign", REALS, np.sign, _within_one(Role.SIGNS, scaling=scales("a -> 1")))
 floor = _to_whole("floor", np.floor)
 ceil = _to_whole("ceil", np.ceil)
 rint = _to_whole("rint", np.rint)

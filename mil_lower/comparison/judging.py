@@ -38,7 +38,8 @@ _COARSE_TIE = 0.25  # Of the best class's lead, for a compressed model.
 _MISRANKED = -6.0  # The margin in dB that a wrong order counts as.
 _ONE_CALL = 10  # How many times the allowed mean KL divergence a single call may have.
 _OWN_NOISE = 4  # How many times the source's own noise a package may have.
-_OTHER_LENGTH = 0.05
+_OTHER_LENGTH, _IN_PLACE = 0.05, 0.1  # Shares of the rows, when near ties reorder them.
+_DECILES = np.arange(1, 10) / 10
 _KEPT_CASES, _KEPT_ELEMENTS = 32, 4096  # To see what varies from case to case.
 
 
@@ -95,10 +96,20 @@ def distance(got: Array, want: Array) -> float:
 
 def is_drowned(case: Case) -> bool:
     """Whether the source's own noise is so large that a result within it could be anything."""
-    if case.want.dtype.kind not in "fc":
-        return _OWN_NOISE * case.noise > case.want.size / 2
-    shown = case.want[np.abs(case.want) < MASK]
-    return _OWN_NOISE * case.noise > (mean_square(shown - shown.mean()) * shown.size / 4 if shown.size else 0)
+    return _OWN_NOISE * case.noise > _most_noise(case.want)
+
+
+def is_within_noise(case: Case) -> bool:
+    """Whether the result is about as near to the source's as the source is to itself, however far that is."""
+    return distance(case.got, case.want) <= _OWN_NOISE**2 * case.noise
+
+
+def _most_noise(want: Array) -> float:
+    """The `distance` beyond which a result says little of `want`: half of what varies, or of the integers."""
+    if want.dtype.kind not in "fc":
+        return want.size / 2
+    shown = want[np.abs(want) < MASK]
+    return mean_square(shown - shown.mean()) * shown.size / 2 if shown.size else 0
 
 
 @dataclass
@@ -122,11 +133,38 @@ class Judge:
         figures = self._by_shape(case) if self.goal.is_coarse else self._by_noise(case)
         if figures.passed or not case.noise or figures.snr_db == -math.inf:
             return figures if not figures.passed or not self._counts(case) else self._by_divergence(case, figures)
-        if is_drowned(case):
-            is_excused = _has_the_same_values(case, self._level - ROUGH_SLACK)
-        else:
-            is_excused = distance(case.got, case.want) <= _OWN_NOISE * case.noise
+        is_excused = distance(case.got, case.want) <= min(_OWN_NOISE * case.noise, _most_noise(case.want))
+        if is_excused and case.want.dtype.kind in "fc":  # Noise in one part is no excuse for losing another.
+            is_excused = Judge(self.name, Goal(LEAST_SNR), usual=self.usual)(case._replace(noise=0)).passed
+        is_excused = is_excused or (is_drowned(case) and self._is_reordered(case))
         return replace(figures, problem=None, margin_db=0.0) if is_excused else figures
+
+    def _is_reordered(self, case: Case) -> bool:
+        """Whether it has the same values along some axis, as when near ties make rows change places.
+
+        Some stay where they were, unless the source's own length changes too, and then there are about as many.
+        """
+        got, want = (np.atleast_1d(array.astype(np.result_type(array, np.float32))) for array in (case.got, case.want))
+        axes = [axis for axis, (a, b) in enumerate(zip(got.shape, want.shape, strict=False)) if a != b]
+        if got.shape == want.shape:
+            is_near = np.abs(got - want) <= near_tie(USUAL_SNR) * np.abs(want) * (case.want.dtype.kind in "fc")
+            if np.count_nonzero(is_near & (want != 0)) < _IN_PLACE * np.count_nonzero(want):
+                return False
+        elif case.noise < math.inf or got.ndim != want.ndim or len(axes) > 1:
+            return False
+        elif not np.allclose(got.shape, want.shape, rtol=_OTHER_LENGTH, atol=1) or not (got.size and want.size):
+            return abs(got.shape[axes[0]] - want.shape[axes[0]]) == 1
+        # Sorting across slices of different scales would hide the small ones.
+        if not np.allclose(
+            *(np.quantile(np.abs(x), _DECILES, method="nearest") for x in (got, want)), rtol=0.5, atol=0
+        ):
+            return False
+        judge = Judge(self.name, Goal(max(self._level - ROUGH_SLACK, LEAST_SNR)))
+        for axis in axes or range(want.ndim):
+            spread = np.linspace(0, got.shape[axis] - 1, want.shape[axis]).round().astype(int)
+            if judge(Case("", np.sort(got, axis).take(spread, axis), np.sort(want, axis))).passed:
+                return True
+        return False
 
     @property
     def _level(self) -> float:
@@ -248,25 +286,11 @@ class Judge:
         if len(alike) > 1 and not (goal.is_coarse and goal.max_kl and self.kind != "tokens"):
             want, error = (np.stack(side) for side in zip(*alike, strict=True))
             varying = float(want.var(0).mean()), float(error.var(0).mean())
-            is_minor = want.size < _FEW * 4
+            is_minor = want.size < _FEW // 2
             part = Part("the part that varies from case to case", *varying, ROUGH_SLACK, is_minor=is_minor)
             if not (varied := self._with_part(figures, part, mean_square(want))).passed:
                 return varied
         return None if figures.margin_db is None else figures
-
-
-def _has_the_same_values(case: Case, min_snr: float) -> bool:
-    """In any order, as when near ties reorder rows. If they change the source's own length too, about as many."""
-    got, want = (np.sort(array, None).astype(np.result_type(array, 1.0)) for array in (case.got, case.want))
-    if case.got.shape != case.want.shape:
-        if case.noise < math.inf or case.got.ndim != case.want.ndim:
-            return False
-        if not np.allclose(case.got.shape, case.want.shape, rtol=_OTHER_LENGTH, atol=1):
-            return False
-        if not got.size or not want.size:
-            return True
-        got = got[np.linspace(0, got.size - 1, want.size).round().astype(int)]
-    return compare("", "", got, want, min_snr).passed
 
 
 def _held_to(figures: Figures, margin: float, problem: str) -> Figures:

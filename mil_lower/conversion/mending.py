@@ -105,8 +105,8 @@ class Mender:
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
         self.search.hold_states({name for probe in binding for name in self._outgrowing(probe)})
         self.search.fit_ranges(probes)
-        # Compression hides what fp16 loses, and rounding could keep a package's loop from ending.
-        if self._part.options.compresses or expected.has_loops:
+        # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
+        if self._part.options.compresses or expected.drawn or expected.has_loops:
             self.search.widen(probes)
 
     def _outgrowing(self, probe: Probe) -> Iterator[str]:

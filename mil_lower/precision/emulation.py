@@ -159,7 +159,7 @@ class _Run:
         except _FAULTS:
             got = []
         for index, exact in enumerate(want if got else ()):
-            if got[index] is not exact and (exact.dtype.kind != "f" or node.has(Role.ROUNDS)):
+            if got[index] is not exact and (exact.dtype.kind != "f" or node.has(Role.ROUNDS | Role.SIGNS)):
                 self._note_flips(node, arrays, got[index], exact)
                 got[index] = exact
             elif node.has(Role.ANGLE) and got[index].shape == exact.shape:  # π and -π are the same.

@@ -25,7 +25,7 @@ from mil_lower.samples.encoder_runs import closing_run, excerpt_run, generated_r
 from mil_lower.samples.generating import Generator, Style, tokens
 from mil_lower.samples.given import STATE_STEPS
 from mil_lower.samples.kinds import Kind, input_kinds
-from mil_lower.samples.sizes import MOST_WORK, Load, Sizes, highest_sizes, load_of, usual_sizes
+from mil_lower.samples.sizes import MOST_WORK, Load, Sizes, corner_sizes, highest_sizes, load_of, usual_sizes
 from mil_lower.samples.spool import Spool
 
 BUDGET = 1.5e11  # Multiply-accumulates, for the probes that can be done without.
@@ -107,6 +107,14 @@ class Prober:
         """Ordinary inputs with only that share of the photo, the speech and the text, or else their own noise."""
         return [self._probe(draft) for draft in self._excerpts(start, end, count) if draft.work <= MOST_WORK]
 
+    def positive(self, sizes: Iterable[Mapping[str, int]]) -> list[Probe]:
+        """For sizes at which the other probes were outside the model's domain."""
+        wanted = [{s: found[s.name] for s in self._usual} for found in sizes if not self._generates]
+        drafts = (
+            self._styled("positive values", Style("positive", "any", 1, padding=0), Demand.FULL, n) for n in wanted
+        )
+        return self._taken(draft._replace(work=0) for draft in drafts if self._signals)
+
     def stirring(self) -> Iterator[Probe]:
         """More to try for an output that the usual probes left empty or all zeros: other noise, ever louder."""
         for seed, gain in enumerate(() if self._generates else (1, 4, 16, 64)):
@@ -178,34 +186,49 @@ class Prober:
         if not kinds.isdisjoint(_SIGNALS):
             yield self._styled("noise", Style("noise"), unreal)
             yield self._styled("sparse values", Style("sparse"), Demand.ROUGH)
+        for sizes in corner_sizes(self._graph, self._usual):
+            yield self._styled(name, Style(), Demand.ROUGH, sizes)
+        yield from self._with_larger_settings(first)
+        for sizes in self._highest if self._signals and not self._recordings() else ():
+            if (long := self._styled(name, Style(), Demand.FULL, sizes)).work <= BUDGET:
+                yield from self._louder(self._probe(long), Demand.ROUGH)[:1]
         if not kinds.isdisjoint((Kind.MASK, Kind.FLAGS)):
             yield self._styled("a hidden row", Style(hides_a_row=True), Demand.FINITE)
         yield from (draft for draft in reversed(loud) if draft.demand is Demand.NONE)
 
     def _variations(self, given: Sequence[Probe]) -> Iterator[_Draft]:
         """Only the user knows the scale of the floats, so these keep the samples' own."""
+        loudest = max(given, key=lambda probe: probe.magnitude or 0)
+        yield from (draft._replace(work=0) for draft in self._with_larger_settings(loudest))
         if not self._signals:
             return
-        loudest = max(given, key=lambda probe: probe.magnitude or 0)
         loud, step = self._louder(loudest, Demand.ROUGH), loudest.steps[0]
         yield from (draft._replace(work=0) for draft in loud[:1])
         for sizes in self._highest if Kind.PICTURE not in self._kinds.values() else ():
-            label = _with_sizes(loudest.label, sizes)
-            yield _Draft(label, [Step(label, step.function, self._repeated(step.inputs, sizes))], Demand.FULL)
+            long = self._probe(self._repeated(loudest.label, step, sizes, Demand.FULL))
+            yield _Draft(long.label, long.steps, Demand.FULL)
+            yield from self._louder(long, Demand.ROUGH)[:1]
+        for sizes in corner_sizes(self._graph, self._usual):
+            if (work := self._load(self._function, sizes).work) <= BUDGET:
+                yield self._repeated(loudest.label, step, sizes, Demand.ROUGH)._replace(work=work)
         if self._graph.updates:
             yield self._long_run(f"{loudest.label}, a long run", self._sizes_of(step), self._wavering(loudest))
         yield self._scaled(loudest, _QUIETER, f"{loudest.label}, quieter", Demand.ROUGH)
         yield from loud[1:]
 
-    def _repeated(self, inputs: Mapping[str, Array], sizes: Sizes) -> dict[str, Array]:
+    def _with_larger_settings(self, probe: Probe) -> Iterator[_Draft]:
+        if names := [name for name, kind in self._kinds.items() if kind is Kind.SETTINGS]:
+            yield self._scaled(probe, _LOUDER, f"{probe.label}, larger settings", Demand.ROUGH, names)
+
+    def _repeated(self, label: str, step: Step, sizes: Sizes, demand: Demand) -> _Draft:
         """The sample repeated or cut to other sizes. Positions, masks and lengths are made anew."""
         found = self._generator.inputs(Style(), sizes, np.random.default_rng(0))
-        for name, array in inputs.items():
+        for name, array in step.inputs.items():
             if name in self._signals or (self._kinds[name] is not Kind.LENGTHS and array.shape == found[name].shape):
                 for axis, size in enumerate(found[name].shape):
                     array = array.take(np.arange(size) % array.shape[axis], axis)
                 found[name] = array
-        return found
+        return _Draft(label := _with_sizes(label, sizes), [Step(label, step.function, found)], demand)
 
     def _stream(self, style: Style) -> Iterator[Mapping[str, Array]]:
         rng = np.random.default_rng(0)
@@ -302,9 +325,11 @@ class Prober:
             return found
         return [self._scaled(probe, _LOUDER, f"{probe.label}, louder", demand), *found]
 
-    def _scaled(self, probe: Probe, gain: float, label: str, demand: Demand) -> _Draft:
+    def _scaled(self, probe: Probe, gain: float, label: str, demand: Demand, names: Sequence[str] = ()) -> _Draft:
         def scaled(step: Step) -> Step:
-            arrays = {name: np.asarray(step.inputs[name] * gain, step.inputs[name].dtype) for name in self._signals}
+            arrays = {
+                name: np.asarray(step.inputs[name] * gain, step.inputs[name].dtype) for name in names or self._signals
+            }
             title = label + step.label.removeprefix(probe.label) * step.label.startswith(probe.label)
             return replace(step, label=title, inputs={**step.inputs, **arrays})
 

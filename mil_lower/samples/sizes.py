@@ -19,6 +19,7 @@ Sizes = Mapping[Symbol, int]
 MOST_WORK = 2e12  # Multiply-accumulates in one call. A flexible dim is not tried beyond this.
 _USUAL = {Kind.AUDIO: 32000, Kind.PICTURE: 224}
 _USUAL_BATCH, _USUAL_LENGTH = 2, 47
+_MOST_CORNERS = 4
 _UNKNOWN_LENGTH = 256  # Stands in for a length that depends on data.
 _PER_ELEMENT, _PER_NODE = 40, 20_000  # In multiply-accumulates, which BLAS does much faster than NumPy does the rest.
 _PER_HELD, _MOST_ELEMENTS = 1000, 2**27  # For the largest tensor, which is stored and compared.
@@ -65,6 +66,12 @@ def highest_sizes(graph: Graph, usual: Sizes, cheap_work: float) -> list[Sizes]:
     if work(graph, raised(groups[0])) > MOST_WORK:
         groups[:1] = [[symbol] for symbol in groups[0]]
     return [_within_reach(graph, raised(group)) for group in groups if group]
+
+
+def corner_sizes(graph: Graph, usual: Sizes) -> list[Sizes]:
+    """Each dim at its upper bound while the others are at their lower ones, if there are a few beside the batch."""
+    lengths = [symbol for symbol in usual if symbol not in _batches(graph)]
+    return [{s: s.high if s is high else s.low for s in usual} for high in lengths if 1 < len(lengths) <= _MOST_CORNERS]
 
 
 def _within_reach(graph: Graph, sizes: Sizes) -> Sizes:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mil_lower.comparison.judging import USUAL_SNR, Case, Demand, Goal, distance
+from mil_lower.comparison.judging import USUAL_SNR, Case, Demand, Goal, distance, is_drowned
 from mil_lower.graph.core import Node
 from mil_lower.graph.errors import Error
 from mil_lower.graph.types import Array
@@ -44,7 +44,11 @@ def cases_of(
             # Late in a long run, what counts of a state is what it does to the outputs.
             demand = min(probe.demand, Demand.ROUGH) if probe.stretch > 1 and key not in ports else probe.demand
             noise = noises[number].get(key, 0) if noises else 0
-            cases[key] = Case(step.label, array, want, demand, is_random, probe.stretch, noise)
+            case = Case(step.label, array, want, demand, False, probe.stretch, noise)
+            if is_random:  # A little noise on an output leaves the rest of it to compare.
+                case = case._replace(noise=max(noise, expected.random[probe][key]))
+                case = case._replace(is_random=not case.noise or is_drowned(case))
+            cases[key] = case
         yield cases
 
 
@@ -62,10 +66,8 @@ def _joined(arrays: Sequence[Array]) -> Array:
 def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal: Goal, end: int) -> Noises:
     """How far the source's results move in the first `end` steps when near ties fall otherwise.
 
-    On a generated input its own rounding counts too: if the source is chaotic there, the input proves nothing.
+    Its own rounding counts too: if the source is chaotic there, the input proves nothing.
     """
-    if probe.given and not loose:
-        return ()
     if (key := (probe, end, frozenset(loose))) not in expected.noises:
         steady = replace(goal, min_snr=min(goal.min_snr, USUAL_SNR) + _STEADY, max_kl=None, is_coarse=False)
         outputs = {name for graph in expected.source.functions.values() for name in graph.outputs}
@@ -74,7 +76,7 @@ def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal
                 {name: step[name] for name in step if name in outputs or not expected.source.hints.private_state}
                 for step in run
             )
-            for run in disturbed_runs(expected.source, probe.steps[:end], loose, goal.min_snr, rounds=not probe.given)
+            for run in disturbed_runs(expected.source, probe.steps[:end], loose, goal.min_snr)
         )
         try:
             others = [Spool().hold(run) for run in disturbed]

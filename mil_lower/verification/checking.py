@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 
 from mil_lower.comparison.arrays import Figures
@@ -30,10 +31,11 @@ class Check:
         self.allowances: dict[Probe, Allowance] = {}
         self.notes: list[str] = []
         self.first = next(probe for probe in expected.results if probe.demand is Demand.FULL)
+        self._chaotic: dict[Finding, bool] = {}
         self._judges: dict[tuple[str, bool], Judge] = {}
         for batch in progress(list(batches(expected.results)), "Running the package", "batch"):
             self._run(batch)
-        self._leave_out_chaos()
+        self._excuse_chaos()
         binding = (found for probe, found in self.by_probe.items() if probe.demand is not Demand.NONE)
         self.findings = [finding for found in binding for finding in found]
         self.findings += [*self._together(), *self._behind_outputs()]
@@ -66,6 +68,7 @@ class Check:
                 outcome.set_ties_aside(self.replay, self.goals[probe.is_yours], self.runtime)
             outcome.finish(self.goals[probe.is_yours], self.runtime)
             self.by_probe[probe], self.allowances[probe] = outcome.findings, outcome.allowance
+            self._chaotic |= outcome.chaotic
 
     def _must_run(self, probe: Probe) -> bool:
         """Otherwise it is odd data, such as a length of 0, that the model is not meant for."""
@@ -73,14 +76,20 @@ class Check:
         is_ordinary = probe.demand is Demand.FULL and probe.is_yours == self.first.is_yours
         return is_ordinary or probe.sizes != usual.sizes
 
-    def _leave_out_chaos(self) -> None:
-        chaotic = [probe for probe, allowance in self.allowances.items() if allowance is Allowance.CHAOS]
-        if chaotic and all(probe in chaotic for probe in self.by_probe if probe.demand is Demand.FULL):
-            self.notes.append("The source itself is chaotic on the generated inputs. Pass --inputs.")
-            return
-        for probe in chaotic:
-            self.notes.append(f"Left out: {probe.label}, on which the source itself is chaotic.")
-            del self.by_probe[probe]
+    def _excuse_chaos(self) -> None:
+        """One that is chaotic on every ordinary probe must be about as near to the source as that is to itself."""
+        ordinary = (one for probe, found in self.by_probe.items() if probe.demand is Demand.FULL for one in found)
+        steady = {one.figures.name for one in ordinary if one not in self._chaotic}
+        for finding, is_near in self._chaotic.items():
+            found, name = self.by_probe[finding.probe], finding.figures.name
+            if name in steady:
+                found.remove(finding)
+            elif is_near:
+                found[found.index(finding)] = finding._replace(
+                    figures=replace(finding.figures, problem=None, margin_db=0)
+                )
+            note = f"The source's own '{name}' is chaotic on {finding.probe.label}, which so proves nothing."
+            self.notes += [note] * (note not in self.notes)
 
     def _together(self) -> Iterator[Finding]:
         for (name, is_yours), judge in self._judges.items():
@@ -98,7 +107,9 @@ class Check:
         for name in unstirred:
             self.notes.append(f"'{name}' stayed empty, all zeros or NaN, so the tensors before it were compared.")
         graph, results = self.subject.source.functions[first.steps[0].function], self.expected.results[first][0]
-        settled = self.expected.random[first] | {one.figures.name for one in self.findings if not one.figures.passed}
+        settled = self.expected.random[first].keys() | {
+            one.figures.name for one in self.findings if not one.figures.passed
+        }
 
         def says_little(name: str) -> bool:
             is_few = results[name].dtype.kind in "iub" and results[name].size < _FEW_DECISIONS

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mil_lower.comparison.arrays import mean_square
-from mil_lower.comparison.judging import Demand, Goal, Judge, is_stirred
+from mil_lower.comparison.judging import Demand, Goal, Judge, distance, is_stirred
 from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference, state_key
 from mil_lower.converters.source import Source
-from mil_lower.graph import ops
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, nested, walk
 from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.evaluation import compute_without_fp16, countdown
@@ -32,7 +32,10 @@ from mil_lower.samples.spool import Spool
 Results: TypeAlias = Sequence[Mapping[str, Array]]  # For each step of a probe.
 
 _REFUSALS = (Error, IndexError, ValueError)  # Of inputs that the model does not take.
-_MORE_FOR_A_MEAN = 4  # Ordinary probes, since a compressed model is judged by all of them together.
+# Further ordinary probes for a compressed model, which is judged by all of them together, and if an output is tiny.
+_MORE, _MANY_MORE = 4, 16
+_FEW, _FEW_DRAWS = 16, 64
+_DRAWS_SLACK = 2
 
 
 class Expectation:
@@ -42,12 +45,14 @@ class Expectation:
         self.source, self.signatures, self.reference = source, signatures, reference
         self.notes = [*given.notes, *reference.notes]
         self.results: dict[Probe, Results] = {}
-        self.random: dict[Probe, set[str]] = {}  # The results that differ from run to run.
+        # The results that differ from run to run, with how far a package's may be for that. 0 if that is not known.
+        self.random: dict[Probe, dict[str, float]] = {}
         self.noises: dict[tuple[Probe, int, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as needed.
         self._spool, self._lost = Spool(), dict[Probe, set[str]]()
         self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
         prober = Prober(source, signatures)
-        probes = prober.probes(given.runs, _MORE_FOR_A_MEAN * compresses)
+        is_tiny = any(dims.most(*v.shape) < _FEW for graph in source.functions.values() for v in graph.outputs.values())
+        probes = prober.probes(given.runs, (_MANY_MORE if is_tiny else _MORE) * compresses)
         refusals = self._record_all(probes)
         if not self.results and reference.independent:  # Its runtime lacks a form of some op.
             self.reference = GraphReference(source.functions)
@@ -61,6 +66,9 @@ class Expectation:
                 f"({refusals[probes[0]]}). Pass --inputs"
             )
         self._keep_meaningful()
+        if lacking := [probe for probe in probes if not any(probe.sizes == kept.sizes for kept in self.results)]:
+            self._record_all(prober.positive([probe.sizes for probe in lacking]))
+            self._keep_meaningful()
         self._stir(prober)
 
     def reference_for(self, probe: Probe) -> Reference:
@@ -123,14 +131,20 @@ class Expectation:
                 totals[name] += mean_square(array)
                 counts[name] += 1
                 stirred |= {name} if name in stirred or is_stirred(array) else set()
-                lost |= set() if _fits(array, name in halved) else {name}
-        random = set(self._drawn)
-        if random and self.reference.independent:  # Noise that the inputs scale to zero can be compared.
-            pairs = zip(results, self._run(probe, names), strict=True)
-            random &= {key for a, b in pairs for key in a if not np.array_equal(a[key], b[key], equal_nan=True)}
-        self.results[probe], self.random[probe] = results, random
+                lost |= set() if _fits(array, name in halved, self._fills) else {name}
+        self.results[probe], self.random[probe] = results, self._random(probe, names, results) if self.drawn else {}
         self._powers[probe] = {name: total / counts[name] for name, total in totals.items()}
         self._stirred[probe], self._lost[probe] = stirred, lost
+
+    def _random(self, probe: Probe, names: Collection[str] | None, results: Results) -> dict[str, float]:
+        found = dict.fromkeys(self.drawn, 0.0)
+        for first, second in zip(results, self._run(probe, names), strict=True):
+            found |= {key: max(found[key], distance(second[key], first[key])) for key in found if key in first}
+        if self.reference.independent:  # Noise that the inputs scale to zero can be compared.
+            found = {key: apart for key, apart in found.items() if apart}
+        draws = (node for graph in self.source.functions.values() for node in nested(graph.nodes) if not node.op.pure)
+        is_known = probe.stretch == 1 and all(dims.most(*node.outputs[0].shape) >= _FEW_DRAWS for node in draws)
+        return {key: apart * _DRAWS_SLACK * is_known if apart < np.inf else 0 for key, apart in found.items()}
 
     def _run(self, probe: Probe, names: Collection[str] | None) -> Iterator[Mapping[str, Array]]:
         if names is None and self.source.hints.private_state:
@@ -138,6 +152,15 @@ class Expectation:
         with np.errstate(all="ignore"):
             for found in self.reference_for(probe).run(probe.steps):
                 yield {name: array for name, array in found.items() if names is None or name in names}
+
+    @cached_property
+    def _fills(self) -> list[float]:
+        """The infinities that the model holds as constants, to mask with. In an output they are no sign of overflow."""
+        nodes = [node for graph in self.source.functions.values() for node in nested(graph.nodes) if node.op.moves]
+        held = [
+            v.data for node in nodes for v in node.operands if isinstance(v.data, np.ndarray) and v.dtype.kind == "f"
+        ]
+        return [fill for fill in (-np.inf, np.inf) if any((array == fill).any() for array in held)]
 
     @cached_property
     def has_loops(self) -> bool:
@@ -158,7 +181,7 @@ class Expectation:
                 count = countdown()
 
     @cached_property
-    def _drawn(self) -> list[str]:
+    def drawn(self) -> list[str]:
         return [key for graph in self.source.functions.values() for key in _drawn_at_random(graph)]
 
     def _keep_meaningful(self) -> None:
@@ -168,6 +191,7 @@ class Expectation:
         """
         binding = [self._lost[probe] for probe in self.results if probe.demand > Demand.FINITE]
         always = set.intersection(*binding) if binding else set()
+        always = always.union(*(self._lost[probe] for probe in self.results if probe.given))
         kept = [probe for probe in self.results if probe.given or self._lost[probe] <= always] or list(self.results)
         self.results = {probe: self.results[probe] for probe in kept}
         if not any(probe.demand is Demand.FULL for probe in kept):
@@ -187,7 +211,8 @@ class Expectation:
                     del self.results[probe]
 
 
-def _fits(array: Array, in_fp16: bool) -> bool:
+def _fits(array: Array, in_fp16: bool, fills: Sequence[float]) -> bool:
+    array = array[~np.isin(array, fills)] if fills else array
     return bool(np.all(np.abs(array) <= np.finfo(np.float16).max if in_fp16 else np.isfinite(array)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -39,10 +40,10 @@ def kit_cases(check: Check) -> Iterator[Case]:
                 if port.name in expected.random[probe]:
                     continue
                 array, judge = results[port.name], replace(check.judge(port.name, probe), name=port.feature)
-                counts = {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
-                wanted |= counts
                 if noises and port.name in noises[number]:
-                    allowed |= dict.fromkeys([port.feature, *counts], noises[number][port.name])
+                    allowed[port.feature] = noises[number][port.name]
+                if allowed.get(port.feature) != math.inf or not array.size:  # Else near ties change its length.
+                    wanted |= {feature: [array.shape[int(axis)]] for axis, feature in port.counts.items()}
                 if port.image:
                     wanted[port.feature] = port.image.picture(port.image.nearest_planes(array))
                     judges[port.feature] = replace(judge, usual=0)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mil_lower.comparison.arrays import Figures
-from mil_lower.comparison.judging import Case, Demand, Goal, Judge, is_drowned
+from mil_lower.comparison.judging import Case, Demand, Goal, Judge, is_drowned, is_within_noise
 from mil_lower.samples.probes import Probe
 from mil_lower.samples.spool import Spool
 from mil_lower.simulator.registry import UndefinedError
@@ -32,7 +32,6 @@ class Allowance(enum.Enum):
     NONE = enum.auto()
     TIES = enum.auto()  # Near ties that could not be replayed move the source's own results.
     ROUNDING = enum.auto()  # So does fp32's rounding.
-    CHAOS = enum.auto()  # They move so far that the probe proves nothing.
 
 
 class Outcome:
@@ -50,6 +49,8 @@ class Outcome:
         self._subject, self._expected, self._probe, self._judge = subject, expected, probe, judge
         self._got = got
         self._noises: Noises = ()
+        # Failures where the source moves so far that they prove nothing, and whether the package is as near as it.
+        self.chaotic: dict[Finding, bool] = {}
         self.allowance, self.findings = Allowance.NONE, self._judged()
         if error:
             label, names = probe.steps[len(got)].label, expected.results[probe][len(got)]
@@ -74,10 +75,10 @@ class Outcome:
         if any(noise_until(min(one.end for one in self.failed))):
             self._noises = noise_until(len(probe.steps))
             self.allowance, self.findings = Allowance.TIES if loose else Allowance.ROUNDING, self._judged()
-            failed = {(one.end, one.figures.name) for one in self.failed}
-            cases = (case for end, key, case in self._cases() if (end, key) in failed)
-            if failed and not probe.given and all(case.noise and is_drowned(case) for case in cases):
-                self.allowance = Allowance.CHAOS
+            failed = {(one.end, one.figures.name): one for one in self.failed}
+            for end, key, case in () if probe.given and loose else self._cases():
+                if (end, key) in failed and case.noise and is_drowned(case):
+                    self.chaotic[failed[end, key]] = not loose and is_within_noise(case)
 
     def finish(self, goal: Goal, runtime: str) -> None:
         """Counts an ordinary probe towards what all of them come to, and checks the objects that a detector finds."""

@@ -58,7 +58,7 @@ def decisions_of(graph: Graph) -> list[Decision]:
             continue
         inexact.update(value for value in node.outputs if value.dtype.kind in "fc")
         whole = [value for value in node.outputs if value.dtype.kind in "iub"]
-        rounds = node.has(Role.ROUNDS | Role.ANGLE) and node.op is not ops.cast
+        rounds = node.has(Role.ROUNDS | Role.SIGNS | Role.ANGLE) and node.op is not ops.cast
         has_ties = not node.regions and not node.op.moves and node.op not in (isnan, isinf)
         if has_ties and (results := whole or node.outputs * rounds):
             found.append(Decision(node, results[0], list(_copies(results[0], readers))))
@@ -192,11 +192,11 @@ def _scale(node: Node, operands: Sequence[Array]) -> float:
 
 
 def disturbed_runs(
-    source: Source, steps: Sequence[Step], loose: Collection[Node], min_snr: float, rounds: bool
+    source: Source, steps: Sequence[Step], loose: Collection[Node], min_snr: float
 ) -> list[Iterator[Mapping[str, Array]]]:
     """The source's graphs run as they are, and then with a slight noise on the operands of the `loose` decisions.
 
-    With `rounds`, every float also moves by about what another order of summing does in fp32. Whole numbers stay.
+    Every float also moves by about what another order of summing does in fp32. Whole numbers stay.
     """
 
     def run(sign: int) -> Iterator[Mapping[str, Array]]:
@@ -214,11 +214,7 @@ def disturbed_runs(
                 arrays = [jittered(array, size) if n == index else array for n, array in enumerate(arrays)]
             results = compute_without_fp16(node, arrays, attrs if node.op.pure else attrs | {"seed": 0})
             is_exact = node.op.moves or node.is_known or node.regions or node.has(Role.COUNTS | Role.PICKS)
-            return (
-                [jittered(x, np.abs(x) * _FP32_ROUNDING) for x in results]
-                if sign and rounds and not is_exact
-                else results
-            )
+            return [jittered(x, np.abs(x) * _FP32_ROUNDING) for x in results] if sign and not is_exact else results
 
         with np.errstate(all="ignore"):
             yield from GraphReference(source.functions, apply=apply).run(steps)

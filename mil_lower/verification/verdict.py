@@ -66,8 +66,9 @@ class Verdict:
             )
         if Allowance.TIES in check.allowances.values():
             yield "Near ties move the source's own results, and the package was allowed about as much."
-        for probe in (probe for probe, allowance in check.allowances.items() if allowance is Allowance.ROUNDING):
-            yield f"On {probe.label} the source magnifies its own rounding, and the package may do as much."
+        if unsteady := [probe for probe, allowance in check.allowances.items() if allowance is Allowance.ROUNDING]:
+            where = unsteady[0].label + f" and {len(unsteady) - 1} more" * (len(unsteady) > 1)
+            yield f"On {where} the source magnifies its own rounding, and the package may do as much."
         if any(probe.skips for probe in check.by_probe):
             yield "The end of the context was judged against the graph evaluator, on a cache of repeated rows."
 

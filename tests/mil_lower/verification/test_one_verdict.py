@@ -102,6 +102,50 @@ def test_a_short_sample_does_not_hide_the_upper_bound(sizes, gain):
     assert snr_db(got["y"], onnx_runtime(model, long)["y"]) > 35
 
 
+def test_a_mask_of_infinities_does_not_hide_the_upper_bound():
+    text = "(float[t,8] x, bool[t,1] mask) => (float[t,8] y) {y=Where(mask,x,never)}"
+    summary = converted(parse(text, never=np.float32(-np.inf)), precision="auto", dims={"t": "2..4096"})[0]
+    assert 4096 in summary.verification.coverage.sizes["t"]
+
+
+def test_a_bound_is_tried_within_a_functions_domain():
+    summary = converted(
+        parse("(float[1,t,9] x) => (float[1,t,9] y) {y=Log(x)}"), precision="auto", dims={"t": "1..900"}
+    )[0]
+    assert {1, 900} <= set(summary.verification.coverage.sizes["t"])
+
+
+def test_an_input_that_is_both_longer_and_louder():
+    text = "(float[1,t,9] x) => (float[1,1,9] y) <int64[1] one={1}> {a=Abs(x) s=ReduceSum(a,one) y=Sqrt(s)}"
+    long = {"x": np.full((1, 4096, 9), 17, np.float32)}
+    got = converted(parse(text), long, precision="auto", inputs={"x": 6 * noise(1, 16, 9)}, dims={"t": "2..4096"})[1]
+    assert got["y"] == pytest.approx(np.sqrt(17 * 4096), rel=0.01)
+
+
+def test_a_small_input_a_few_times_larger_than_the_sample():
+    model = parse("(float[4,48] x, float[1] k) => (float[4,48] y) {s=Mul(k,k) t=Tanh(s) p=Mul(s,t) y=Div(x,p)}")
+    got = converted(model, X | {"k": [300]}, precision="auto", inputs=X | {"k": [100]})[1]
+    assert snr_db(got["y"], X["x"] / 300**2) > 35
+
+
+def test_a_little_random_noise_leaves_the_rest_to_compare(tmp_path):
+    text = "(float[24,128] x) => (float[24,128] y) {h=MatMul(x,w) r=RandomNormalLike<scale=0.05>(h) y=Add(h,r)}"
+    package = mil_lower.convert(parse(text, w=W), tmp_path / "m.mlpackage").package
+    assert not mil_lower.verify(parse(text, w=1.5 * W), package).passed
+
+
+def test_one_compressed_score_that_is_turned_round(tmp_path):
+    text = "(float[1,128] x) => (float[1,1] y) {p=MatMul(x,u) s=MatMul(p,w) y=Sigmoid(s)}"
+    package = mil_lower.convert(parse(text, u=W, w=W[:, :1] / 4), tmp_path / "m.mlpackage", weights="int4").package
+    assert not mil_lower.verify(parse(text, u=W, w=-W[:, :1] / 4), package).passed
+
+
+def test_a_sample_that_leaves_only_rounding_noise():
+    text = "(float[1,4,70] x) => (float[1,4,70] y) {s=Add(x,bias) y=InstanceNormalization(s,gain,zero)}"
+    model = parse(text, bias=noise(1, 4, 1), gain=np.ones(4, np.float32), zero=np.zeros(4, np.float32))
+    assert converted(model, precision="auto", inputs={"x": np.zeros((1, 4, 70))})[0].verification.passed
+
+
 def test_each_dim_reaches_its_bound_when_all_at_once_are_too_much():
     model = parse("(float[batch,t,9] x) => (float[batch,t,9] y) {y=Tanh(x)}")
     summary = converted(model, precision="auto", dims={"batch": "1..8192", "t": "1..8192"})[0]
@@ -137,7 +181,7 @@ def test_an_input_on_which_the_source_is_chaotic_proves_nothing():
     model = parse(text, one=np.float32(1), low=np.float32(2), high=np.float32(3.99))
     sample = {"x": noise(64) / 10}
     summary, got = converted(model, sample, precision="auto", inputs=sample)
-    assert "On noise the source magnifies its own rounding" in str(summary)
+    assert "the source magnifies its own rounding" in str(summary)
     assert snr_db(got["y"], onnx_runtime(model, sample)["y"]) > 35
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.comparison.judging import Case, Judge
 from mil_lower.device import validate_on_device as script
 from mil_lower.lowering.rules import reductions
 from tests.mil_lower.device import stand_in
@@ -16,6 +17,7 @@ DECISIONS = {
     "a mask": "(bool[] y) <float t={0.3}> {h=MatMul(x,w) y=Greater(h,t)}",
     "the best rows": """(float[] y) <int64[1] k={300}, int64[1] ax={1}> {
         h=MatMul(x,w) s=ReduceMax<keepdims=0>(h,ax) v,i=TopK(s,k) y=Gather(h,i)}""",
+    "signs": "(float[] y) {h=MatMul(x,w) y=Sign(h)}",
     "codes": "(int64[] y) {h=MatMul(x,w) r=Round(h) y=Cast<to=7>(r)}",
     "a codebook": "(float[] y) {h=MatMul(x,w) i=ArgMin<axis=1,keepdims=0>(h) y=Gather(w,i)}",
     "the rows over a threshold": """(float[] y) <float t={0}, int64[1] ax={1}> {
@@ -42,6 +44,20 @@ def test_near_ties_stay_in_fp16_and_a_wrong_model_still_fails(tmp_path, monkeypa
     assert not mil_lower.verify(deciding(kind, W + noise(32, 24, seed=1) / 30), summary.package).passed
     mil_lower.verify(deciding(kind, 2 * W + noise(32, 24, seed=2) / 5), summary.package, kit=tmp_path / "wrong")
     assert [on_a_device(tmp_path / kit, monkeypatch) for kit in ("right", "wrong")] == ["passed", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("change", "passed"),
+    [
+        (lambda rows: rows[np.r_[:50, 99:49:-1]], True),
+        (lambda rows: rows[::-1], False),
+        (lambda rows: np.roll(rows, 1, 1), False),
+        (lambda rows: rows * [1, 1, 1, 1, 0, 0], False),
+    ],
+)
+def test_rows_that_near_ties_reorder_must_still_be_there(change, passed):
+    want = noise(100, 6) * [300, 300, 300, 300, 0.2, 0.2]
+    assert Judge("y")(Case("", change(want), want, noise=1e9)).passed == passed
 
 
 def test_a_decision_that_is_lowered_wrongly_is_no_tie(tmp_path, monkeypatch):
