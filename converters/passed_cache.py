@@ -18,7 +18,7 @@ def spread(cache: Array) -> Array:
 
     Empty slots would draw attention as no real text does. So would more of the first one, which models attend to most.
     """
-    if cache.ndim != 4 or not (used := cache.any((0, 1, 3)))[1:].any():
+    if cache.ndim != 4 or not (used := np.asarray(cache.any((0, 1, 3))))[1:].any():
         return cache
     slots = np.arange(len(used))
     slots[~used] = np.resize(slots[1:][used[1:]], np.count_nonzero(~used))

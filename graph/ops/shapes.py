@@ -55,10 +55,12 @@ def expand_dims(x: Value, axis: int | Iterable[int]) -> Value:
 
 
 def squeeze(x: Value, axis: int | Iterable[int] | None = None) -> Value:
-    if axis is None and (unsure := [size for size in x.shape if size != 1 and dims.may_equal(size, 1)]):
-        flags = "" if any(map(dims.depends_on_data, unsure)) else f", or {narrower_ranges(unsure, lambda n: n > 1)}"
+    """With no `axis`, a length that depends on data keeps its axis, even when it turns out to be 1."""
+    flexible = [size for size in x.shape if size != 1 and not dims.depends_on_data(size)]
+    if axis is None and (unsure := [size for size in flexible if dims.may_equal(size, 1)]):
         raise UnsupportedError(
-            f"with no axes, a squeeze of {x.type} has another rank when {unsure[0]} is 1: name the axes{flags}"
+            f"with no axes, a squeeze of {x.type} has another rank when {unsure[0]} is 1: "
+            f"name the axes, or {narrower_ranges(unsure, lambda n: n > 1)}"
         )
     axes = [i for i, size in enumerate(x.shape) if size == 1] if axis is None else as_axes(axis, x.ndim)
     if not all(dims.may_equal(x.shape[i], 1) for i in axes):

@@ -153,11 +153,10 @@ class Judge:
         elif case.noise < math.inf or got.ndim != want.ndim or len(axes) > 1:
             return False
         elif not np.allclose(got.shape, want.shape, rtol=_OTHER_LENGTH, atol=1) or not (got.size and want.size):
-            return abs(got.shape[axes[0]] - want.shape[axes[0]]) == 1
+            return bool(abs(got.shape[axes[0]] - want.shape[axes[0]]) == 1)
         # Sorting across slices of different scales would hide the small ones.
-        if not np.allclose(
-            *(np.quantile(np.abs(x), _DECILES, method="nearest") for x in (got, want)), rtol=0.5, atol=0
-        ):
+        ours, theirs = (np.quantile(np.abs(array), _DECILES, method="nearest") for array in (got, want))
+        if not np.allclose(ours, theirs, rtol=0.5, atol=0):
             return False
         judge = Judge(self.name, Goal(max(self._level - ROUGH_SLACK, LEAST_SNR)))
         for axis in axes or range(want.ndim):

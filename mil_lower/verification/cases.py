@@ -32,14 +32,15 @@ def cases_of(
         step, cases = probe.steps[(number + 1) * probe.stretch - 1], {}
         signature = expected.signatures[step.function]
         ports = {port.name: port for port in signature.outputs}
+        is_open_ended = any("?" in port.shape for port in signature.outputs)
         for key in (key for key in theirs if key in ours):
             array, want, is_random = ours[key], theirs[key], key in expected.random[probe]
             if key in ports and (pixels := ports[key].image):
                 calls = zip(array, want, strict=True) if probe.stretch > 1 else [(array, want)]
                 array = np.reshape([without_rounding(pixels, *call) for call in calls], array.shape)
-            if foreign and array.squeeze().shape == want.squeeze().shape:
+            if (foreign or is_open_ended) and array.squeeze().shape == want.squeeze().shape:
                 array = array.reshape(want.shape)
-            if is_random and any("?" in port.shape for port in signature.outputs):  # Even its length is.
+            if is_random and is_open_ended:  # Even its length is.
                 array = np.resize(array, want.shape)
             # Late in a long run, what counts of a state is what it does to the outputs.
             demand = min(probe.demand, Demand.ROUGH) if probe.stretch > 1 and key not in ports else probe.demand

@@ -80,16 +80,22 @@ class Check:
         """One that is chaotic on every ordinary probe must be about as near to the source as that is to itself."""
         ordinary = (one for probe, found in self.by_probe.items() if probe.demand is Demand.FULL for one in found)
         steady = {one.figures.name for one in ordinary if one not in self._chaotic}
+        places: dict[str, dict[str, None]] = {}
         for finding, is_near in self._chaotic.items():
             found, name = self.by_probe[finding.probe], finding.figures.name
+            places.setdefault(name, {})[finding.probe.label] = None
             if name in steady:
                 found.remove(finding)
             elif is_near:
                 found[found.index(finding)] = finding._replace(
                     figures=replace(finding.figures, problem=None, margin_db=0)
                 )
-            note = f"The source's own '{name}' is chaotic on {finding.probe.label}, which so proves nothing."
-            self.notes += [note] * (note not in self.notes)
+        for name, labels in places.items():
+            where = next(iter(labels)) + f" and {len(labels) - 1} more" * (len(labels) > 1)
+            self.notes.append(f"The source's own '{name}' is chaotic on {where}, so a difference there proves nothing.")
+        for probe, found in self.by_probe.items():  # Nor does one on an odd input, if no ordinary input is steady.
+            if probe.demand is not Demand.FULL:
+                found[:] = [one for one in found if one.figures.name not in places.keys() - steady or one.figures.nans]
 
     def _together(self) -> Iterator[Finding]:
         for (name, is_yours), judge in self._judges.items():

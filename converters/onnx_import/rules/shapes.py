@@ -116,7 +116,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @RULES.imports("Squeeze")
 def squeeze(x: Value, axes: Ints | None = None, *, verifying: bool = False) -> Value:
-    """Without `axes`, no flexible dim may be 1."""
+    """Without `axes`, no flexible dim of an input may be 1."""
     if verifying and not axes:  # The package can have only this rank. A run shows where the model has another.
         return ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
     return ops.squeeze(x, axes or None)

@@ -146,6 +146,18 @@ def test_a_sample_that_leaves_only_rounding_noise():
     assert converted(model, precision="auto", inputs={"x": np.zeros((1, 4, 70))})[0].verification.passed
 
 
+def test_an_output_that_is_only_rounding_noise():
+    text = """(float[4,48] x) => (float[4,48] y, float[4,1] rest) <int64[1] one={1}> {
+        m=ReduceMean(x,one) y=Sub(x,m) rest=ReduceMean(y,one)}"""
+    assert converted(parse(text), precision="auto")[0].verification.outputs["y"].snr_db > 60
+
+
+def test_places_that_are_squeezed_keep_their_axis():
+    model = parse("(float[6] x) => (int64[] y) <float t={0.9}> {k=Greater(x,t) n=NonZero(k) y=Squeeze(n)}")
+    sample = {"x": np.float32([0, 0, 2, 0, 0, 0])}
+    assert converted(model, sample, precision="auto", inputs=sample)[1]["y"].tolist() == [2]
+
+
 def test_each_dim_reaches_its_bound_when_all_at_once_are_too_much():
     model = parse("(float[batch,t,9] x) => (float[batch,t,9] y) {y=Tanh(x)}")
     summary = converted(model, precision="auto", dims={"batch": "1..8192", "t": "1..8192"})[0]
