@@ -27,7 +27,7 @@ def pytest_configure():
 @pytest.fixture
 def shorter_runs(monkeypatch):
     """For a test of state whose fault shows at once, and need not wait for thousands of calls."""
-    monkeypatch.setattr("mil_lower.samples.probes._MOST_CALLS", 64)
+    monkeypatch.setattr("mil_lower.samples.tensor_probes._MOST_CALLS", 64)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
-from mil_lower.samples import probes
+from mil_lower.samples import tensor_probes
 from tests.converters.checkpoint import tiny
 from tests.support import assert_close, complex_noise, parse
 
@@ -21,7 +21,7 @@ FORMAT_2 = FORMAT_1.with_name("format-2")
 
 @pytest.fixture(autouse=True)
 def shorter_long_runs(monkeypatch):
-    monkeypatch.setattr(probes, "_MOST_CALLS", 64)
+    monkeypatch.setattr(tensor_probes, "_MOST_CALLS", 64)
 
 
 def generated(package, ids, *flags):
@@ -51,7 +51,7 @@ def test_a_package_of_format_1():
 
 
 def test_its_recorded_options_still_verify_it(monkeypatch):
-    monkeypatch.setattr(probes, "_MOST_CALLS", 256)
+    monkeypatch.setattr(tensor_probes, "_MOST_CALLS", 256)
     inputs = {"a.z": complex_noise(2, 8), "keep": 5}
     result = mil_lower.verify(FORMAT_1 / "graph.onnx", FORMAT_1 / "model.mlpackage", inputs=inputs)
     # Its running total is plain fp16, which does not last.

@@ -23,7 +23,7 @@ from mil_lower.package.packing import pack, program_inputs
 from mil_lower.progress import progress
 from mil_lower.samples import recordings
 from mil_lower.samples.generating import Style, tokens
-from mil_lower.samples.probes import Prober
+from mil_lower.samples.probers import prober_for
 from mil_lower.samples.sizes import Load, load_of, work
 
 _ROW, _ROWS_IN_A_RUN = 64, 16  # Tokens in a row that is calibrated on, and rows that run as one batch.
@@ -100,7 +100,7 @@ class Samples:
         return range(count - 1, 0, -max(4, count // _MOST_HELD_OUT))
 
     def _generated(self, start: float, end: float, count: int, most_work: float) -> Data:
-        prober = Prober(self.source, self.signatures)
+        prober = prober_for(self.source, self.signatures)
         probes = prober.excerpts(start, end, count)
         kinds = ", ".join(dict.fromkeys(probe.label.partition(",")[0] for probe in probes))
         return self._data([probe.steps for probe in probes], most_work, f"generated inputs ({kinds})")

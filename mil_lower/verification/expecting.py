@@ -26,6 +26,7 @@ from mil_lower.package.manifest import Signature
 from mil_lower.progress import progress
 from mil_lower.samples.given import STATE_STEPS, Given
 from mil_lower.samples.meanings import output_kind
+from mil_lower.samples.probers import prober_for
 from mil_lower.samples.probes import Probe, Prober
 from mil_lower.samples.spool import Spool
 
@@ -50,7 +51,7 @@ class Expectation:
         self.noises: dict[tuple[Probe, int, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as needed.
         self._spool, self._lost = Spool(), dict[Probe, set[str]]()
         self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
-        prober = Prober(source, signatures)
+        prober = prober_for(source, signatures)
         is_tiny = any(dims.most(*v.shape) < _FEW for graph in source.functions.values() for v in graph.outputs.values())
         probes = prober.probes(given.runs, (_MANY_MORE if is_tiny else _MORE) * compresses)
         refusals = self._record_all(probes)
