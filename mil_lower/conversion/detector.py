@@ -21,7 +21,16 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ranges import interval
 from mil_lower.graph.types import Array
-from mil_lower.package.candidates import BOXES, FORMATS, SCORES, Detector, read_candidates, table_shape, with_candidates
+from mil_lower.package.candidates import (
+    FORMATS,
+    SCORES,
+    SLACK,
+    Detector,
+    misreadings,
+    read_candidates,
+    table_shape,
+    with_candidates,
+)
 from mil_lower.package.options import Options
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import FEATURES
@@ -36,7 +45,6 @@ _CHOICES = {
 }
 _SIDE = 640  # Of the photo, if the model takes several sizes.
 _LARGEST_RELATIVE = 4  # A box may reach beyond the picture, but not this far.
-_SLACK = 0.05  # Beyond 0..1, for a score that is no logit.
 _NEARLY_ALL = 0.9
 
 
@@ -71,7 +79,7 @@ def as_detector(source: Source, options: Options) -> tuple[Source, Options]:
     detector = Detector(
         classes, image, pixels.layout, boxes.name, scores.name, first, boxes.transposed, format, in_pixels, scoring
     )
-    notes = _doubts(read_candidates(detector, outputs, photo.shape), options)
+    notes = _doubts(detector, read_candidates(detector, outputs, photo.shape), options)
     presets = replace(source.presets, notes=[*source.presets.notes, *notes])
     return with_candidates(replace(source, presets=presets), detector), replace(options, detector=detector)
 
@@ -160,7 +168,7 @@ def _yolo_table(graph: Graph, outputs: Mapping[str, Array], classes: int, settin
             f"[1, boxes, 6], but {_listed(graph)}. Masks, key points and turned boxes cannot pass through the pipeline"
         )
     # If there happen to be about as many boxes as classes, the scores tell the axes apart.
-    likely = [table for table in found if _is_indexed(table.rows, classes) or table.rows[:, 4:].max() <= 1 + _SLACK]
+    likely = [table for table in found if _is_indexed(table.rows, classes) or table.rows[:, 4:].max() <= 1 + SLACK]
     return (likely or found)[0]
 
 
@@ -207,7 +215,7 @@ def _separate_scoring(graph: Graph, scores: _Table, classes: int, settings: Mapp
     """As `_yolo_scoring`. A softmax needs a class for no object, so logits without one get a sigmoid."""
     has_background, is_detr = scores.rows.shape[1] > classes, settings.get("layout") == "detr"
     low, high = interval(graph.outputs[scores.name]) if is_detr else (scores.rows.min(), scores.rows.max())
-    are_logits = low < -_SLACK or high > 1 + _SLACK
+    are_logits = low < -SLACK or high > 1 + SLACK
     scoring = settings.get("activation", "none" if not are_logits else "softmax" if has_background else "sigmoid")
     if not has_background:
         if "background" in settings:
@@ -232,15 +240,11 @@ def _box_reading(boxes: Array, scoring: str, settings: Mapping[str, str]) -> tup
     return settings.get("format", "xyxy" if are_corners else "cxcywh"), units == "pixels"
 
 
-def _doubts(candidates: Mapping[str, Array], options: Options) -> list[str]:
-    """Warnings about a reading that agrees with the model, and yet cannot be what was meant."""
-    scores, boxes = candidates[SCORES][:, : len(options.labels)], candidates[BOXES]
-    doubts = []
-    if scores.min() < -_SLACK or scores.max() > 1 + _SLACK:
-        doubts.append(f"the confidences were {scores.min():.3g} to {scores.max():.3g}, and Vision needs 0..1")
-    if np.mean((np.abs(boxes[:, :2] - 0.5) > 0.5 + _SLACK).any(1) | (boxes[:, 2:] < 0).any(1)) > 1 / 4:
-        doubts.append("many boxes were outside the picture or had a negative size, so they may not be decoded")
-    for index in {0, scores.shape[1] - 1}:
-        if np.mean(scores[:, index] > 0.5) > _NEARLY_ALL:
-            doubts.append(f"nearly every box was {options.labels[index]!r}. If that means no object, drop its label")
-    return [f"Warning: on a photo, {doubt}." for doubt in doubts]
+def _doubts(detector: Detector, candidates: Mapping[str, Array], options: Options) -> list[str]:
+    """A misreading fails the package if that is run. Where it is not, this is all that the user hears of it."""
+    scores = candidates[SCORES][:, : len(options.labels)]
+    return [f"Warning: on a photo, {problem}." for problem in misreadings(detector, candidates).values()] + [
+        f"On a photo, nearly every box was {options.labels[index]!r}. If that means no object, drop its label."
+        for index in sorted({0, scores.shape[1] - 1})
+        if np.mean(scores[:, index] > 0.5) > _NEARLY_ALL
+    ]

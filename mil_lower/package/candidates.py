@@ -33,6 +33,7 @@ SCORINGS = {
     "index": "the one score and class of each box in",
 }
 CLASS_MULTIPLE = 80  # Rule V4.
+SLACK = 0.05  # Beyond 0..1, for a score that is no logit.
 
 
 @dataclass(frozen=True)
@@ -172,3 +173,19 @@ def read_candidates(detector: Detector, outputs: Mapping[str, Array], image: Sha
         x, y = x + width / 2, y + height / 2
     sides = [image[detector.layout.index(axis)] for axis in "WHWH"] if detector.in_pixels else 1
     return {SCORES: scores.astype(FLOAT32), BOXES: (np.stack([x, y, width, height], 1) / sides).astype(FLOAT32)}
+
+
+def misreadings(detector: Detector, candidates: Mapping[str, Array]) -> dict[str, str]:
+    """By output, what shows that a reading cannot be what was meant, although the package may agree with it."""
+    scores, boxes, found = candidates[SCORES][:, : detector.classes], candidates[BOXES], {}
+    if scores.min() < -SLACK or scores.max() > 1 + SLACK:
+        found[SCORES] = (
+            f"the confidences are {scores.min():.3g} to {scores.max():.3g}, and Vision needs 0..1: "
+            "give --detector an activation"
+        )
+    if np.mean((np.abs(boxes[:, :2] - 0.5) > 0.5 + SLACK).any(1) | (boxes[:, 2:] < 0).any(1)) > 1 / 4:
+        found[BOXES] = (
+            "many boxes are outside the picture or have a negative size: "
+            "give --detector their format and units, or export the model with its boxes decoded"
+        )
+    return found

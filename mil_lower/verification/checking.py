@@ -14,6 +14,7 @@ from mil_lower.progress import progress
 from mil_lower.samples.probes import Probe, batches
 from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.goals import goals_of
+from mil_lower.verification.objects import misread_candidates
 from mil_lower.verification.outcomes import Allowance, Finding, Outcome
 from mil_lower.verification.pictures import unfit_images
 from mil_lower.verification.subject import Subject
@@ -39,7 +40,8 @@ class Check:
         binding = (found for probe, found in self.by_probe.items() if probe.demand is not Demand.NONE)
         self.findings = [finding for found in binding for finding in found]
         self.findings += [*self._together(), *self._behind_outputs()]
-        self.unfit = list(unfit_images(expected))  # Faults of the settings, which no precision mends.
+        # Faults of the settings, which no precision mends.
+        self.unfit = [*unfit_images(expected), *misread_candidates(expected)]
         for flaw in subject.source.flaws:
             self.unfit.append(Figures(self.findings[0].figures.name, "reading the model", None, None, 0, flaw))
         self.agrees = all(finding.figures.passed for finding in self.findings)

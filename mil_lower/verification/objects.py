@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from mil_lower.comparison.arrays import Figures
+from mil_lower.comparison.judging import Demand
 from mil_lower.comparison.objects import compare_objects
 from mil_lower.converters.reference import Step
 from mil_lower.device.kit import Case
 from mil_lower.graph.types import Array
-from mil_lower.package.candidates import BOXES, SCORES
+from mil_lower.package.candidates import BOXES, SCORES, misreadings
 from mil_lower.package.stages import CONFIDENCE, CONFIDENCE_THRESHOLD, COORDINATES, THRESHOLDS
 from mil_lower.simulator.stages import run_later_stages
+from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.subject import Subject
+
+
+def misread_candidates(expected: Expectation) -> Iterator[Figures]:
+    """A failure if a detector's outputs were misread."""
+    probe = next(probe for probe in expected.results if probe.demand is Demand.FULL)
+    if detector := expected.signatures[probe.steps[0].function].detector:
+        for name, problem in misreadings(detector, expected.results[probe][0]).items():
+            yield Figures(name, probe.label, None, None, 0, problem)
 
 
 def object_case(subject: Subject, step: Step, want: Mapping[str, Array]) -> Case:

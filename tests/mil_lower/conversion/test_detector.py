@@ -162,8 +162,15 @@ def test_wrong_options_are_refused(options, message, tmp_path):
         convert(YOLO, tmp_path, **options)
 
 
-def test_a_reading_that_cannot_be_meant_gets_a_warning(tmp_path):
-    assert "outside the picture" in str(convert(YOLO, tmp_path, "yolo,units=relative"))
+def test_a_reading_that_cannot_be_meant_fails(tmp_path):
+    with pytest.raises(mil_lower.GoalError, match="outside the picture"):
+        convert(YOLO, tmp_path, "yolo,units=relative", precision="auto")
+    with pytest.raises(mil_lower.GoalError, match=r"Vision needs 0\.\.1"):
+        convert(giving(b=BOXES / SIDES, s=SCORES * 9), tmp_path, "boxes=b,scores=s,activation=none", precision="auto")
+    assert "outside the picture" in str(convert(YOLO, tmp_path, "yolo,units=relative", precision="fp16"))
+
+
+def test_a_class_that_may_mean_no_object_gets_a_note(tmp_path):
     model = giving(b=BOXES / SIDES, s=np.tile(f32(-5, -5, 5), (7, 1)))
     assert "nearly every box was 'none'" in str(convert(model, tmp_path, "detr", labels=["a", "b", "none"], force=True))
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import mil_lower
 from mil_lower.apple import mb
 from mil_lower.simulator import Simulator, ownership, tensors
 from tests.mil_lower.simulator.programs import f32, i32, run, save, spec
@@ -33,10 +34,12 @@ SCAN = f"""(float[{WIDTH}] s, float[{ROWS},{WIDTH}] x) => (float[{WIDTH}] t, TYP
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])
 @pytest.mark.parametrize(("dtype", "code"), [("float", 1), ("int64", 7), ("bool", 9)])
-def test_a_scan_does_not_pass_over_its_output_in_each_iteration(whole_passes, precision, dtype, code):
+def test_a_scan_does_not_pass_over_its_output_in_each_iteration(whole_passes, tmp_path, precision, dtype, code):
     model = parse(SCAN.replace("TYPE", dtype).replace("CODE", str(code)))
     feeds = {"s": np.zeros(WIDTH, np.float32), "x": np.rint(noise(ROWS, WIDTH))}
-    summary, got = converted(model, feeds, precision=precision)
+    summary = mil_lower.convert(model, tmp_path / "m.mlpackage", precision=precision)
+    whole_passes.clear()  # Those of its own runs.
+    got = mil_lower.load(summary.package, runtime="simulator").predict(feeds)
     assert "while_loop" in summary.op_types
     np.testing.assert_array_equal(got["y"], onnx_runtime(model, feeds)["y"])
     assert len(whole_passes) < 10
