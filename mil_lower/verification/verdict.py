@@ -29,6 +29,8 @@ class Verdict:
         check, notes, outputs = self.check, list(self._notes()), self._outputs()
         goal, kinds = check.goals[check.first.is_yours], [check.judge(name, check.first).kind for name in outputs]
         held = {probe: all(one.figures.passed for one in found) for probe, found in check.by_probe.items()}
+        is_allowed = set(check.allowances.values()) != {Allowance.NONE}
+        or_itself = ", or as well as that agrees with itself," if is_allowed else ""
         return Verification(
             passed=check.agrees and not check.unfit,
             min_snr=goal.min_snr,
@@ -42,7 +44,7 @@ class Verdict:
             unstirred=check.expected.unstirred,
             compute_units=self.subject.compute_units,
             max_kl=goal.max_kl,
-            goal=goal.describe(min(kinds, key=lambda kind: (kind != "tokens", kind != "embedding"))),
+            goal=goal.describe(min(kinds, key=lambda kind: (kind != "tokens", kind != "embedding"))) + or_itself,
         )
 
     def _outputs(self) -> dict[str, Figures]:
