@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.reference import GraphReference
-from mil_lower.converters.source import SOLE_FUNCTION, Request, Source
+from mil_lower.converters.source import Request, Source
 from mil_lower.graph.binding import bind, open_dims
 from mil_lower.graph.core import Origin, nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.verifier import verify
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 
 def read_graph(model: Graph, request: Request) -> Source:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import CONFIG, Files, is_checkpoint
-from mil_lower.converters.checkpoint.generation import generation_settings, with_rules
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.dim_advice import advise_dims
 from mil_lower.converters.python_graph import read_graph
@@ -54,10 +53,7 @@ def _read_checkpoint(files: Files, request: Request) -> Source:
 
     if (task := read_task(files, request)) is None:
         read = _read_encoder_decoder if (files.read_json(CONFIG) or {}).get("is_encoder_decoder") else _read_decoder
-        source = with_tokenizer_files(read(files, request), files)
-        if source.decoder and not request.verifying:
-            source.decoder = with_rules(source.decoder, generation_settings(files))
-        return source
+        return with_tokenizer_files(read(files, request), files)
     require_extra(f"a checkpoint for {task.name}", "torch", "transformers")
     from mil_lower.converters.hub.model import read_for_task
 
@@ -66,7 +62,7 @@ def _read_checkpoint(files: Files, request: Request) -> Source:
 
 def _read_encoder_decoder(files: Files, request: Request) -> Source:
     require_extra("an encoder-decoder checkpoint", "torch", "transformers")
-    from mil_lower.converters.hub.seq2seq.model import read_encoder_decoder
+    from mil_lower.converters.hub.encoding import read_encoder_decoder
 
     return read_encoder_decoder(files, request)
 
@@ -85,7 +81,7 @@ def _read_decoder(files: Files, request: Request) -> Source:
     else:
         return read_checkpoint(files, request)
     require_extra(f"{refusal}. Such a checkpoint", "torch", "transformers")
-    from mil_lower.converters.hub.causal.model import read_causal
+    from mil_lower.converters.hub.families.decoders import read_causal
 
     return read_causal(files, request)
 
@@ -106,7 +102,8 @@ def read_source(model: Any, request: Request) -> Source:
             advice.append("Export the model without such an op, or register an importer for it.")
         raise UnsupportedError("\n".join([message, *advice]))
     for graph in source.functions.values():
-        verify(graph)
+        if graph.outputs or not source.workflow.memories:  # A function may do no more than remember.
+            verify(graph)
     return source
 
 

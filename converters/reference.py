@@ -9,12 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.interpreter import Apply
 from mil_lower.graph.types import Array
+from mil_lower.workflow.memories import with_copies
 
 Watch = Callable[[str, Array], None]
 
@@ -30,11 +32,19 @@ class Step:
     inputs: Mapping[str, Array]
     continues: bool = False  # From the state that the previous step left.
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
+    skips_from: int = 0  # If not 0, a cache's slots from this one on are first given copies of the earlier ones.
 
 
 def state_key(name: str) -> str:
     """The key under which a state stands among a step's outputs."""
     return f"state {name}"
+
+
+def after_skipping(state: Mapping[str, Array], graph: Graph, step: Step) -> dict[str, Array]:
+    """The states that change before the step."""
+    writes = {name: value.made_by(ops.update_slice) for name, value in graph.updates.items()} if step.skips_from else {}
+    caches = [name for name, node in writes.items() if node and not dims.is_static(*node.attrs["starts"])]
+    return {name: with_copies(state[name], step.skips_from) for name in caches if name in state}
 
 
 class Reference(Protocol):
@@ -75,6 +85,7 @@ class GraphReference:
         for step in steps:
             graph = self.functions[step.function]
             state = (state if step.continues else {}) | dict(step.state)
+            state |= after_skipping(state, graph, step)
             if writes := writes_of(step.function):  # The caller may still hold the last step's arrays.
                 state |= {name: state[name].copy() for name in graph.updates if name in state}
             evaluator = Evaluator(graph.arguments(step.inputs, state), apply)

@@ -1,17 +1,19 @@
-"""Several models as the functions of one source."""
+"""Several models as the functions of one package."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from mil_lower.converters.reference import Reference, Step, Watch
-from mil_lower.converters.source import SOLE_FUNCTION, Presets, Source
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.converters.source import Source
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import Array
+from mil_lower.workflow.data import SOLE_FUNCTION
+from mil_lower.workflow.stages import Call, Windows
 
 
 def qualified(key: Any, names: Collection[str]) -> tuple[str | None, Any]:
@@ -32,35 +34,16 @@ def share_of(given: Any, name: str, names: Collection[str]) -> Any:
 
 def as_function(name: str, source: Source) -> Source:
     """A model of one function, with that function called `name`."""
-    if list(source.functions) != [SOLE_FUNCTION] or source.decoder:
+    if list(source.functions) != [SOLE_FUNCTION]:
         raise UnsupportedError("it has functions of its own, so it needs a package of its own")
-    unrepaired = source.open_unrepaired_reference
+    unrepaired, windows = source.open_unrepaired_reference, source.workflow.windows
+    stage: Call | Windows = replace(windows, stages=[Call(name)]) if windows else Call(name)
     return replace(
         source,
         functions={name: source.functions[SOLE_FUNCTION]},
+        workflow=replace(source.workflow, stages=[stage]),
         open_reference=partial(_Renamed, source.open_reference),
         open_unrepaired_reference=partial(_Renamed, unrepaired) if unrepaired else None,
-    )
-
-
-def joined(sources: Mapping[str, Source]) -> Source:
-    """From the results of `as_function`. Notes and metadata are marked with the function that they are about."""
-    functions = {name: source.functions[name] for name, source in sources.items()}
-    states = {
-        name: {key: v.type for key, v in graph.states.items()} for name, graph in functions.items() if graph.states
-    }
-    if odd := [name for name in states if states[name] != next(iter(states.values()))]:
-        raise InvalidError(
-            f"functions share their state, but '{next(iter(states))}' and '{odd[0]}' declare different ones"
-        )
-    presets = Presets(
-        metadata={f"{name}.{k}": text for name, one in sources.items() for k, text in one.presets.metadata.items()},
-        notes=[f"{name}: {note}" for name, one in sources.items() for note in one.presets.notes],
-    )
-    repairs = [f"{name}: {repair}" for name, one in sources.items() for repair in one.repairs]
-    first = next(iter(sources.values()))
-    return Source(
-        functions, partial(_ByFunction, sources), first.samples, hints=first.hints, repairs=repairs, presets=presets
     )
 
 
@@ -73,17 +56,3 @@ class _Renamed:
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
         return self._inner.run([replace(step, function=SOLE_FUNCTION) for step in steps], names, watch)
-
-
-class _ByFunction:
-    """Each run of steps goes to the reference of the function that it calls."""
-
-    def __init__(self, sources: Mapping[str, Source]) -> None:
-        self._open = cache(lambda name: sources[name].open_reference())
-        first = self._open(next(iter(sources)))
-        self.name, self.notes, self.independent = first.name, first.notes, first.independent
-
-    def run(
-        self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
-    ) -> Iterator[dict[str, Array]]:
-        return self._open(steps[0].function).run(steps, names, watch)

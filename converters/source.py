@@ -7,15 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mil_lower.converters.decoder import Decoder
-from mil_lower.converters.encoder_decoder import EncoderDecoder
 from mil_lower.converters.reference import Reference
 from mil_lower.graph.binding import Bindings, open_dims
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array, Type
-
-SOLE_FUNCTION = "main"  # Core ML's name for the function of a package that has only one.
+from mil_lower.workflow.data import Workflow
 
 
 @dataclass(frozen=True)
@@ -25,20 +22,17 @@ class Request:
     bindings: Bindings = field(default_factory=Bindings)
     state: Mapping[str, str] = field(default_factory=dict)  # From an input to the output that feeds it.
     context: int | None = None
-    cache: str | None = None
     inputs: Any = None  # The user's samples as they were given, for a model that must be traced on them.
     input_types: Mapping[str, Type] = field(default_factory=dict)  # What a package takes, to trace on without samples.
     task: str | None = None  # For a checkpoint.
     verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
     def refuse_context(self) -> None:
-        """For a model that is not a decoder, which has neither a context nor a cache."""
+        """For a model that generates no tokens."""
         if self.context is not None:
             raise InvalidError(
                 "--context is for language-model checkpoints. Bound this model's length with --dim NAME=1..N"
             )
-        if self.cache is not None:
-            raise InvalidError("--cache is for language-model checkpoints. For this model's state, see --state")
 
 
 @dataclass(frozen=True)
@@ -46,21 +40,17 @@ class Hints:
     """What the front end knows of the model that its graphs do not show."""
 
     tokenizer: Path | bytes | None = None  # A tokenizer.json, with which real text becomes the model's tokens.
-    private_state: bool = False  # The state is a cache. Only its effect on the outputs matters.
-    traced: bool = (
-        False  # The model needs sample tensors, so one for an image input may be noise that no picture gives.
-    )
+    traced: bool = False  # It needs sample tensors, so one for an image input may be noise that no picture gives.
 
 
 @dataclass
 class Presets:
     """How the model's own files say that an app should call it. The user's options take precedence."""
 
-    images: dict[str, dict[str, object]] = field(default_factory=dict)  # These five are as `convert`'s arguments.
+    images: dict[str, dict[str, object]] = field(default_factory=dict)  # These four are as `convert`'s arguments.
     labels: Sequence[str] = ()
     classifier: str | None = None
     detector: str | None = None
-    sample_rate: int | None = None
     detector_labels: Sequence[str] = ()  # Labels that are used only if the user asks for a detector.
     final_scores: Sequence[str] = ()  # Outputs that a classifier must take as they are, with no softmax.
     precision: str = "auto"  # What the default stands for.
@@ -73,8 +63,7 @@ class Source:
     functions: dict[str, Graph]  # The first is the default.
     open_reference: Callable[[], Reference]  # A call, because loading a runtime is slow and often not needed.
     samples: Sequence[Mapping[str, Array]] = ()  # Example inputs of the first function that came with the model.
-    decoder: Decoder | None = None  # For a language model.
-    encoder_decoder: EncoderDecoder | None = None  # In its place, for one that has an encoder.
+    workflow: Workflow = field(default_factory=Workflow)  # What it leaves open is guessed from the graphs.
     hints: Hints = field(default_factory=Hints)
     repairs: list[str] = field(default_factory=list)  # A line for each exporter's idiom that was given another meaning.
     open_unrepaired_reference: Callable[[], Reference] | None = None  # The model as written, if repairs change results.

@@ -15,11 +15,13 @@ from mil_lower.compression.savings import bytes_saved
 from mil_lower.compression.selection import LEAST_SIZE
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Fp32Region, Manifest, Signature
-from mil_lower.package.program import Program
+from mil_lower.package.reading import SavedPackage
 from mil_lower.package.targets import oldest_systems
 from mil_lower.placement.cautions import size_cautions
 from mil_lower.placement.plan import plan_program
 from mil_lower.placement.wording import headline
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Audio
 
 _MOST_REGIONS = 8  # That are printed.
 
@@ -97,9 +99,9 @@ def size_on_disk(package: Path) -> int:
     return sum(file.stat().st_size for file in package.rglob("*") if file.is_file())
 
 
-def summarize(path: Path, program: Program) -> Summary:
-    spec = program.spec
-    manifest, description = Manifest.of(spec), spec.description
+def summarize(package: SavedPackage) -> Summary:
+    path, spec, program, manifest = package.path, package.spec, package.program, package.manifest
+    description = spec.description
     features: dict[str, list[Feature]] = {"input": [], "output": [], "state": []}
     for name, entry in program.descriptions.items():
         function = name if program.is_multifunction else None
@@ -127,9 +129,9 @@ def summarize(path: Path, program: Program) -> Summary:
     notes = _function_notes(manifest) if manifest else []
     notes += manifest.repairs + manifest.notes if manifest else []
     notes += [f"Warning: {caution}." for caution in (*size_cautions(size), misread_scores(spec)) if caution]
-    compression = Compression.from_json(manifest.compression) if manifest and manifest.compression else None
+    compression = Compression.of(package)
     saved = bytes_saved(program) - (compression.factor_bytes if compression else 0)
-    if not saved and manifest and manifest.options.get("weights"):
+    if not saved and manifest and manifest.models[0].aim.weights:
         notes.append(f"--weights saved nothing: it compresses only float weights of {LEAST_SIZE:,} elements or more.")
     return Summary(
         *(str(path), inputs, outputs, states, len(ops), dict(op_types.most_common()), size, precision, *systems),
@@ -144,12 +146,15 @@ def summarize(path: Path, program: Program) -> Summary:
 
 def _function_notes(manifest: Manifest) -> list[str]:
     """Those that all the functions share are given once."""
-    by_function = {name: list(_notes(signature)) for name, signature in manifest.functions.items()}
+    by_function = {
+        name: list(_notes(signature, manifest.record_of(name).workflow))
+        for name, signature in manifest.functions.items()
+    }
     shared = [note for note in next(iter(by_function.values()), []) if all(note in own for own in by_function.values())]
     return shared + [f"{name}: {note}" for name, own in by_function.items() for note in own if note not in shared]
 
 
-def _notes(signature: Signature) -> Iterator[str]:
+def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
     for port in signature.outputs:
         if image := port.image:
             value = "value" if set(image.std) == {1} else f"value * {_spelled(f'{n:g}' for n in image.std)}"
@@ -162,8 +167,8 @@ def _notes(signature: Signature) -> Iterator[str]:
             scaled = "pixel" if image.scale == 1 else f"pixel / {1 / image.scale:g}"
             shifted = f"({scaled} - {mean})" if any(image.mean) else scaled
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
-    if signature.sample_rate:
-        yield f"The model's audio is at {signature.sample_rate} Hz."
+    for rate in {audio.rate for audio in workflow.media(Audio).values()}:
+        yield f"The model's audio is at {rate} Hz."
     if signature.filler:
         yield f"Core ML needs an input (rule A15), so pass any number as '{signature.filler}'."
     if signature.detector:

@@ -27,7 +27,8 @@ from torch.utils import _pytree as pytree
 
 import mil_lower
 from mil_lower.converters.reading import read_source
-from mil_lower.converters.source import SOLE_FUNCTION, Request
+from mil_lower.converters.source import Request
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 # Their results are random or undefined, so no two runs need agree.
 UNREPEATABLE = re.compile(

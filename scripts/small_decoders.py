@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 import mil_lower
-from mil_lower.package.manifest import Manifest
-from mil_lower.package.reading import read_package
+from mil_lower.runtime.model import interpreter_for
 
 VOCABULARY = 200
 _SIZES = {
@@ -90,15 +89,8 @@ def agreement(model: Any, package: Path, prompt: int = 75, decoded: int = 6) -> 
     """In dB, of the logits that are decoded after a prompt, beside transformers' for the whole sequence at once."""
     import torch
 
-    decoder = Manifest.of(read_package(package).spec).decoder
-    loaded, cache = mil_lower.load(package, runtime="simulator"), decoder.new_cache()
+    interpreter = interpreter_for(mil_lower.load(package, runtime="simulator"))
     ids = np.random.default_rng(1).integers(3, VOCABULARY, prompt + decoded).tolist()
-    got = []
-    for call in [*decoder.filling(ids[:prompt]), *(decoder.decoding(ids[at], at) for at in range(prompt, len(ids)))]:
-        held = cache.inputs(call.function.reach) if cache else {}
-        outputs = loaded.predict(call.inputs | held, function=call.function.name)
-        if cache:
-            cache.store(outputs, call.position)
-        got += [outputs["logits"][0, 0]] if call.position >= prompt else []
+    got = np.stack([interpreter.scores(ids[: at + 1]) for at in range(prompt, len(ids))])
     want = model(torch.tensor([ids]), use_cache=False).logits[0, prompt:].numpy()
     return float(20 * np.log10(np.linalg.norm(want) / np.linalg.norm(got - want)))

@@ -43,8 +43,8 @@ def measure(model_type: str) -> tuple[str, str, str]:
     import torch
 
     import mil_lower
-    from mil_lower.package.manifest import Manifest
     from mil_lower.package.reading import read_package
+    from mil_lower.package.signatures import record_of
     from scripts.small_decoders import agreement, small_model
 
     with tempfile.TemporaryDirectory() as folder:
@@ -60,7 +60,7 @@ def measure(model_type: str) -> tuple[str, str, str]:
         except mil_lower.Error as error:
             reason = str(error).removeprefix(f"{folder}: ").splitlines()[0].split("with a cache: ", 1)[-1]
             return "refused", "", f"`{reason[:140].replace('`', '').replace('|', '/')}{'…' * (len(reason) > 140)}`"
-        decoder, decibels = Manifest.of(read_package(package).spec).decoder, agreement(model, package)
+        decoder, decibels = record_of(read_package(package)).workflow.generate, agreement(model, package)
     notes = ["recurrent"] * decoder.recurrent + ["one token in each call"] * (decoder.chunk == 1)
     return "agrees" if decibels >= LEAST_DB else "differs", f"{decibels:.0f}", ", ".join(notes)
 

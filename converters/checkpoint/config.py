@@ -1,6 +1,6 @@
 """config.json, as transformers reads it. What would change the maths and is not built here is unsupported.
 
-Such a checkpoint takes the general route, in `hub/causal`. A key that transformers never reads is ignored here too.
+Such a checkpoint is traced through transformers. A key that transformers never reads is ignored here too.
 """
 
 from __future__ import annotations

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from mil_lower.converters.checkpoint.cache import cache_slots, cache_width
 from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
+from mil_lower.converters.checkpoint.generation import generation_settings, read_rules
 from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.converters.decoder import CACHES, Decoder, decoder_functions
 from mil_lower.converters.onnx_import.formats import other_format
+from mil_lower.converters.remembering import memories_of
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.function import Graph
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.meanings import TokenScores
+from mil_lower.workflow.media import Text
+from mil_lower.workflow.stages import IDS, LOGITS, Generate, Reader
 
 DEFAULT_CONTEXT = 2048
 CHUNK = 64  # Tokens in one call of prefill.
+_SHORTEST_REACH = 256  # Rule N17.
 
 
 def read_settings(files: Files, request: Request) -> dict[str, Any]:
@@ -64,34 +71,28 @@ def choose_context(request: Request, positions: int) -> int:
     return int(asked)
 
 
-def choose_cache(request: Request) -> str:
-    if (cache := "state" if request.cache is None else request.cache) not in CACHES:
-        raise InvalidError(f"the cache is {cache!r}, not one of {', '.join(CACHES)}")
-    return cache
+def decoder_functions(context: int, chunk: int) -> list[Reader]:
+    """Each one lengthens the conversion. `fill` is called only once for each chunk, so it has one short form."""
+    reaches = [_SHORTEST_REACH << n for n in range(context.bit_length()) if _SHORTEST_REACH << n < context]
+    return [
+        Reader("prefill", chunk),
+        Reader("decode", 1),
+        Reader("fill", chunk, logits=False),
+        *(Reader(f"fill_{reach}", chunk, logits=False, reach=reach) for reach in reaches[:1]),
+        *(Reader(f"decode_{reach}", 1, reach=reach) for reach in reaches),
+    ]
 
 
-def describe_decoder(
-    files: Files,
-    architecture: str,
-    vocab_size: int,
-    context: int,
-    cache: str,
-    stored: tuple[int, int, int],
-    chunk: int = CHUNK,
-) -> Decoder:
-    """`stored` is the layers, heads and head size of the keys. A model that stores none has 0 layers."""
-    (layers, heads, head_size), chunk = stored, min(chunk, context)
-    shape = [layers, heads, cache_slots(cache, context, chunk), cache_width(cache, head_size)]
-    return Decoder(
-        architecture=architecture,
-        vocab_size=vocab_size,
-        context=context,
-        chunk=chunk,
-        end_tokens=_end_tokens(files),
-        functions=[function for function in decoder_functions(context, chunk) if layers or not function.reach],
-        cache=cache,
-        cache_shape=shape if layers else None,
-    )
+def decoder_stage(files: Files, request: Request, vocab_size: int, context: int, chunk: int = CHUNK) -> Generate:
+    stage = Generate(decoder_functions(context, min(chunk, context)), context, vocab_size, _end_tokens(files))
+    if request.verifying:  # The package has its rules.
+        return stage
+    return replace(stage, rules=read_rules(generation_settings(files), stage.end_tokens, vocab_size))
+
+
+def decoder_workflow(architecture: str, stage: Generate, functions: dict[str, Graph]) -> Workflow:
+    text = Text(stage.vocab_size)
+    return Workflow([stage], {IDS: text}, memories_of(functions), {LOGITS: TokenScores()}, architecture)
 
 
 def _end_tokens(files: Files) -> list[int]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from mil_lower.converters.checkpoint.cache import Cache, InputCache, StateCache
-from mil_lower.converters.checkpoint.centring import centred_bias, centred_tables, centres_keys
 from mil_lower.converters.checkpoint.config import Config
 from mil_lower.converters.checkpoint.tensors import Tensors
-from mil_lower.converters.decoder import Decoder, DecoderFunction
+from mil_lower.converters.remembering import KEYS, VALUES, ReaderGraph
 from mil_lower.graph import ops
-from mil_lower.graph.constants import as_dim, constant
+from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Origin, Value, located
-from mil_lower.graph.function import Graph
-from mil_lower.graph.types import FLOAT32, INT32, Array
+from mil_lower.graph.ops.attention import attention
+from mil_lower.graph.types import FLOAT32
+from mil_lower.workflow.stages import Generate, Reader
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -23,32 +22,13 @@ class ForwardPass:
     A function without logits lacks the last layer's queries, which is why each projection has origins of its own.
     """
 
-    def __init__(self, config: Config, tensors: Tensors, decoder: Decoder, function: DecoderFunction) -> None:
+    def __init__(self, config: Config, tensors: Tensors, stage: Generate, function: Reader) -> None:
         self.config, self.tensors, self.count = config, tensors, function.tokens
-        self.graph = graph = Graph(function.name)
-        ids, position = graph.input("input_ids", INT32, (1, self.count)), graph.input("position", INT32, (1,))
+        self.reader = reader = ReaderGraph(stage, function)
         with located(Origin("RotaryEmbedding", "model.rotary_emb")):
-            self.start = as_dim(position, 0, decoder.last_position(function))
-            tables = config.rotary.tables(decoder.context + decoder.chunk - 1)
-            self.angles = self.rows(tables)
-            self.bias_angles = self.rows(centred_tables(tables, decoder.context)) if centres_keys(config) else None
-        self.cache: Cache = (
-            StateCache(graph, decoder, function, self.start)
-            if decoder.cache == "state"
-            else InputCache(graph, decoder, function, self.start, config.windows)
-        )
-        logits = self.logits(ids)
-        if function.logits:
-            graph.output("logits", logits)
-        self.cache.finish()
-        if not graph.outputs:  # Core ML needs one.
-            with located(Origin("Add", "next_position")):
-                graph.output("next_position", position + self.count)
-
-    def rows(self, tables: tuple[Array, Array]) -> tuple[Value, Value]:
-        """The cos and sin of this call's positions."""
-        cos, sin = (ops.narrow(constant(table, FLOAT32), 0, self.start, self.count) for table in tables)
-        return cos, sin
+            tables = config.rotary.tables(stage.context + stage.chunk - 1)
+            self.angles = [ops.narrow(constant(table, FLOAT32), 0, reader.start, self.count) for table in tables]
+        self.graph = reader.finish(self.logits(reader.ids))
 
     def logits(self, ids: Value) -> Value:
         config, tensors = self.config, self.tensors
@@ -71,7 +51,7 @@ class ForwardPass:
     def attend(self, name: str, x: Value, index: int) -> Value:
         config = self.config
         q = self.heads(f"{name}.q_proj", x, config.heads)
-        k = self.heads(f"{name}.k_proj", x, config.kv_heads, with_bias=self.bias_angles is None)
+        k = self.heads(f"{name}.k_proj", x, config.kv_heads)
         v = self.heads(f"{name}.v_proj", x, config.kv_heads)
         if config.qk_norm:
             q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
@@ -79,16 +59,14 @@ class ForwardPass:
             q = ops.rope(q, *self.angles)
         with located(Origin("RotaryEmbedding", f"{name}.k_rope")):
             k = ops.rope(k, *self.angles)
-            if self.bias_angles:
-                bias = self.tensors.read(f"{name}.k_proj.bias", config.kv_heads * config.head_dim)
-                k = k + centred_bias(bias, *self.bias_angles)
-        y = self.cache.attend(name, index, q, k, v, config.windows[index])
+        k, v = self.reader.append(KEYS, index, k), self.reader.append(VALUES, index, v)
+        y = attention(q, k, v, causal=True, offset=self.reader.position, window=config.windows[index])
         y = ops.reshape(ops.swapaxes(y, 1, 2), (1, self.count, -1))
         return self.project(f"{name}.o_proj", y, config.hidden_size)
 
-    def heads(self, name: str, x: Value, count: int, with_bias: bool = True) -> Value:
+    def heads(self, name: str, x: Value, count: int) -> Value:
         """A projection, as [1, heads, tokens, head size]."""
-        y = self.project(name, x, count * self.config.head_dim, with_bias)
+        y = self.project(name, x, count * self.config.head_dim)
         with located(Origin("Linear", name)):
             return ops.swapaxes(ops.reshape(y, (1, self.count, count, self.config.head_dim)), 1, 2)
 
@@ -102,12 +80,10 @@ class ForwardPass:
         with located(Origin("RMSNorm", name)):
             return ops.rms_norm(x, -1, self.config.epsilon) * self.tensors.read(f"{name}.weight", x.shape[-1])
 
-    def project(self, name: str, x: Value, width: int, with_bias: bool = True) -> Value:
+    def project(self, name: str, x: Value, width: int) -> Value:
         with located(Origin("Linear", name)):
             y = ops.linear(x, self.tensors.read(f"{name}.weight", width, x.shape[-1]))
             if name.rpartition(".")[2] in self.config.biased:
-                if not with_bias:
-                    return y  # It is not the source's tensor, so it does not take its name.
                 y = y + self.tensors.read(f"{name}.bias", width)
         y.name = name
         return y

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
 from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.converters.decoder import Decoder
-from mil_lower.converters.token_rules import TokenRules
 from mil_lower.graph.errors import InvalidError
+from mil_lower.workflow.rules import TokenRules
 
 _SAMPLING = ("temperature", "top_h", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -59,10 +58,6 @@ def generation_notes(settings: Settings, also_not_applied: Sequence[str] = ()) -
     return notes
 
 
-def with_rules(decoder: Decoder, settings: Settings) -> Decoder:
-    return replace(decoder, rules=read_rules(settings, decoder.end_tokens, decoder.vocab_size))
-
-
 def read_rules(settings: Settings, end_tokens: Sequence[int], vocab_size: int) -> TokenRules:
     def count(name: str, least: int = 0) -> int | None:
         return None if settings.get(name) is None else settings.count(name, least=least)
@@ -84,7 +79,7 @@ def read_rules(settings: Settings, end_tokens: Sequence[int], vocab_size: int) -
         suppress_tokens=suppressed("suppress_tokens"),
         begin_suppress_tokens=suppressed("begin_suppress_tokens"),
         bad_words_ids=words + [list(ids) for ids, bias in biases.items() if bias == -math.inf],  # JSON has no -inf.
-        sequence_bias=[[list(ids), bias] for ids, bias in biases.items() if bias > -math.inf],
+        sequence_bias=[(list(ids), bias) for ids, bias in biases.items() if bias > -math.inf],
         forced_bos_token_id=forced("forced_bos_token_id"),
         forced_eos_token_id=forced("forced_eos_token_id"),
         min_length=settings.count("min_length", 0, least=0) if least_new is None else 0,
@@ -119,12 +114,12 @@ def _biases(settings: Settings) -> dict[tuple[int, ...], float]:
     return {tuple(ids): float(bias) for ids, bias in pairs}
 
 
-def _decay(settings: Settings) -> list[Any]:
+def _decay(settings: Settings) -> tuple[int, float] | None:
     match settings.get(name := "exponential_decay_length_penalty"):
         case None:
-            return []
+            return None
         case [int() as start, int() | float() as factor] if 0 < factor < math.inf:
-            return [int(start), float(factor)]
+            return int(start), float(factor)
     raise settings.invalid(name, "a start and a factor, such as [15, 1.1]")
 
 

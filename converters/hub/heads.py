@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from mil_lower.converters.hub import tasks
+from mil_lower.converters.hub.recipe import Recipe
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Presets
 from mil_lower.graph.errors import InvalidError, UnsupportedError
@@ -39,8 +40,9 @@ class TaskModule(torch.nn.Module):
         return outputs
 
 
-def add_labels(presets: Presets, config: Any, task: Task, *, one_row: bool) -> None:
+def add_labels(recipe: Recipe, config: Any, task: Task, *, one_row: bool) -> None:
     """Make the package a detector, or a classifier if Core ML's kind fits, or else list the labels in its metadata."""
+    presets = recipe.presets
     has_classes = task in (*_CLASSIFIERS, tasks.TOKEN_CLASSES) and config.num_labels > 1
     if task is not tasks.OBJECTS and (not has_classes or config.problem_type == "regression"):
         return

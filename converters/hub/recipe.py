@@ -1,16 +1,23 @@
-"""A module that does a task from the app's inputs to its outputs, with all that is needed to export it."""
+"""What a family says of a checkpoint: which module is traced, how it is called, and what goes in and comes out."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from mil_lower.converters.source import Presets
-from mil_lower.graph.types import DType
+from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.hub.tasks import Task
+from mil_lower.converters.source import Presets, Request
+from mil_lower.graph.core import Value
+from mil_lower.graph.function import Graph
+from mil_lower.graph.types import Array, DType
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Medium
+from mil_lower.workflow.stages import Call, Generate, Stage
 
 
 class Size(NamedTuple):
@@ -24,9 +31,31 @@ class Size(NamedTuple):
 
 @dataclass
 class Recipe:
+    """A module that does a task in one call, from the package's inputs to its outputs."""
+
     module: torch.nn.Module
     inputs: Mapping[str, tuple[DType, tuple[int | str, ...]]]  # A string names one of `sizes`.
     sizes: Mapping[str, Size]
+    workflow: Workflow = field(default_factory=Workflow)
     presets: Presets = field(default_factory=Presets)
     tokenizer: Path | bytes | None = None
     unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.
+
+
+@dataclass
+class Encoder:
+    """How an encoder-decoder reads its source. Its encoder takes the tensor "source", and perhaps a "mask"."""
+
+    model_class: Any
+    context: int
+    media: Callable[[Any], Mapping[str, Medium]]  # Of the loaded model.
+    declare: Callable[[Graph], dict[str, Value]]  # Adds the inputs of `encode`, and makes those tensors of them.
+    process: Callable[[Mapping[str, Array]], dict[str, torch.Tensor]]  # The same, as transformers does it.
+    reads: str  # For the summary.
+    stages: Callable[[Call, Generate], list[Stage]] = lambda encode, generate: [encode, generate]
+    dims: Sequence[str] = ()  # That the user may set.
+    not_applied: Sequence[str] = ()  # Of the checkpoint's generation settings.
+
+
+TaskFamily: TypeAlias = Callable[[Any, Task, Files, Request], Recipe]  # From a loaded model.
+EncoderFamily: TypeAlias = Callable[[Files, Any, Request], Encoder | None]  # From a config. None if it is another's.

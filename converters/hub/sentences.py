@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from mil_lower.converters.checkpoint.files import CONFIG, MODULES, WEIGHTS, Files
 from mil_lower.converters.checkpoint.settings import Settings
+from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.pooling import MODES, pool
 from mil_lower.graph.errors import InvalidError, UnsupportedError
@@ -36,7 +37,6 @@ class Embed(nn.Module):
 
 @dataclass
 class Sentences:
-    transformer: Files
     embed: Embed
     most_tokens: int | None  # Where sentence-transformers cuts a text.
     notes: list[str]
@@ -47,22 +47,31 @@ class _Listed(NamedTuple):
     prefix: str  # Of the names of its files: empty, or a folder and a slash.
 
 
-def read_sentences(files: Files) -> Sentences:
-    listed = _listed_modules(files)
-    if listed is None:
-        note = f"The checkpoint has no {MODULES}, so sentence_embedding is the mean of the tokens, not normalised."
-        return Sentences(files, Embed(["mean"], [], None), None, [note])
+def transformer_files(files: Files, task: tasks.Task) -> Files:
+    """Where the transformer is. Refuses a checkpoint with modules around it that are not implemented."""
+    if task is tasks.TEXT_CLASSES and len(after := (_listed_modules(files) or [])[1:]):  # A cross-encoder.
+        raise UnsupportedError(f"{MODULES} lists {after[0].kind} after a classifier, which is not supported")
+    if task is not tasks.EMBEDDING or (listed := _listed_modules(files)) is None:
+        return files
     kinds = [module.kind for module in listed]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_STEPS):
         raise UnsupportedError(
             f"{MODULES} lists {', '.join(kinds) or 'nothing'}. Supported are Transformer, then Pooling, then any of "
             f"{', '.join(_STEPS)}. Pass --task feature-extraction for the transformer alone"
         )
-    first, pooling, *rest = listed
+    first = listed[0]
     patterns = ("*.json", "*.txt", "*.model", "*.safetensors")
     wanted = [module.prefix + pattern for module in listed if module.prefix for pattern in patterns]
     files.fetch([_MODEL_CONFIG, first.prefix + _TRANSFORMER_CONFIGS, *wanted])
-    transformer = Files(files.folder / first.prefix) if first.prefix else files
+    return Files(files.folder / first.prefix) if first.prefix else files
+
+
+def read_sentences(files: Files) -> Sentences:
+    transformer, listed = transformer_files(files, tasks.EMBEDDING), _listed_modules(files)
+    if listed is None:
+        note = f"The checkpoint has no {MODULES}, so sentence_embedding is the mean of the tokens, not normalised."
+        return Sentences(Embed(["mean"], [], None), None, [note])
+    _, pooling, *rest = listed
     most_tokens, notes = _read_transformer(transformer)
     whole = _settings(files, _MODEL_CONFIG)
     whole.expect("model_type", "SentenceTransformer")
@@ -72,13 +81,7 @@ def read_sentences(files: Files) -> Sentences:
     notes.insert(0, f"sentence_embedding is {steps}{f', cut to {width} numbers' * bool(width)}.")
     if isinstance(prompts := whole.get("prompts"), dict) and (used := {k: v for k, v in prompts.items() if v}):
         notes.append(f"Start each text with the checkpoint's prompt for its use: {json.dumps(used)}.")
-    return Sentences(transformer, Embed(modes, [_read_step(files, m) for m in rest], width), most_tokens, notes)
-
-
-def refuse_further_modules(files: Files) -> None:
-    """For a cross-encoder, whose scores are its transformer's logits only if no module follows that."""
-    if len(listed := _listed_modules(files) or []) > 1:
-        raise UnsupportedError(f"{MODULES} lists {listed[1].kind} after a classifier, which is not supported")
+    return Sentences(Embed(modes, [_read_step(files, m) for m in rest], width), most_tokens, notes)
 
 
 def _listed_modules(files: Files) -> list[_Listed] | None:

@@ -16,11 +16,12 @@ class Task(NamedTuple):
     loader: str  # The class of transformers that loads a model for it.
     head: str | None  # A pattern for the names of the classes that are made for it.
     outputs: tuple[str, ...] = ("logits",)
+    reads: tuple[str, ...] = ("input_ids", "pixel_values", "input_values")  # The main inputs that it may have.
 
 
-EMBEDDING = Task("sentence-similarity", "AutoModel", None, ("last_hidden_state",))
+EMBEDDING = Task("sentence-similarity", "AutoModel", None, ("last_hidden_state",), ("input_ids",))
 FEATURES = Task("feature-extraction", "AutoModel", None, ("last_hidden_state",))
-IMAGE_FEATURES = FEATURES._replace(name="image-feature-extraction")
+IMAGE_FEATURES = FEATURES._replace(name="image-feature-extraction", reads=("pixel_values",))
 TEXT_CLASSES = Task("text-classification", "AutoModelForSequenceClassification", "ForSequenceClassification")
 TOKEN_CLASSES = Task("token-classification", "AutoModelForTokenClassification", "ForTokenClassification")
 ANSWERS = Task(

@@ -12,9 +12,10 @@ from mil_lower.converters.checkpoint.files import TOKENIZER
 from mil_lower.converters.onnx_import.model import import_model
 from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference
-from mil_lower.converters.source import SOLE_FUNCTION, Hints, Request, Source
+from mil_lower.converters.source import Hints, Request, Source
 from mil_lower.graph.binding import open_dims
 from mil_lower.graph.errors import InvalidError
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 
 def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:

@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from mil_lower.converters.recurrence import keep_as_state
-from mil_lower.converters.source import SOLE_FUNCTION, Hints, Request, Source
+from mil_lower.converters.source import Hints, Request, Source
 from mil_lower.converters.torch_import import guards
 from mil_lower.converters.torch_import.archive import load_program
 from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
@@ -29,6 +29,7 @@ from mil_lower.graph.binding import open_dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 
 def read_torch(model: Any, request: Request) -> Source:

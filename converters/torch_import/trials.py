@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from mil_lower.converters.reference import GraphReference, Reference, Step
-from mil_lower.converters.source import SOLE_FUNCTION
 from mil_lower.converters.torch_import.conditions import Sizes
 from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.origins import user_path
@@ -24,6 +23,7 @@ from mil_lower.graph.constants import known
 from mil_lower.graph.core import nested
 from mil_lower.graph.errors import Error
 from mil_lower.graph.types import Array
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 Results = list[dict[str, Array]]
 

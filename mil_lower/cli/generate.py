@@ -5,8 +5,9 @@ from __future__ import annotations
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,13 +16,9 @@ from mil_lower.cli.common import Result, command, runtime_flags
 from mil_lower.cli.values import WholeNumber
 
 if TYPE_CHECKING:
-    from mil_lower.converters.token_rules import TokenRules
     from mil_lower.generation.chat import Conversation
-    from mil_lower.generation.sampling import Sampling
-    from mil_lower.generation.text import Tokenizer
     from mil_lower.generation.writer import Writer
-    from mil_lower.package.reading import SavedPackage
-    from mil_lower.runtime.model import Model
+    from mil_lower.workflow.data import Workflow
 
 
 def _token_ids(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
@@ -76,91 +73,83 @@ def generate(
     It takes the likeliest token that the checkpoint's rules allow. With --temperature, --top-k, --top-p or --seed it
     samples, and the settings that you leave out are the checkpoint's.
     """
+    from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG
     from mil_lower.generation.chat import Conversation
-    from mil_lower.generation.decoding import Session
-    from mil_lower.generation.sampling import Sampler, likeliest, manifest_with_rules
+    from mil_lower.generation.sampling import Sampler, Sampling, stored_settings
+    from mil_lower.generation.text import find_tokenizer
     from mil_lower.generation.writer import Writer
-    from mil_lower.graph.errors import InvalidError
+    from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
-    from mil_lower.runtime.model import Model
+    from mil_lower.package.signatures import record_of
+    from mil_lower.runtime.model import Model, interpreter_for
+    from mil_lower.samples.media import read_recording
+    from mil_lower.workflow.interpreter import likeliest
+    from mil_lower.workflow.media import Audio
 
     chat = chat or system is not None
     if chat and ids is not None:
         raise InvalidError("a chat takes text, not --ids: give the message as --prompt TEXT")
     saved, as_text = read_package(package), ids is None or tokenizer is not None
-    manifest = manifest_with_rules(saved)
-    if manifest and (facts := manifest.encoder_decoder):
-        from mil_lower.cli.generate_encoded import Generation, Source
-
-        source, sampling = Source(prompt, ids, audio, language, chat), _sampling(saved, sampling_flags)
-        source.check(facts)
-        found = _tokenizer(saved, tokenizer, as_text, facts.rules)
-        model = Model(saved, runtime, compute_units)
-        generation = Generation(model, facts, found, as_text, sampling, max_tokens, as_json)
-        return _result(generation.run(source), model, sampling)
-    if audio is not None or language is not None:
-        raise InvalidError(f"--audio and --language are for encoder-decoders such as Whisper, and {package} is none")
-    if not chat and (prompt is None) == (ids is None):
-        raise InvalidError("give the prompt either as --prompt TEXT or as --ids 1,2,3, or start a --chat")
-    if manifest is None or (decoder := manifest.decoder) is None:
+    workflow = record_of(saved).workflow
+    if (stage := workflow.generate) is None:
         raise InvalidError(
             f"{package} was not converted from a language-model checkpoint: call it with `mil-lower run`"
         )
-    sampling = _sampling(saved, sampling_flags)
-    found = _tokenizer(saved, tokenizer, as_text, decoder.rules, decoder.tokenizer)
+    _check_flags(workflow, (prompt is not None) + (ids is not None), audio, language, chat)
+    samples = any(value is not None for value in sampling_flags.values()) and sampling_flags["temperature"] != 0
+    sampling = Sampling.of(stored_settings(saved), **sampling_flags) if samples else None
+    # With --ids, the package's own tokenizer is still needed to find stop strings.
+    is_needed = as_text or (stage.rules.stop_strings and TOKENIZER_CONFIG in saved.tokenizer_files())
+    found = find_tokenizer(saved, tokenizer) if is_needed else None
     conversation = Conversation(found, system) if found and chat else None
     if found and prompt is not None and not chat:
         ids = found.encode(prompt)
 
-    model = Model(saved, runtime, compute_units)
-    writer = Writer(
-        Session(model, decoder),
-        decoder,
-        found,
-        as_text,
-        Sampler(sampling) if sampling else likeliest,
-        max_tokens,
-        show=lambda piece: None if as_json else click.echo(piece, nl=False),
-        remark=lambda line: click.echo(line, err=True),
-    )
-    if conversation is None:
-        data = asdict(writer.continuation(ids or []))
+    model, choose = Model(saved, runtime, compute_units), Sampler(sampling) if sampling else likeliest
+    writer = Writer(interpreter_for(model), found, choose, stage.rules, max_tokens, as_text)
+    writer.remark = lambda line: click.echo(line, err=True)
+    if audio is not None:
+        with about(audio):
+            recording = read_recording(Path(audio), next(iter(workflow.media(Audio).values())).rate)
+        data = _shown(writer, writer.transcript(recording, language), as_json)
+    elif conversation is None:
+        data = _shown(writer, writer.reply(ids or [], language), as_json)
     elif prompt is not None:
-        data = asdict(writer.answer(conversation, prompt))
+        data = _shown(writer, writer.turn(conversation, prompt), as_json)
     else:
-        data = {"turns": list(_converse(writer, conversation))}
-    return _result(data, model, sampling)
-
-
-def _result(data: dict[str, Any], model: Model, sampling: Sampling | None) -> Result:
+        data = {"turns": list(_converse(writer, conversation, as_json))}
     settings = {"runtime": model.runtime, "compute_units": model.compute_units}
     return Result(data | settings | {"sampling": asdict(sampling) if sampling else None}, "")
 
 
-def _tokenizer(
-    package: SavedPackage,
-    given: str | None,
-    as_text: bool,
-    rules: TokenRules,
-    recorded: Mapping[str, str] | None = None,
-) -> Tokenizer | None:
-    """With --ids, the package's own is still needed to find stop strings."""
-    from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG
-    from mil_lower.generation.text import find_tokenizer
+def _check_flags(workflow: Workflow, prompts: int, audio: str | None, language: str | None, chat: bool) -> None:
+    from mil_lower.graph.errors import InvalidError
+    from mil_lower.workflow.media import Audio
 
-    is_needed = as_text or (rules.stop_strings and TOKENIZER_CONFIG in package.tokenizer_files())
-    return find_tokenizer(package, given, recorded) if is_needed else None
-
-
-def _sampling(package: SavedPackage, flags: dict[str, Any]) -> Sampling | None:
-    from mil_lower.generation.sampling import Sampling, stored_settings
-
-    if all(value is None for value in flags.values()) or flags["temperature"] == 0:
-        return None
-    return Sampling.of(stored_settings(package), **flags)
+    hears = bool(workflow.media(Audio))
+    if chat and workflow.calls:
+        wanted = "--audio FILE" if hears else "--prompt TEXT"
+        raise InvalidError(f"this package is an encoder-decoder, which cannot chat: give it just {wanted}")
+    if hears and (audio is None or prompts):
+        raise InvalidError("this package transcribes speech, and takes no prompt: give it --audio FILE")
+    if not workflow.calls and (audio, language) != (None, None):
+        raise InvalidError("--audio and --language are for encoder-decoders such as Whisper, and this package is none")
+    if not hears and audio is not None:
+        raise InvalidError("--audio is for Whisper, and this package reads text: give it --prompt TEXT")
+    if not hears and not chat and prompts != 1:
+        or_chat = "" if workflow.calls else ", or start a --chat"
+        raise InvalidError(f"give the prompt either as --prompt TEXT or as --ids 1,2,3{or_chat}")
 
 
-def _converse(writer: Writer, conversation: Conversation) -> Iterator[dict[str, Any]]:
+def _shown(writer: Writer, pieces: Iterator[str], as_json: bool) -> dict[str, Any]:
+    """Prints the text as it comes, and returns the data for --json."""
+    for piece in pieces:
+        if not as_json:
+            click.echo(piece, nl=False)
+    return asdict(writer.last)
+
+
+def _converse(writer: Writer, conversation: Conversation, as_json: bool) -> Iterator[dict[str, Any]]:
     """On a terminal, a message that is refused does not end the conversation."""
     from mil_lower.graph.errors import InvalidError
 
@@ -169,12 +158,13 @@ def _converse(writer: Writer, conversation: Conversation) -> Iterator[dict[str, 
         writer.remark("Type a message and press Enter. Ctrl-D ends the conversation.")
     for question in filter(None, map(str.strip, _typed_lines() if on_terminal else _piped_lines())):
         try:
-            yield {"prompt": question} | asdict(writer.answer(conversation, question))
+            yield {"prompt": question} | _shown(writer, writer.turn(conversation, question), as_json)
         except InvalidError as error:
             if not on_terminal:
                 raise
             writer.remark(f"error: {error}")
-        writer.show("\n")
+        if not as_json:
+            click.echo()
 
 
 def _typed_lines() -> Iterator[str]:

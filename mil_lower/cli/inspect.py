@@ -59,10 +59,10 @@ def _grouped(findings: list[Finding]) -> list[str]:
 
 
 def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
+    from mil_lower.conversion.options import Options
     from mil_lower.converters.reading import survey
     from mil_lower.graph.errors import about
     from mil_lower.graph.feeds import describe
-    from mil_lower.package.options import Options
 
     with about(model):
         source = survey(model, Options.of(**bindings).request)
@@ -117,7 +117,7 @@ def _inspect_package(path: Path) -> Result:
 
     package = read_package(path)
     package.check_weights()
-    summary = summarize(path, package.program)
+    summary = summarize(package)
     weights = sum(file.stat().st_size for file in package.weights_dir.glob("*"))
     broken, cautions = broken_rules(package.program, weights), find_cautions(package.program, weights)
     plans = plan_program(package.program)

@@ -44,7 +44,7 @@ def thresholds_given(suppression: Any | None, confidence: float | None, iou: flo
 
 def picture_given(package: SavedPackage, files: Sequence[str], inputs: Mapping[str, Array]) -> Image.Image | None:
     """What a detector looked at, in the size of its file if it came from one. None if it takes no image."""
-    for port in signature_of(package.program).inputs:
+    for port in signature_of(package).inputs:
         if port.image:
             for path in map(Path, map(os.path.expanduser, files)):
                 if path.suffix.lower() in PICTURE_SUFFIXES and os.path.isfile(path):

@@ -52,9 +52,8 @@ def run(
     from mil_lower.compute_units import describe_run
     from mil_lower.graph.errors import about
     from mil_lower.graph.types import Type
-    from mil_lower.package.manifest import Manifest
     from mil_lower.package.reading import read_package
-    from mil_lower.package.signatures import signature_of
+    from mil_lower.package.signatures import record_of, signature_of
     from mil_lower.package.stages import suppression_of
     from mil_lower.samples.files import read_sample
 
@@ -64,10 +63,9 @@ def run(
     saved = read_package(package)
     suppression = suppression_of(saved.spec)
     thresholds = thresholds_given(suppression, confidence, iou)
-    manifest, ports = Manifest.of(saved.spec), signature_of(saved.program, function).states
-    fixed = manifest.options.get("fix") if manifest else None
+    fixed, ports = record_of(saved, function).reading.fix, signature_of(saved, function).states
     states = {port.name: Type(np.dtype(port.dtype), tuple(map(int, port.shape))) for port in ports}
-    given, start = read_sample(inputs, saved, function, fixed if isinstance(fixed, dict) else None, states)
+    given, start = read_sample(inputs, saved, function, fixed, states)
     with about(package):
         model = mil_lower.load(package, runtime=runtime, compute_units=compute_units)
         state = model.make_state() if start else None

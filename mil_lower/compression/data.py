@@ -12,7 +12,6 @@ import numpy as np
 
 from mil_lower.compression.running.language import answered, continued, reading, reads_only_tokens
 from mil_lower.compression.running.sessions import Feed, Run
-from mil_lower.converters.decoder import Decoder
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
@@ -23,8 +22,10 @@ from mil_lower.package.packing import pack, program_inputs
 from mil_lower.progress import progress
 from mil_lower.samples import recordings
 from mil_lower.samples.generating import Style, tokens
-from mil_lower.samples.probers import prober_for
 from mil_lower.samples.sizes import Load, load_of, work
+from mil_lower.samples.token_probes import prober_for
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.stages import Generate
 
 _ROW, _ROWS_IN_A_RUN = 64, 16  # Tokens in a row that is calibrated on, and rows that run as one batch.
 _FEWEST_TOKENS, _USUAL_TOKENS, _MOST_TOKENS = 512, 4096, 8192
@@ -39,9 +40,10 @@ class Model(NamedTuple):
     """One of the models of a package, with what the user gave for it."""
 
     source: Source
+    workflow: Workflow  # The package's.
     signatures: Mapping[str, Signature]
     samples: Sequence[Sequence[Step]]
-    tokens: Sequence[Array] = ()  # For a decoder, all of each sample's.
+    tokens: Sequence[Array] = ()  # For a model that generates, all of each sample's.
 
 
 class Data(NamedTuple):
@@ -62,9 +64,9 @@ class Supply(Protocol):
 
 def supply_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> Supply:
     """`widest` is the most inputs that a layer has."""
-    source = model.source
-    if source.decoder and reads_only_tokens(source.decoder, graphs):
-        return Text(source.decoder, graphs, source.hints.tokenizer, model.tokens, widest)
+    source, workflow = model.source, model.workflow
+    if workflow.generate and reads_only_tokens(workflow, graphs):
+        return Text(workflow, workflow.generate, graphs, source.hints.tokenizer, model.tokens, widest)
     return Samples(source, graphs, model.signatures, model.samples)
 
 
@@ -107,8 +109,8 @@ class Samples:
 
     def _data(self, runs: Sequence[Sequence[Step]], most_work: float, what: str) -> Data:
         found = self._within((run for steps in runs for run in self._runs(steps)), most_work)
-        if facts := self.source.encoder_decoder:
-            found = list(answered(facts, self.graphs, progress(found, "Sampling answers", "run")))
+        if self.source.workflow.calls and self.source.workflow.generate:
+            found = list(answered(self.source.workflow, self.graphs, progress(found, "Sampling answers", "run")))
             what += ", with the model's own answers"
         return Data(found, f"{min(len(found), len(runs))} {what}")
 
@@ -117,7 +119,7 @@ class Samples:
         for step in steps:
             signature = self.signatures[step.function]
             state = {p.feature: pack(p, step.state[p.name]) for p in signature.states if p.name in step.state}
-            runs += [] if runs and (step.continues or self.source.encoder_decoder) else [[]]
+            runs += [] if runs and step.continues else [[]]
             runs[-1].append(Feed(step.function, program_inputs(signature, step.inputs), state))
         return runs
 
@@ -146,9 +148,10 @@ class Samples:
 
 @dataclass
 class Text:
-    """A decoder's: the user's tokens, and as many of its own as are still needed."""
+    """For a model that continues a text: the user's tokens, and as many of its own as are still needed."""
 
-    decoder: Decoder
+    workflow: Workflow
+    stage: Generate
     graphs: Mapping[str, Graph]
     tokenizer: Path | bytes | None
     prompts: Sequence[Array]
@@ -157,7 +160,10 @@ class Text:
     @cached_property
     def calibration(self) -> Data:
         rows, given = self._rows
-        runs = [reading(self.decoder, rows[at : at + _ROWS_IN_A_RUN]) for at in range(0, len(rows), _ROWS_IN_A_RUN)]
+        runs = [
+            reading(self.workflow, self.graphs, rows[at : at + _ROWS_IN_A_RUN])
+            for at in range(0, len(rows), _ROWS_IN_A_RUN)
+        ]
         own = rows[:, 1:].size - given
         parts = [f"{given:,} of your tokens"] * bool(given) + [f"{own:,} tokens that the model sampled"] * bool(own)
         return Data(runs, " and ".join(parts))
@@ -167,20 +173,20 @@ class Text:
         ids, what = self._kept_back, "of your text"
         if not ids.size and self._passages:
             ids, what = np.array(self._passages.ids), "of built-in English text"
-        length = min(_HELD_OUT_ROW, self.decoder.context, ids.size - 1) + 1
+        length = min(_HELD_OUT_ROW, self.stage.context, ids.size - 1) + 1
         if length > len(self._opening) + 1:
             rows = np.stack([row for row in self._cut(ids, length) if len(row) == length])
             rows = rows[: _HELD_OUT_TOKENS // (length - 1)]
         else:
-            length, what = min(_ROW, self.decoder.context) + 1, "that the model sampled"
+            length, what = min(_ROW, self.stage.context) + 1, "that the model sampled"
             count = min(self._tokens, _HELD_OUT_TOKENS) // (length - 1)
-            rows = continued(self.decoder, self.graphs, self._seeds(count, 1), length, 1)
-        return Data([reading(self.decoder, rows)], f"{rows[:, 1:].size:,} tokens {what}")
+            rows = continued(self.workflow, self.graphs, self._seeds(count, 1), length, 1)
+        return Data([reading(self.workflow, self.graphs, rows)], f"{rows[:, 1:].size:,} tokens {what}")
 
     def trial(self, most_work: float) -> Sequence[Run]:
-        rows, length = self._rows[0], min(_ROW, self.decoder.context)
-        count = int(most_work / (work(self.graphs["prefill"], {}) * length / self.decoder.chunk))
-        return [reading(self.decoder, rows[-min(max(count, 1), _ROWS_IN_A_RUN) :, : length + 1])]
+        rows, length = self._rows[0], min(_ROW, self.stage.context)
+        count = int(most_work / (work(self.graphs[self.stage.functions[0].name], {}) * length / self.stage.chunk))
+        return [reading(self.workflow, self.graphs, rows[-min(max(count, 1), _ROWS_IN_A_RUN) :, : length + 1])]
 
     @property
     def _tokens(self) -> int:
@@ -190,14 +196,14 @@ class Text:
     @cached_property
     def _passages(self) -> Any:
         found = recordings.encoded(self.tokenizer, recordings.passages()) if self.tokenizer else None
-        return found if found and max(found.ids) < self.decoder.vocab_size else None
+        return found if found and max(found.ids) < self.stage.vocab_size else None
 
     @cached_property
     def _opening(self) -> Array:
         """The tokens that the model expects at the start of any text."""
         if not (found := self._passages):
             return np.zeros(0, int)
-        return np.array(found.ids[: min(int(np.argmin(found.special_tokens_mask)), self.decoder.context // 2)], int)
+        return np.array(found.ids[: min(int(np.argmin(found.special_tokens_mask)), self.stage.context // 2)], int)
 
     @cached_property
     def _kept_back(self) -> Array:
@@ -208,12 +214,12 @@ class Text:
     @cached_property
     def _rows(self) -> tuple[Array, int]:
         """With how many of their tokens are the user's."""
-        length = min(_ROW, self.decoder.context) + 1
+        length = min(_ROW, self.stage.context) + 1
         count = -(-self._tokens // (length - 1))
         texts = [ids[len(self._kept_back) * (number == 0) :] for number, ids in enumerate(self.prompts)]
         given = [row for ids in texts for row in self._cut(ids, length)]
         given = [given[n * len(given) // count] for n in range(count)] if len(given) > count else given
-        rows = continued(self.decoder, self.graphs, [*given, *self._seeds(count - len(given), 0)], length, 0)
+        rows = continued(self.workflow, self.graphs, [*given, *self._seeds(count - len(given), 0)], length, 0)
         return rows, sum(min(len(row), length - 1) for row in given)
 
     def _cut(self, ids: Array, length: int) -> list[Array]:
@@ -225,5 +231,5 @@ class Text:
 
     def _seeds(self, count: int, seed: int) -> list[Array]:
         """From one beginning a chat model would always say much the same, so each row starts on a common token."""
-        firsts = tokens(Style(), count, self.decoder.vocab_size, None, np.random.default_rng(seed))
+        firsts = tokens(Style(), count, self.stage.vocab_size, None, np.random.default_rng(seed))
         return [np.append(self._opening, token) for token in firsts]

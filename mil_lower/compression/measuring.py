@@ -13,7 +13,6 @@ from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import progress
-from mil_lower.samples.meanings import output_kind
 
 _AT_ONCE = 12  # Weights that are tried side by side.
 
@@ -48,18 +47,13 @@ class Meter:
         return {weight: sum(tally.harm for tally in found.values()) for weight, found in tallies.items()}
 
     def _judged(self, function: str) -> dict[str, str]:
-        """The source's name for each feature that counts. A language model's other outputs only serve later calls."""
-        ports = self.model.signatures[function].outputs
-        return {
-            port.feature: port.name
-            for port in ports
-            if port.name == "logits" or not self.model.source.hints.private_state
-        }
+        """The source's name for each feature."""
+        return {port.feature: port.name for port in self.model.signatures[function].outputs}
 
     def _add(self, tallies: dict[str, Tally], feed: Feed, got: Mapping[str, Held], want: Mapping[str, Held]) -> None:
         for feature, name in self._judged(feed.function).items():
             ours, theirs = array_of(got[feature]), array_of(want[feature])
             if feed.following is not None:
                 ours, theirs = (logits[..., : feed.following.shape[-1], :] for logits in (ours, theirs))
-            kind = output_kind(name, self.model.source, self.model.signatures)
+            kind = self.model.workflow.meaning(name).judged_as
             tallies.setdefault(name, Tally(name, kind)).add(ours, theirs, feed.following)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from mil_lower.comparison.losses import Loss
-from mil_lower.graph.errors import InvalidError
+from mil_lower.package.reading import SavedPackage
+from mil_lower.package.stored_json import from_data
 
 UNCOMPRESSED = "float"
 
@@ -30,20 +30,15 @@ class Compression:
     notes: list[str] = field(default_factory=list)
     factor_bytes: int = 0  # The part of the layers' sizes that the program holds as plain constants.
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
     @classmethod
-    def from_json(cls, fields: Any) -> Compression:
-        try:
-            outputs, layers = [Loss(**x) for x in fields["outputs"]], [StoredLayer(**x) for x in fields["layers"]]
-            found = cls(**{**fields, "outputs": outputs, "layers": layers})
-            figures = [n for layer in layers for n in (layer.size, layer.snr_db or 0, layer.loss or 0)]
-            if not all(abs(n) < 1e30 for n in [*figures, found.factor_bytes]) or not str(found):
-                raise ValueError("a layer's figure is not finite")
-        except (KeyError, TypeError, ValueError) as error:
-            raise InvalidError(f"the package's record of its compression is damaged: {error!r}") from None
-        return found
+    def of(cls, package: SavedPackage) -> Compression | None:
+        data = package.manifest.compression if package.manifest else None
+        return None if data is None else from_data(data, cls, "record of its compression")
+
+    def __post_init__(self) -> None:
+        figures = [n for layer in self.layers for n in (layer.size, layer.snr_db or 0, layer.loss or 0)]
+        if any(abs(n) >= 1e30 for n in [*figures, self.factor_bytes]) or not str(self):
+            raise ValueError("a layer's figure is not finite")
 
     def __str__(self) -> str:
         formats = ", ".join(f"{n} {name}" for name, n in sorted(Counter(one.format for one in self.layers).items()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mil_lower.compression.layers import Layer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
-from mil_lower.package.options import Options
+from mil_lower.package.records import Aim
 
 
 class Scheme(NamedTuple):
@@ -66,12 +67,12 @@ class Form(NamedTuple):
         return math.ceil(self.channels * self.width * self.bits / 8) + floats * float_bytes + zero_points
 
 
-def check_compression(options: Options) -> None:
-    if options.weights not in (None, *SCHEMES):
-        raise InvalidError(f"weights '{options.weights}' is not one of {', '.join(SCHEMES)}")
-    if options.weights and options.max_size:
+def check_compression(aim: Aim, uncompressed: Sequence[str]) -> None:
+    if aim.weights not in (None, *SCHEMES):
+        raise InvalidError(f"weights '{aim.weights}' is not one of {', '.join(SCHEMES)}")
+    if aim.weights and aim.max_size:
         raise InvalidError("--max-size chooses each weight's format itself: leave out --weights")
-    if options.uncompressed and not options.compresses:
+    if uncompressed and not aim.compresses:
         raise InvalidError("uncompressed has no meaning unless weights are compressed: add --weights or --max-size")
 
 

@@ -12,12 +12,12 @@ from mil_lower.compression.budget import LADDER, spelled_upward
 from mil_lower.compression.compressor import Compressed, Compressor
 from mil_lower.compression.data import Model
 from mil_lower.compression.schemes import SCHEMES
+from mil_lower.conversion.options import Options
 from mil_lower.conversion.parts import Part
-from mil_lower.conversion.pipeline import Built, Interfaces, Prepared, build, prepare
-from mil_lower.converters.source import Source
+from mil_lower.conversion.pipeline import Built, Prepared, all_graphs, build, chosen_precision, prepare
 from mil_lower.graph.errors import InvalidError
 from mil_lower.lowering.rules import choose_target
-from mil_lower.package.options import Options
+from mil_lower.package.stored_json import to_data
 from mil_lower.summary import format_size, size_on_disk
 
 _MARGIN_BYTES, _MARGIN_SHARE = 1000, 0.001  # For the record of the loss, and for ops that the choice of precision adds.
@@ -29,34 +29,30 @@ _BLOCKS = "int4 has a scale for each block, which suits the GPU. For the Neural 
 
 
 def write_compressed(
-    parts: Sequence[Part],
-    source: Source,
-    interfaces: Interfaces,
-    options: Options,
-    folder: Path,
-    write: Callable[[Prepared, Path], Built],
+    parts: Sequence[Part], options: Options, folder: Path, write: Callable[[Prepared, Path], Built]
 ) -> Built:
     """`write` fills the empty `folder`."""
-    models = [Model(part.source, part.interfaces.signatures, part.given.runs, part.given.tokens) for part in parts]
-    ios, float_bytes = choose_target(interfaces.graphs, options.ios).ios, 4 if options.precision == "fp32" else 2
+    models = [Model(p.source, p.record.workflow, p.visible_signatures, p.given.runs, p.given.tokens) for p in parts]
+    graphs, precision = all_graphs(parts), chosen_precision(parts, options)
+    ios, float_bytes = choose_target(graphs, options.ios).ios, 4 if precision == "fp32" else 2
 
     def prepared(compressed: Compressed, options: Options = options) -> Prepared:
         record = compressed.record
         formats = {layer.format for layer in record.layers}
         has_palettes = any(scheme.palette for name, scheme in SCHEMES.items() if name in formats)
         advice = [_ONE_PALETTE.format(ios)] * (has_palettes and ios < 18) + [_BLOCKS] * ("int4" in formats)
-        found = prepare(source, interfaces._replace(graphs=compressed.graphs), options)
-        found.manifest.compression = replace(record, notes=[*record.notes, *advice]).to_json() if formats else None
+        found = prepare(parts, options, compressed.graphs)
+        found.manifest.compression = to_data(replace(record, notes=[*record.notes, *advice])) if formats else None
         return found
 
     with tempfile.TemporaryFile() as scratch:
-        compressor = Compressor(interfaces.graphs, models, options.uncompressed, ios, float_bytes, scratch)
-        formats = [options.weights or next(iter(LADDER))] * len(compressor.layers)
+        compressor = Compressor(graphs, models, options.uncompressed, ios, float_bytes, scratch)
+        formats = [options.aim.weights or next(iter(LADDER))] * len(compressor.layers)
         stand_in = compressor.stand_in(formats)
         choose_target(stand_in.graphs, options.ios)  # A refusal should come before the long wait.
-        if (budget := options.max_size) is None:
+        if (budget := options.aim.max_size) is None:
             return write(prepared(compressor.compress(formats)), folder)
-        build(prepared(stand_in, replace(options, precision=options.precision.replace("auto", "fp16"))), folder)
+        build(prepared(stand_in, replace(options, precision=precision.replace("auto", "fp16"))), folder)
         least = int(size_on_disk(folder) * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES
         spare, tries = budget - least, 0
         while spare >= 0:

@@ -12,12 +12,12 @@ from mil_lower.comparison.results import Measurement
 from mil_lower.compression.budget import parse_size
 from mil_lower.compression.schemes import check_compression
 from mil_lower.conversion.labels import read_labels
-from mil_lower.conversion.parts import read_parts, whole
-from mil_lower.conversion.pipeline import Built, Prepared, build, prepare
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.parts import read_parts
+from mil_lower.conversion.pipeline import Built, Prepared, build, chosen_precision, prepare
 from mil_lower.graph.errors import GoalError, about
 from mil_lower.package.description import read_metadata
 from mil_lower.package.destination import check_destination, staged
-from mil_lower.package.options import Options
 from mil_lower.process import tuned_for_graphs
 from mil_lower.summary import Summary, summarize
 
@@ -81,25 +81,24 @@ def convert(
         io=io,
         sample_rate=sample_rate,
     )
-    check_compression(options)
+    check_compression(options.aim, options.uncompressed)
     path = Path(package)
     check_destination(path, force)
     with about(model):
         parts = read_parts(model, options, labels, inputs)
-        source, options, interfaces = whole(parts, options, isinstance(model, Mapping))
         write: Callable[[Prepared, Path], Built] = _write_unchecked
-        if options.precision == "auto" or (min_snr, max_kl) != (None, None) or any(part.given.runs for part in parts):
+        if chosen_precision(parts, options) == "auto" or options.aim.is_stated or any(p.given.runs for p in parts):
             from mil_lower.conversion.mending import Writer  # The other path starts faster without it.
 
             write = Writer(parts)
         with staged(path, force) as folder:
-            if options.compresses:
+            if options.aim.compresses:
                 from mil_lower.conversion.compressing import write_compressed
 
-                built = write_compressed(parts, source, interfaces, options, folder, write)
+                built = write_compressed(parts, options, folder, write)
             else:
-                built = write(prepare(source, interfaces, options), folder)
-            summary = summarize(folder, built.package.program)
+                built = write(prepare(parts, options), folder)
+            summary = summarize(built.package)
             summary = replace(
                 summary, package=str(path), verification=built.verification, measurement=built.measurement
             )
@@ -109,5 +108,5 @@ def convert(
 
 
 def _write_unchecked(prepared: Prepared, folder: Path) -> Built:
-    is_half = prepared.options.precision == "fp16"
+    is_half = prepared.precision == "fp16"
     return Built(build(prepared, folder), Measurement(None, notes=[_UNCHECKED]) if is_half else None)

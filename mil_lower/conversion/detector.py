@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mil_lower.conversion.images import read_images
+from mil_lower.conversion.interface import Interface
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
@@ -31,7 +32,6 @@ from mil_lower.package.candidates import (
     table_shape,
     with_candidates,
 )
-from mil_lower.package.options import Options
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import FEATURES
 from mil_lower.samples import recordings
@@ -56,17 +56,17 @@ class _Table(NamedTuple):
     rows: Array
 
 
-def as_detector(source: Source, options: Options) -> tuple[Source, Options]:
-    """The model with its candidates as outputs, and the options with its image and with how it was read."""
-    settings = _read_settings(options.detector)
-    function, graph = _only_function(source, options)
-    if not options.images and settings.get("layout") == "yolo" and len(graph.inputs) == 1:
-        options = replace(options, images={name: {} for name in graph.inputs})  # Ultralytics' models read 0..1.
-    image, pixels = _only_image(graph, options)
+def as_detector(source: Source, interface: Interface, asked: Any) -> tuple[Source, Interface]:
+    """The model with its candidates as outputs, and the interface with its image and with how it was read."""
+    settings = _read_settings(asked)
+    function, graph = _only_function(source, interface)
+    if not interface.images and settings.get("layout") == "yolo" and len(graph.inputs) == 1:
+        interface = replace(interface, images={name: {} for name in graph.inputs})  # Ultralytics' models read 0..1.
+    image, pixels = _only_image(graph, interface)
     photo = _photo(graph, image, pixels)
     (outputs,) = source.open_reference().run([Step("a photo", function, {image: photo})])
 
-    classes = len(options.labels)
+    classes = len(interface.labels)
     if settings.get("layout") == "yolo":
         boxes = scores = _yolo_table(graph, outputs, classes, settings)
         scoring, first = _yolo_scoring(scores.rows, classes, settings)
@@ -79,9 +79,9 @@ def as_detector(source: Source, options: Options) -> tuple[Source, Options]:
     detector = Detector(
         classes, image, pixels.layout, boxes.name, scores.name, first, boxes.transposed, format, in_pixels, scoring
     )
-    notes = _doubts(detector, read_candidates(detector, outputs, photo.shape), options)
+    notes = _doubts(detector, read_candidates(detector, outputs, photo.shape), interface)
     presets = replace(source.presets, notes=[*source.presets.notes, *notes])
-    return with_candidates(replace(source, presets=presets), detector), replace(options, detector=detector)
+    return with_candidates(replace(source, presets=presets), detector), replace(interface, detector=detector)
 
 
 def _read_settings(given: Any) -> dict[str, str]:
@@ -103,21 +103,21 @@ def _read_settings(given: Any) -> dict[str, str]:
     return settings
 
 
-def _only_function(source: Source, options: Options) -> tuple[str, Graph]:
+def _only_function(source: Source, interface: Interface) -> tuple[str, Graph]:
     function, graph = next(iter(source.functions.items()))
     if len(source.functions) > 1 or graph.states:
         raise UnsupportedError("a detector is a pipeline, which cannot have state or several functions")
-    if not options.labels:
+    if not interface.labels:
         raise InvalidError("a detector needs the names of its classes: pass --labels FILE")
-    if options.classifier is not None:
+    if interface.classifier is not None:
         raise InvalidError("a package cannot be both a classifier and a detector: leave out --classifier")
-    if options.io == "fp16":
+    if interface.io == "fp16":
         raise InvalidError("Core ML's suppression gives only Float32 (rule V3): leave out --io fp16")
     return function, graph
 
 
-def _only_image(graph: Graph, options: Options) -> tuple[str, Pixels]:
-    images = read_images(graph, options.images)
+def _only_image(graph: Graph, interface: Interface) -> tuple[str, Pixels]:
+    images = read_images(graph, interface.images)
     if len(images) != 1 or not set(images) <= set(graph.inputs):
         raise InvalidError("a detector takes one image: pass --image INPUT, with the model's --mean and --std")
     ((name, pixels),) = images.items()
@@ -240,11 +240,11 @@ def _box_reading(boxes: Array, scoring: str, settings: Mapping[str, str]) -> tup
     return settings.get("format", "xyxy" if are_corners else "cxcywh"), units == "pixels"
 
 
-def _doubts(detector: Detector, candidates: Mapping[str, Array], options: Options) -> list[str]:
+def _doubts(detector: Detector, candidates: Mapping[str, Array], interface: Interface) -> list[str]:
     """A misreading fails the package if that is run. Where it is not, this is all that the user hears of it."""
-    scores = candidates[SCORES][:, : len(options.labels)]
+    scores = candidates[SCORES][:, : len(interface.labels)]
     return [f"Warning: on a photo, {problem}." for problem in misreadings(detector, candidates).values()] + [
-        f"On a photo, nearly every box was {options.labels[index]!r}. If that means no object, drop its label."
+        f"On a photo, nearly every box was {interface.labels[index]!r}. If that means no object, drop its label."
         for index in sorted({0, scores.shape[1] - 1})
         if np.mean(scores[:, index] > 0.5) > _NEARLY_ALL
     ]

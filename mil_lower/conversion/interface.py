@@ -2,39 +2,91 @@
 
 from __future__ import annotations
 
-from mil_lower.conversion.classifier import add_probabilities
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mil_lower.conversion.classifier import add_probabilities, distinct_labels
 from mil_lower.conversion.images import give_planes, read_images, take_planes
-from mil_lower.converters.source import Source
+from mil_lower.conversion.labels import read_labels
+from mil_lower.conversion.options import Options
+from mil_lower.converters.source import Presets, Source
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.legalize.boundary import wrap_boundary
 from mil_lower.legalize.wide_integers import fit_wide_integers
 from mil_lower.lowering.target import Target
-from mil_lower.package.candidates import Detector
+from mil_lower.package.candidates import SCORES, Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
-from mil_lower.package.options import Options
+from mil_lower.samples.meanings import with_guessed_meanings
+from mil_lower.samples.media import time_axis
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.meanings import Boxes, ClassScores, Meaning
+from mil_lower.workflow.media import Audio, Picture
 
 
-def wrap_interface(graph: Graph, options: Options, target: Target, source: Source) -> tuple[Graph, Signature]:
+@dataclass(frozen=True)
+class Interface:
+    """The user's options over the model's own presets, setting by setting."""
+
+    images: Mapping[str, Any]
+    labels: Sequence[str]
+    classifier: str | None  # The output that holds the scores.
+    io: str
+    sample_rate: int | None
+    detector: Detector | None = None  # Known once the model has been run on a photo.
+
+    @classmethod
+    def of(cls, options: Options, presets: Presets) -> Interface:
+        images = options.images
+        if presets.images and isinstance(images, Mapping):
+            given = {name: item if isinstance(item, Mapping) else {"order": item} for name, item in images.items()}
+            images = {
+                name: {**presets.images.get(name, {}), **given.get(name, {})} for name in (*presets.images, *given)
+            }
+        detects = options.detector is not None or presets.detector
+        labels = options.labels or read_labels(presets.labels or (presets.detector_labels if detects else ()) or None)
+        return cls(images, labels or (), options.classifier or presets.classifier, options.io, options.sample_rate)
+
+    @cached_property
+    def class_names(self) -> Sequence[str]:
+        """The labels as the package gives them."""
+        return self.labels if self.detector else distinct_labels(self.labels)
+
+
+def complete_workflow(source: Source, interface: Interface, signatures: Mapping[str, Signature]) -> Workflow:
+    """With what the interface tells of the inputs and outputs, and with guesses for the other outputs."""
+    inputs, first = dict(source.workflow.inputs), dict[str, Meaning]()
+    function, graph = next(iter(source.functions.items()))
+    for port in (signature := signatures[function]).inputs:
+        if port.image:
+            inputs.setdefault(port.name, Picture(stretched=bool(signature.detector)))
+        elif interface.sample_rate and time_axis(graph.inputs[port.name].type) is not None:
+            inputs[port.name] = Audio(int(interface.sample_rate))
+    if classifier := signature.classifier:
+        first[classifier.scores] = ClassScores(list(interface.labels), "softmax" if classifier.softmax else "none")
+    outputs = {SCORES: Boxes()} if signature.detector else first | dict(source.workflow.outputs) | first
+    return with_guessed_meanings(replace(source.workflow, inputs=inputs, outputs={**outputs}), source.functions)
+
+
+def wrap_interface(graph: Graph, interface: Interface, target: Target, source: Source) -> tuple[Graph, Signature]:
     """As `wrap_boundary`, for one of the functions of `source`."""
-    if options.classifier is not None and not options.labels:
+    if interface.classifier is not None and not interface.labels:
         raise InvalidError("a classifier needs its labels: pass --labels FILE")
-    if options.labels and len(source.functions) > 1:
+    if interface.labels and len(source.functions) > 1:
         raise UnsupportedError("a package with several functions cannot be a classifier: leave out --labels")
     graph, integers = fit_wide_integers(graph)
-    images, inner, classifier = read_images(graph, options.images), graph, None
-    detector = options.detector if isinstance(options.detector, Detector) else None
-    if detector:  # Its boxes are relative to the whole picture.
-        images[detector.image].stretched = True
-    elif options.labels:
+    images, inner, classifier = read_images(graph, interface.images), graph, None
+    if interface.labels and not interface.detector:
         inner, classifier = add_probabilities(
-            inner, len(options.labels), options.classifier, source.presets.final_scores
+            inner, len(interface.labels), interface.classifier, source.presets.final_scores
         )
     taken = {name: pixels for name, pixels in images.items() if name in graph.inputs}
     given = {name: pixels for name, pixels in images.items() if name not in taken}
     inner = give_planes(take_planes(inner, taken) if taken else inner, given)
-    halved = {*graph.inputs, *graph.outputs} - set(images) if options.io == "fp16" else ()
+    halved = {*graph.inputs, *graph.outputs} - set(images) if interface.io == "fp16" else ()
     outer, signature = wrap_boundary(inner, target, halved)
     enumerated_cases(outer, target.max_shapes)  # So that a refusal does not wait for the measuring.
 
@@ -44,8 +96,7 @@ def wrap_interface(graph: Graph, options: Options, target: Target, source: Sourc
             port.shape = [port.carried["NCHW".index(axis)] for axis in port.image.layout]
             if carried := port.ranges.get("carried"):
                 port.ranges["shape"] = [carried["NCHW".index(axis)] for axis in port.image.layout]
-    signature.detector, signature.integers = detector, integers
-    signature.sample_rate = None if options.sample_rate is None else int(options.sample_rate)
+    signature.detector, signature.integers = interface.detector, integers
     if classifier:
         signature.classifier, classifier.probabilities = classifier, signature.outputs.pop().feature
     return outer, signature

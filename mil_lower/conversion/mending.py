@@ -23,8 +23,7 @@ from mil_lower.precision.halving import peak
 from mil_lower.precision.ranges import LARGEST_SUM
 from mil_lower.precision.scoring import Scorer
 from mil_lower.precision.search import Choice, Search
-from mil_lower.samples.given import STATE_STEPS
-from mil_lower.samples.probes import Probe
+from mil_lower.samples.probes import STATE_STEPS, Probe
 from mil_lower.verification.checking import Check
 from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.outcomes import Allowance, Finding
@@ -46,7 +45,7 @@ class Writer:
     @cached_property
     def _expectations(self) -> list[Expectation]:
         return [
-            Expectation(p.source, p.interfaces.signatures, p.source.open_reference(), p.given, p.options.compresses)
+            Expectation(p.source, p.visible_signatures, p.source.open_reference(), p.given, p.record.aim.compresses)
             for p in self._parts
         ]
 
@@ -60,7 +59,7 @@ class Writer:
         found = merge_verifications(results, len(menders))
         notes = list(dict.fromkeys(note for mender in menders for note in mender.notes))
         measurement = Measurement(found.passed, found.outputs, found.coverage, notes)
-        return Built(package, measurement if prepared.options.precision == "auto" else None, found)
+        return Built(package, measurement if prepared.precision == "auto" else None, found)
 
 
 def _build(prepared: Prepared, folder: Path, choices: Sequence[Choice]) -> SavedPackage:
@@ -77,14 +76,14 @@ class Mender:
     """The precision of one model. The package decides whether it will do, and the emulation where to change it."""
 
     def __init__(self, part: Part, prepared: Prepared, expected: Expectation) -> None:
-        self._part, self._expected = part, expected
-        graphs, signatures = {name: prepared.graphs[name] for name in part.source.functions}, part.interfaces.signatures
-        goal = Goal(USUAL_SNR if part.options.min_snr is None else part.options.min_snr)
+        self._part, self._aim, self._expected = part, part.record.aim, expected
+        graphs, signatures = {name: prepared.graphs[name] for name in part.source.functions}, part.signatures
+        goal = Goal(USUAL_SNR if self._aim.min_snr is None else self._aim.min_snr)
         scorer = Scorer(signatures, lambda name, probe: expected.judge(name, goal, probe.is_yours), goal.min_snr)
         self.search = Search(graphs, prepared.target, scorer)
         self._best: tuple[tuple[bool, float], Choice] | None = None
         self._changes: Iterator[bool] = iter(())
-        if prepared.options.precision == "auto":
+        if prepared.precision == "auto":
             self._changes = self._ever_wider()
             self._prepare()
 
@@ -92,9 +91,9 @@ class Mender:
     def notes(self) -> list[str]:
         scaled = self.search.scaled
         notes = [f"Powers of two keep {scaled:,} values within fp16's range."] if scaled else []
-        if self._part.options.io == "fp16" and any(finding.figures.nans for finding in self.check.findings):
+        if self._part.interface.io == "fp16" and any(finding.figures.nans for finding in self.check.findings):
             notes.append("With --io fp16, an output beyond ±65504 is infinite.")
-        if not self.check.agrees and self._part.options.compresses:
+        if not self.check.agrees and self._aim.compresses:
             notes.append("Use more bits or a larger --max-size, calibrate on real --inputs, or state a lower goal.")
         return notes
 
@@ -106,13 +105,12 @@ class Mender:
         self.search.hold_states({name for probe in binding for name in self._outgrowing(probe)})
         self.search.fit_ranges(probes)
         # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
-        if self._part.options.compresses or expected.drawn or expected.has_loops:
+        if self._aim.compresses or expected.drawn or expected.has_loops:
             self.search.widen(probes)
 
     def _outgrowing(self, probe: Probe) -> Iterator[str]:
         """A state is stored as it is, so no scale helps one that is too large for fp16, or is on its way there."""
-        results, source = self._expected.results[probe], self._part.source
-        ports = () if source.hints.private_state else next(iter(self._part.interfaces.signatures.values())).states
+        results, ports = self._expected.results[probe], next(iter(self._expected.signatures.values())).states
         for port in (port for port in ports if np.dtype(port.dtype).kind in "fc"):
             half, last = (
                 peak(np.abs(results[n].get(state_key(port.name), np.zeros(1)))) for n in (len(results) // 2, -1)
@@ -124,7 +122,7 @@ class Mender:
         """Judges the package. Returns whether the choice has changed, so that it must be written again."""
         part, search = self._part, self.search
         self.check = check = Check(
-            Subject(package, part.source, part.options, part.interfaces.signatures), self._expected
+            Subject(package, part.source, part.record, self._expected.signatures), self._expected
         )
         rank = check.agrees, math.inf if check.agrees else check.margin_db
         if self._best is None or rank > self._best[0] or check.agrees:
@@ -150,7 +148,7 @@ class Mender:
         search, probes = self.search, dict[tuple[Probe, int], Probe]()
         for extra in _TIGHTER:
             margin, goals = self.check.margin_db, self.check.goals
-            if self._part.options.compresses and -math.inf < margin < (0 if goals.yours.is_coarse else -_FP16_SHARE):
+            if self._aim.compresses and -math.inf < margin < (0 if goals.yours.is_coarse else -_FP16_SHARE):
                 return
             if self._drifts():
                 yield search.hold_feedback(products=extra > 0)
@@ -161,7 +159,7 @@ class Mender:
             if self.check.agrees:
                 return
         for products in (False, True):
-            yield search.widen_blindly(products, states=not self._part.source.hints.private_state)
+            yield search.widen_blindly(products, states=not self._part.source.workflow.memories)
             if self.check.agrees:
                 return
 

@@ -7,15 +7,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mil_lower.conversion.detector import as_detector
+from mil_lower.conversion.interface import Interface, complete_workflow, wrap_interface
 from mil_lower.conversion.labels import read_labels
-from mil_lower.conversion.pipeline import Interfaces, give_interfaces
-from mil_lower.conversion.presets import with_presets
+from mil_lower.conversion.options import Options
 from mil_lower.converters.reading import read_source
-from mil_lower.converters.several import as_function, joined, qualified, share_of
+from mil_lower.converters.several import as_function, qualified, share_of
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, UnknownNameError, UnsupportedError, about
+from mil_lower.graph.function import Graph
+from mil_lower.graph.passes import simplify
+from mil_lower.graph.passes.running import after_pass
+from mil_lower.lowering.rules import target_for
+from mil_lower.memories.centring import centre_keys
+from mil_lower.memories.layout import lay_out
+from mil_lower.memories.passing import without_memories
+from mil_lower.package.manifest import Signature
 from mil_lower.package.names import identifier
-from mil_lower.package.options import Options
+from mil_lower.package.records import Record
 from mil_lower.samples.given import Given, read_given
 from mil_lower.verification.goals import check_goal
 
@@ -26,9 +34,15 @@ class Part(NamedTuple):
     """One of the models that the user gave."""
 
     source: Source
-    options: Options
-    interfaces: Interfaces
+    interface: Interface
+    record: Record
+    graphs: dict[str, Graph]  # Simplified, and under the package's names and types.
+    signatures: dict[str, Signature]
     given: Given
+
+    @property
+    def visible_signatures(self) -> dict[str, Signature]:
+        return {name: without_memories(signature, self.record.workflow) for name, signature in self.signatures.items()}
 
 
 def read_parts(model: Any, options: Options, labels: Any, inputs: Any) -> list[Part]:
@@ -39,42 +53,43 @@ def read_parts(model: Any, options: Options, labels: Any, inputs: Any) -> list[P
         raise InvalidError("the mapping of models is empty")
     if wrong := [name for name in model if not isinstance(name, str) or identifier(name) != name]:
         raise InvalidError(f"{wrong[0]!r} cannot name a function (rule A7): use {identifier(str(wrong[0]))!r}")
-    parts = []
+    parts, taken = [], []
     for name, one in model.items():
         with about(name), about(one):
             own = _options_of(name, list(model), options, labels)
             source, own = _read_what_applies(one, own, options, given := share_of(inputs, name, model))
             if own.detector is not None or source.presets.detector:
                 raise UnsupportedError("a detector is a pipeline, so it needs a package of its own")
-            parts.append(_part(as_function(name, source), own, given))
+            parts.append(_part(as_function(name, source), own, given, name))
+            taken.append(own)
     for field, kind in _BY_NAME.items():
-        used = {key for part in parts for key in getattr(part.options, field)}
+        used = {key for own in taken for key in getattr(own, field)}
         if unused := [key for key in getattr(options, field) if qualified(key, model)[1] not in used]:
             raise InvalidError(f"none of the models has the {kind} '{unused[0]}'")
+    states = {
+        name: {key: v.type for key, v in g.states.items()} for p in parts for name, g in p.source.functions.items()
+    }
+    first, *others = [name for name in states if states[name]] or [""]
+    if odd := [name for name in others if states[name] != states[first]]:
+        raise InvalidError(f"functions share their state, but '{first}' and '{odd[0]}' declare different ones")
     return parts
 
 
-def whole(parts: Sequence[Part], options: Options, are_named: bool) -> tuple[Source, Options, Interfaces]:
-    """All the parts together, as the package holds them."""
-    if not are_named:
-        return parts[0].source, parts[0].options, parts[0].interfaces
-    named = {next(iter(part.source.functions)): part for part in parts}
-    interfaces = Interfaces({}, {})
-    for part in parts:
-        interfaces.graphs.update(part.interfaces.graphs)
-        interfaces.signatures.update(part.interfaces.signatures)
-    options = replace(options, parts={name: part.options for name, part in named.items()})
-    return joined({name: part.source for name, part in named.items()}), options, interfaces
-
-
-def _part(source: Source, options: Options, inputs: Any) -> Part:
-    options = with_presets(options, source.presets)
-    if options.detector is not None:
-        source, options = as_detector(source, options)
-    interfaces = give_interfaces(source, options)
-    check_goal(source, options)
-    given = read_given(inputs, source, options, interfaces.signatures)
-    return Part(source, replace(options, calibrated=options.compresses and bool(given.runs)), interfaces, given)
+def _part(source: Source, options: Options, inputs: Any, name: str | None = None) -> Part:
+    interface = Interface.of(options, source.presets)
+    if (detector := source.presets.detector if options.detector is None else options.detector) is not None:
+        source, interface = as_detector(source, interface, detector)
+    graphs, laid_out = lay_out(centre_keys(source.functions, source.workflow), source.workflow, options.cache)
+    signatures, target = {}, target_for(options.ios)
+    for function, graph in graphs.items():
+        graph, signatures[function] = wrap_interface(simplify(graph), interface, target, source)
+        graphs[function] = after_pass("wrap_interface", graph)
+    source = replace(source, workflow=complete_workflow(source, interface, signatures))
+    check_goal(source.workflow, options.aim)
+    given = read_given(inputs, source, signatures, options.fix)
+    aim = replace(options.aim, calibrated=options.aim.compresses and bool(given.runs))
+    record = options.record(replace(source.workflow, memories=laid_out.memories), aim, name)
+    return Part(source, interface, record, graphs, signatures, given)
 
 
 def _options_of(name: str, names: Sequence[str], options: Options, labels: Any) -> Options:

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from mil_lower.comparison.results import Measurement, Verification
 from mil_lower.conversion.classifier import add_classify
-from mil_lower.conversion.interface import wrap_interface
-from mil_lower.converters.source import Source
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.parts import Part
 from mil_lower.graph import limits
 from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
-from mil_lower.graph.passes import simplify
-from mil_lower.graph.passes.running import after_pass, run_passes
+from mil_lower.graph.passes.running import run_passes
 from mil_lower.legalize import after_precision, before_precision
 from mil_lower.legalize.boundary import halve_outputs
 from mil_lower.legalize.notes import device_notes
 from mil_lower.legalize.states import store_as_digits, widen_states
 from mil_lower.lowering.driver import lower
-from mil_lower.lowering.rules import choose_target, target_for
+from mil_lower.lowering.rules import choose_target
 from mil_lower.lowering.target import Target
+from mil_lower.memories.passing import pass_memories
 from mil_lower.package.description import describe
-from mil_lower.package.manifest import KEY, Manifest, Signature
-from mil_lower.package.options import Options
+from mil_lower.package.manifest import KEY, Manifest
 from mil_lower.package.reading import SavedPackage
 from mil_lower.precision.casting import choose_precision
 from mil_lower.precision.halving import WeightRangeError
@@ -34,13 +33,7 @@ from mil_lower.precision.memories import exact_states
 from mil_lower.precision.plan import Keep
 from mil_lower.precision.regions import fp32_regions
 from mil_lower.saving.package import weight_file, write_package
-
-
-class Interfaces(NamedTuple):
-    """A model simplified, and under the package's names and types. That is enough to read samples for it."""
-
-    graphs: dict[str, Graph]
-    signatures: dict[str, Signature]
+from mil_lower.workflow.media import Audio
 
 
 @dataclass
@@ -49,10 +42,10 @@ class Prepared:
 
     graphs: dict[str, Graph]
     manifest: Manifest
-    options: Options
+    parts: Sequence[Part]
+    precision: str
     target: Target
-    metadata: Mapping[str, str]  # User-defined entries, beside the manifest.
-    tokenizer_files: Mapping[str, bytes]
+    metadata: Mapping[str, str]  # What Xcode shows.
 
 
 class Built(NamedTuple):
@@ -61,27 +54,32 @@ class Built(NamedTuple):
     verification: Verification | None = None  # None if the package was not run.
 
 
-def give_interfaces(source: Source, options: Options) -> Interfaces:
-    found, target = Interfaces({}, {}), target_for(options.ios)
-    for name, graph in source.functions.items():
-        graph, found.signatures[name] = wrap_interface(simplify(graph), options, target, source)
-        found.graphs[name] = after_pass("wrap_interface", graph)
-    return found
+def all_graphs(parts: Sequence[Part]) -> dict[str, Graph]:
+    return {name: graph for part in parts for name, graph in part.graphs.items()}
 
 
-def prepare(source: Source, interfaces: Interfaces, options: Options) -> Prepared:
-    passes = before_precision(options.attention_tile)
-    graphs = {name: run_passes(graph, passes) for name, graph in interfaces.graphs.items()}
-    exact = exact_states(graphs, interfaces.signatures, options.precision)
+def prepare(parts: Sequence[Part], options: Options, graphs: Mapping[str, Graph] | None = None) -> Prepared:
+    """`graphs` take the place of the parts' own."""
+    passes, precision = before_precision(options.attention_tile), chosen_precision(parts, options)
+    signatures = {name: signature for part in parts for name, signature in part.signatures.items()}
+    graphs = {name: run_passes(graph, passes) for name, graph in (graphs or all_graphs(parts)).items()}
+    exact = exact_states(graphs, signatures, precision)
     graphs = {name: widen_states(graph, exact) for name, graph in graphs.items()}
     _check_sizes(graphs)  # Before measuring computes them.
-    manifest = Manifest(interfaces.signatures, options.recorded(), source.decoder, source.repairs)
-    manifest.encoder_decoder = source.encoder_decoder
-    manifest.notes = source.presets.notes + device_notes(graphs.values())
-    manifest.notes += [note for s in interfaces.signatures.values() if s.integers for note in s.integers.notes()]
-    target = choose_target(graphs, options.ios)
-    rate = {"sample_rate": str(options.sample_rate)} if options.sample_rate else {}
-    return Prepared(graphs, manifest, options, target, source.presets.metadata | rate, source.tokenizer_files)
+    manifest = Manifest(signatures, [part.record for part in parts])
+    for part in parts:
+        mark = f"{part.record.name}: " if part.record.name else ""
+        manifest.repairs += [mark + repair for repair in part.source.repairs]
+        manifest.notes += [mark + note for note in part.source.presets.notes]
+    manifest.notes += device_notes(graphs.values())
+    manifest.notes += [note for s in signatures.values() if s.integers for note in s.integers.notes()]
+    return Prepared(graphs, manifest, parts, precision, choose_target(graphs, options.ios), options.metadata)
+
+
+def chosen_precision(parts: Sequence[Part], options: Options) -> str:
+    """A model by itself may say what the default stands for."""
+    is_open = options.precision == "auto" and parts[0].record.name is None
+    return parts[0].source.presets.precision if is_open else options.precision
 
 
 def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> SavedPackage:
@@ -94,23 +92,29 @@ def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> S
 
 
 def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> SavedPackage:
-    options, target = prepared.options, prepared.target
+    parts, target = prepared.parts, prepared.target
     manifest = replace(prepared.manifest, functions=dict(prepared.manifest.functions))
-    graphs, reasons = choose_precision(prepared.graphs, options.precision, keep, scan_weights=scan_weights)
+    graphs, reasons = choose_precision(prepared.graphs, prepared.precision, keep, scan_weights=scan_weights)
     for name, signature in prepared.manifest.functions.items():
-        graphs[name], manifest.functions[name] = store_as_digits(halve_outputs(graphs[name], signature), signature)
+        graph, workflow = halve_outputs(graphs[name], signature), manifest.record_of(name).workflow
+        graphs[name], manifest.functions[name] = store_as_digits(*pass_memories(graph, signature, workflow))
     graphs = {name: run_passes(graph, after_precision(target)) for name, graph in graphs.items()}
     regions = [region for graph in graphs.values() for region in fp32_regions(graph, reasons)]
-    manifest.fp32_regions = [] if options.precision == "fp32" else list(dict.fromkeys(regions))
+    manifest.fp32_regions = [] if prepared.precision == "fp32" else list(dict.fromkeys(regions))
     _check_sizes(graphs)
     with weight_file(folder, target.ios) as weights:
         program = lower(graphs, target, weights.add)
-        add_classify(program, manifest.functions, {name: options.parts.get(name, options).labels for name in graphs})
-        description = describe(graphs, manifest.functions, program, target.max_shapes, options.metadata)
-        description.metadata.userDefined.update(prepared.metadata)
-        description.metadata.userDefined[KEY] = manifest.to_json()
-        detects = options.labels if options.detector else ()
-        return write_package(folder, program, weights, description, target.ios, prepared.tokenizer_files, detects)
+        add_classify(program, manifest.functions, {name: p.interface.class_names for p in parts for name in p.graphs})
+        description = describe(graphs, manifest.functions, program, target.max_shapes, prepared.metadata)
+        entries, files = description.metadata.userDefined, dict[str, bytes]()
+        for part in parts:
+            model, rates = part.record.name, [audio.rate for audio in part.record.workflow.media(Audio).values()]
+            own = part.source.presets.metadata | ({"sample_rate": str(rates[0])} if rates else {})
+            entries.update({f"{model}.{key}" if model else key: text for key, text in own.items()})
+            files |= {f"{model}/{key}" if model else key: data for key, data in part.source.tokenizer_files.items()}
+        entries[KEY] = manifest.to_json()
+        detects = parts[0].interface.labels if parts[0].interface.detector else ()
+        return write_package(folder, program, weights, description, target.ios, files, detects)
 
 
 def _check_sizes(graphs: Mapping[str, Graph]) -> None:

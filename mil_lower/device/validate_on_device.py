@@ -43,7 +43,7 @@ from mil_lower.comparison.objects import compare_objects  # noqa: E402
 
 MANIFEST = "kit.json"
 PACKAGE = "model.mlpackage"
-PLAN = "plan.json"  # Older kits lack this file, and the simulated outputs.
+PLAN = "plan.json"
 FORMAT, VERSION = "mil-lower-kit", 1
 UNITS = ("CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE", "ALL")
 

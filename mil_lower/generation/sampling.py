@@ -5,21 +5,15 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, parse_json
-from mil_lower.converters.checkpoint.generation import with_rules
-from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
-from mil_lower.package.manifest import Manifest
 from mil_lower.package.reading import SavedPackage
-
-Choose = Callable[[Array, Sequence[int]], int]  # From the scores, and the tokens so far.
 
 _LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda value: 0 <= value < math.inf, "a number from 0"),
@@ -35,28 +29,6 @@ _TOP_H_TOKENS = 100  # transformers measures the entropy of only the likeliest.
 def stored_settings(package: SavedPackage) -> dict[str, Any]:
     """The checkpoint's generation_config.json, as the package holds it."""
     return parse_json(package.tokenizer_files().get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
-
-
-def manifest_with_rules(package: SavedPackage) -> Manifest | None:
-    """A decoder of format 1 records no rules. They are in its stored settings, which nothing has checked."""
-    manifest = Manifest.of(package.spec)
-    if manifest and manifest.decoder and manifest.format == 1:
-        with suppress(InvalidError):
-            manifest.decoder = with_rules(manifest.decoder, Settings(stored_settings(package), GENERATION_CONFIG))
-    return manifest
-
-
-def finite(logits: Array, position: int) -> Array:
-    if not np.isfinite(logits).all():
-        raise UnsupportedError(
-            f"the logits at position {position} are not finite, so the model overflows in this package: "
-            "convert it with a higher --precision (fp16, auto, fp32)"
-        )
-    return logits
-
-
-def likeliest(scores: Array, ids: Sequence[int]) -> int:
-    return int(scores.argmax())
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from mil_lower.converters.checkpoint.tokenizer_files import (
 )
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.reading import SavedPackage
+from mil_lower.package.signatures import record_of
+from mil_lower.workflow.media import Text
 
 _ADVICE = f"pass --tokenizer with a {TOKENIZER}, its folder or a Hugging Face id, or give the prompt as --ids"
 
@@ -61,11 +63,11 @@ class Tokenizer:
         return self.decode([token]) != self.decode([token], skip_special_tokens=False)
 
 
-def find_tokenizer(
-    package: SavedPackage, given: str | None = None, recorded: Mapping[str, str] | None = None
-) -> Tokenizer:
-    """The tokenizer that the user names, or the package's own, or the one whose place an older package `recorded`."""
-    if given is None and TOKENIZER_CONFIG in (own := package.tokenizer_files()):
+def find_tokenizer(package: SavedPackage, given: str | None = None, function: str | None = None) -> Tokenizer:
+    """The tokenizer that the user names, or the package's own, or the one whose place its workflow records."""
+    record = record_of(package, function)
+    recorded = next((text.tokenizer for text in record.workflow.media(Text).values()), None)
+    if given is None and TOKENIZER_CONFIG in (own := package.tokenizer_files(record.name)):
         return Tokenizer(own)
     place = recorded if given is None else {"id": given} if is_hub_id(given) else {"path": given}
     if not place:
@@ -123,7 +125,3 @@ class StopStrings:
         old = len(self._text)
         self._text += self._stream.add(token)
         return any(string in self._text[max(old + 1 - len(string), 0) :] for string in self._strings)
-
-
-def stop_strings(strings: Sequence[str], tokenizer: Tokenizer | None, prompt: list[int]) -> StopStrings | None:
-    return StopStrings(strings, tokenizer, prompt) if strings and tokenizer else None

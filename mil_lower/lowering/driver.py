@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mil_lower.apple import Var, ct, internals, mb, types
-from mil_lower.converters.source import SOLE_FUNCTION
 from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Origin, Region, Value, located
 from mil_lower.graph.errors import UnsupportedError
@@ -19,6 +18,7 @@ from mil_lower.lowering.order import group_by_unit
 from mil_lower.lowering.state import StateWriter
 from mil_lower.lowering.target import Target
 from mil_lower.progress import progress
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 # The only passes of coremltools that run. Several of its others change results (rules B1 to B4, B9, B14, B24, B27).
 ALLOWED_PASSES = ("common::dead_code_elimination", "nn_backend::handle_unused_inputs")

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mil_lower.apple import Model_pb2, ct
-from mil_lower.converters.source import SOLE_FUNCTION
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.dim_flags import dim_flag
@@ -17,6 +16,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.package.digits import OF_INTEGER
 from mil_lower.package.manifest import Classifier, Port, Signature
 from mil_lower.package.pixels import Pixels
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 _ARRAY = ct.proto.FeatureTypes_pb2.ArrayFeatureType
 _DATA_TYPES = {"float16": _ARRAY.FLOAT16, "float32": _ARRAY.FLOAT32, "int32": _ARRAY.INT32}

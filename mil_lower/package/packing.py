@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,10 @@ from PIL import Image
 
 from mil_lower.graph import dims
 from mil_lower.graph.binding import parse_dim
-from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import check_feeds, convert_exactly
 from mil_lower.graph.types import COMPLEX64, FLOAT16, FLOAT32, INT32, Array, DType, Type
-from mil_lower.package.digits import OF_INTEGER, from_digits, to_digits
+from mil_lower.package.digits import from_digits, to_digits
 from mil_lower.package.manifest import Port, Signature
 
 
@@ -101,20 +99,6 @@ def unpack(port: Port, array: Array | Image.Image) -> Array:
     if np.dtype(port.dtype) != COMPLEX64:
         return _reshaped(array, port.carried, port.shape).astype(port.dtype, copy=False)
     return _reshaped(np.ascontiguousarray(array, FLOAT32).view(COMPLEX64), port.carried, port.shape)
-
-
-def upgraded_states(ports: Sequence[Port], states: Mapping[str, Value]) -> list[Port]:
-    """Format 1 recorded a module's integer and bool buffers as the floats that hold them. The model tells which."""
-
-    def upgraded(port: Port, value: Value | None) -> Port:
-        if value is None or value.dtype.kind not in "iub" or port.dtype != "float32":
-            return port
-        if value.dtype.kind == "b":
-            return replace(port, dtype="bool")
-        is_split = port.shape[-1:] == [OF_INTEGER]
-        return replace(port, dtype=value.dtype.name, shape=port.shape[:-1], digits=OF_INTEGER) if is_split else port
-
-    return [upgraded(port, states.get(port.name)) for port in ports]
 
 
 def _reshaped(array: Array, before: Sequence[int | str], after: Sequence[int | str]) -> Array:

@@ -42,7 +42,6 @@ class Pixels:
     scale: float
     mean: list[float]
     std: list[float]
-    stretched: bool = False  # A picture of other proportions is stretched to fit, and not cut.
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS or not len(self.mean) == len(self.std) == CHANNELS[self.order]:

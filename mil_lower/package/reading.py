@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 
 from mil_lower.apple import Model_pb2
 from mil_lower.graph.errors import InvalidError, UnsupportedError, about
-from mil_lower.package.manifest import Manifest
+from mil_lower.package.manifest import Manifest, read_manifest
+from mil_lower.package.names import identifier
 from mil_lower.package.program import Blob, Function, Literal, Program
 from mil_lower.package.stages import is_readable
 
@@ -47,6 +48,11 @@ class SavedPackage:
     def program(self) -> Program:
         return Program(self.spec)
 
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """None if another tool made the package."""
+        return read_manifest(self)
+
     def function(self, name: str | None = None) -> Function:
         """The code of a function that the package offers. `None` stands for the default function."""
         name, _ = self.program.describe(name)
@@ -54,9 +60,9 @@ class SavedPackage:
             raise damaged(self.path, f"its program lacks the function {name!r}")
         return self.program.functions[name]
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """The tokenizer, chat template and generation settings that the package holds, by file name."""
-        paths = sorted((self.path / "Data" / TOKENIZER_ITEM).glob("[!.]*"))
+    def tokenizer_files(self, model: str | None = None) -> dict[str, bytes]:
+        """The tokenizer, chat template and generation settings, by file name. `model` names one of several."""
+        paths = sorted((self.path / "Data" / TOKENIZER_ITEM / (identifier(model) if model else "")).glob("[!.]*"))
         return {path.name: _inside(self.path, path).read_bytes() for path in paths if path.is_file()}
 
     def check_weights(self) -> dict[Blob, Extent]:
@@ -123,9 +129,10 @@ def read_package(path: str | os.PathLike[str]) -> SavedPackage:
         )
     if kind not in ("mlProgram", "pipeline"):
         raise InvalidError(f'{package} holds a {kind}, not an ML program. Convert it with convert_to="mlprogram".')
+    saved = SavedPackage(package, spec, model_file.parent / "weights")
     with about(package):
-        Manifest.of(spec)
-    return SavedPackage(package, spec, model_file.parent / "weights")
+        _ = saved.manifest  # Damage is reported at once.
+    return saved
 
 
 def damaged(package: Path, cause: str) -> InvalidError:

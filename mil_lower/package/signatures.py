@@ -1,32 +1,43 @@
-"""The signature of any package's function, whichever tool made it."""
+"""The signature and the workflow of any package's function, whichever tool made it."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from mil_lower.apple import Model_pb2
 from mil_lower.graph.dims import UNBOUNDED
 from mil_lower.graph.errors import UnsupportedError
-from mil_lower.package.manifest import Manifest, Port, Signature
+from mil_lower.package.manifest import Port, Signature
 from mil_lower.package.pixels import Pixels
-from mil_lower.package.program import Program
+from mil_lower.package.reading import SavedPackage
+from mil_lower.package.records import Record
 from mil_lower.package.stages import suppression_of
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Picture
+from mil_lower.workflow.stages import Call
 
 _ARRAY, _IMAGE = Model_pb2.ArrayFeatureType, Model_pb2.ImageFeatureType
 _DTYPES = {_ARRAY.FLOAT16: "float16", _ARRAY.DOUBLE: "float64", _ARRAY.INT8: "int8", _ARRAY.INT32: "int32"}
 
 
-def signature_of(program: Program, function: str | None = None) -> Signature:
+def record_of(package: SavedPackage, function: str | None = None) -> Record:
+    """Of the model that has this function. For another tool's package, what its description tells."""
+    name, _ = package.program.describe(function)
+    if package.manifest:
+        return package.manifest.record_of(name)
+    picture = Picture(stretched=suppression_of(package.spec) is not None)
+    return Record(Workflow([Call(name)], {p.name: picture for p in signature_of(package, name).inputs if p.image}))
+
+
+def signature_of(package: SavedPackage, function: str | None = None) -> Signature:
     """The signature that mil-lower recorded. For another tool's package, one that lists only the inputs."""
-    name, description = program.describe(function)
-    if (manifest := Manifest.of(program.spec)) and name in manifest.functions:
-        return manifest.functions[name]
+    name, description = (program := package.program).describe(function)
+    if package.manifest:
+        return package.manifest.functions[name]
     signature = Signature()
     is_detector = suppression_of(program.spec) is not None
     for feature in program.code.description.input if is_detector else description.input:
         dtype, sizes, image = _declared(feature)
-        image = replace(image, stretched=is_detector) if image else None
         named = {f"{feature.name}_dim{axis}": size for axis, size in enumerate(sizes)}
         signature.dims |= {dim: size for dim, size in named.items() if not size.isdigit()}
         shape = [int(size) if size.isdigit() else dim for dim, size in named.items()]

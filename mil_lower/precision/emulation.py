@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.comparison.judging import Demand
-from mil_lower.converters.reference import Step
+from mil_lower.converters.reference import Step, after_skipping
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import Error
 from mil_lower.graph.evaluation import Evaluator, countdown
@@ -103,7 +103,7 @@ class _Run:
             }
             applies = [self._compute_exact] + [self._compute_rounded] * (lane.mode is not Mode.RANGES)
             sides = [
-                Evaluator(inputs | self._state(state, given), apply, self._arithmetic.load)
+                Evaluator(inputs | self._state(state, given, step), apply, self._arithmetic.load)
                 for state, apply in zip(lane.states, applies, strict=False)
             ]
             self._exact, *others = sides
@@ -121,9 +121,10 @@ class _Run:
             outputs.append({name: side[value] for name, value in graph.outputs.items() if others})
             state |= {name: self._arithmetic.as_state(value, side[value]) for name, value in graph.updates.items()}
 
-    def _state(self, state: Mapping[str, Array], given: Mapping[str, Array]) -> dict[Value, Array]:
+    def _state(self, state: Mapping[str, Array], given: Mapping[str, Array], step: Step) -> dict[Value, Array]:
         held = {
             **state,
+            **after_skipping(state, self._graph, step),
             **{name: widened(array.astype(self._graph.states[name].dtype)) for name, array in given.items()},
         }
         return {v: held[n] if n in held else empty_state(v) for n, v in self._graph.states.items()}

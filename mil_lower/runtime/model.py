@@ -13,12 +13,14 @@ from mil_lower.compute_units import check_compute_units, default_compute_units
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import convert_exactly
 from mil_lower.graph.types import FLOAT16, Array
-from mil_lower.package.manifest import Manifest, Port
-from mil_lower.package.packing import pack, pack_inputs, unpack, unpack_outputs
+from mil_lower.package.manifest import Port
+from mil_lower.package.packing import input_types, pack, pack_inputs, unpack, unpack_outputs
 from mil_lower.package.reading import SavedPackage, read_package
+from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.package.stages import split_thresholds
 from mil_lower.runtime.coreml import CoreMLRuntime
 from mil_lower.simulator import Simulator
+from mil_lower.workflow.interpreter import Interpreter
 
 RUNTIMES = {"simulator": Simulator, "coreml": CoreMLRuntime}
 
@@ -78,9 +80,8 @@ class Model:
         self.runtime = choose_runtime(runtime)
         self.compute_units = choose_compute_units(package, self.runtime, compute_units)
         self.functions: list[str] = list(package.program.descriptions)
-        self._package, self._manifest = package, Manifest.of(package.spec)
+        self._package, self._manifest = package, package.manifest
         self._signatures = self._manifest.functions if self._manifest else {}
-        self._decoder = self._manifest.decoder if self._manifest else None
         self._default = package.program.default_function
         self._engines: dict[str, Any] = {}
         self._stateful = any(entry.state for entry in package.program.descriptions.values())
@@ -110,16 +111,13 @@ class Model:
         if state is not None and not isinstance(state, State):
             raise InvalidError(f"state must come from make_state(), not be a {type(state).__name__}")
         held = state._held if state else None
-        if (signature := self._signatures.get(name)) is None:
+        if self._manifest is None:
             return dict(engine.predict(inputs, held))
         inputs, thresholds = split_thresholds(self._package.spec, inputs)
-        packed = pack_inputs(signature, inputs)
+        packed = pack_inputs(signature := self._signatures[name], inputs)
         if signature.detector:
             return dict(engine.predict(packed | thresholds))
-        if self._decoder:
-            self._decoder.check(packed["input_ids"].flat, packed["position"].item(), name)
-        if self._manifest and self._manifest.encoder_decoder:
-            self._manifest.encoder_decoder.check(name, packed)
+        self._manifest.record_of(name).workflow.check(name, packed)
         found = engine.predict(packed, held)
         return unpack_outputs(signature, found) | {p.name: found[p.feature] for p in signature.outputs if p.image}
 
@@ -128,3 +126,11 @@ class Model:
             self._package.program.describe(name)  # Raises for an unknown name, before any runtime starts.
             self._engines[name] = RUNTIMES[self.runtime](self._package, name, self.compute_units)
         return self._engines[name]
+
+
+def interpreter_for(model: Model, function: str | None = None) -> Interpreter:
+    """For the workflow that has this function, or the default one. It has a state of its own."""
+    package, state = model._package, model.make_state() if model._stateful else None
+    workflow = record_of(package, function).workflow
+    types = {name: input_types(signature_of(package, name)) for name in workflow.functions}
+    return Interpreter(workflow, types, lambda name, inputs: model.predict(inputs, state, function=name))

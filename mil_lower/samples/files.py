@@ -20,8 +20,10 @@ from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import input_types, source_inputs
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.reading import SavedPackage, read_package
-from mil_lower.package.signatures import signature_of
+from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.samples import media
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Audio, Medium, Picture
 
 PathLike = str | os.PathLike[str]
 Given = Mapping[str, Any] | PathLike | Sequence[PathLike]
@@ -45,6 +47,7 @@ def read_sample(
     function: str | None = None,
     fixed: Mapping[str, Any] | None = None,
     states: Mapping[str, Type] | None = None,
+    workflow: Workflow | None = None,
 ) -> Sample:
     """An array for each input, as the source model reads it.
 
@@ -54,17 +57,17 @@ def read_sample(
     """
     if isinstance(package, str | os.PathLike):
         package = read_package(package)
-    signature = signature_of(package.program, function) if isinstance(package, SavedPackage) else package
+    signature = signature_of(package, function) if isinstance(package, SavedPackage) else package
     types = input_types(signature) if signature else {}
     images = {port.name: port.image for port in signature.inputs if port.image} if signature else {}
-    rate = signature.sample_rate if signature else None
+    workflow = record_of(package, function).workflow if isinstance(package, SavedPackage) else workflow or Workflow()
     fixed, states = fixed or {}, states or {}
 
     found = dict(given) if isinstance(given, Mapping) else _by_name(given, types, images)
     for name, item in found.items():
         if isinstance(item, str | os.PathLike) and (name in {*types, *fixed, *states} or signature is None):
             with about(item):
-                found[name] = _read_file(Path(item), name, types.get(name), images.get(name), rate)
+                found[name] = _read_file(Path(item), name, types.get(name), images.get(name), workflow.inputs.get(name))
     if signature is None:
         return Sample({name: np.asarray(item) for name, item in found.items()}, {})
     for name in fixed.keys() & found.keys() - types.keys():
@@ -137,7 +140,7 @@ def _only_taker(path: Path, free: Mapping[str, Type], images: Mapping[str, Pixel
     return takers[0]
 
 
-def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, rate: int | None) -> Array:
+def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, medium: Medium | None) -> Array:
     _require_file(path)
     if _suffix(path) in (".npy", ".npz"):
         arrays = _read_arrays(path)
@@ -145,14 +148,14 @@ def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, 
             raise InvalidError(f"it has no array '{name}': it holds {', '.join(map(repr, arrays)) or 'none'}")
         return arrays[name] if name in arrays else arrays.popitem()[1]
     if type and pixels:
-        return media.read_picture(path, type, pixels)
+        return media.read_picture(path, type, pixels, medium if isinstance(medium, Picture) else Picture())
     if _suffix(path) in media.PICTURE_SUFFIXES:
         raise InvalidError(
             f"it is a picture, but input '{name}' is an array, and how to scale the pixels is not known: "
             "convert with --image, --mean and --std, or pass an .npy file"
         )
     if type and _suffix(path) in media.AUDIO_SUFFIXES:
-        return media.read_audio(path, type, rate)
+        return media.read_audio(path, type, medium.rate if isinstance(medium, Audio) else None)
     raise InvalidError(f"input '{name}' cannot take it: pass an .npz or .npy file, a picture, or audio")
 
 

@@ -18,6 +18,8 @@ from mil_lower.samples import recordings
 from mil_lower.samples.indices import index_limits
 from mil_lower.samples.kinds import Kind, channel_axis
 from mil_lower.samples.media import time_axis
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Audio
 
 _SPEECH_PEAK = 0.9
 _PIXEL_MEAN, _PIXEL_STD = 0.45, 0.225  # About ImageNet's, by which most vision models normalise.
@@ -43,6 +45,7 @@ class Generator:
     signature: Signature
     kinds: Mapping[str, Kind]
     tokenizer: Path | bytes | None
+    workflow: Workflow
 
     def inputs(self, style: Style, sizes: Mapping[Symbol, int], rng: np.random.Generator) -> dict[str, Array]:
         shapes = {name: dims.substitute(value.shape, sizes) for name, value in self.graph.inputs.items()}
@@ -62,7 +65,8 @@ class Generator:
                 array = _picture(port, self.graph, style, shape, rng)
             elif kind in (Kind.AUDIO, Kind.FEATURES):
                 axis = time_axis(self.graph.inputs[port.name].type) if kind is Kind.AUDIO else None
-                array = _signal(style, shape, dtype, axis, self.signature.sample_rate, rng)
+                audio = self.workflow.media(Audio).get(port.name)
+                array = _signal(style, shape, dtype, axis, audio.rate if audio else None, rng)
             else:
                 array = _small_input(kind, style, shape, dtype, length, rng)
             found[port.name] = np.array(array, dtype, order="C")

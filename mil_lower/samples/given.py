@@ -11,29 +11,30 @@ import numpy as np
 
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
-from mil_lower.graph.errors import InvalidError, about
+from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
-from mil_lower.package.options import Options
-from mil_lower.samples.encoder_runs import given_run
-from mil_lower.samples.files import read_inputs, read_sample, read_text
+from mil_lower.samples.files import read_sample
 from mil_lower.samples.indices import index_limits
 from mil_lower.samples.media import AUDIO_SUFFIXES, PICTURE_SUFFIXES
-from mil_lower.samples.recordings import encoded
+from mil_lower.samples.probes import STATE_STEPS
 from mil_lower.samples.spool import Spool, Spooled
+from mil_lower.samples.token_samples import given_run, is_text
+from mil_lower.workflow.media import Text
 
-STATE_STEPS = 3  # Calls in a row of a model with state.
-_ARRAY_SUFFIXES, _TEXT_SUFFIXES = (".npz", ".npy"), (".txt", ".md")
+_ARRAY_SUFFIXES = (".npz", ".npy")
 
 
 class Given(NamedTuple):
     runs: Sequence[Sequence[Step]] = ()  # The calls to make. Each run starts from zeroed state.
-    tokens: Sequence[Array] = ()  # For a decoder, all of each sample's. Of a text file, `runs` has only the start.
+    tokens: Sequence[
+        Array
+    ] = ()  # For a model that generates, all of each sample's. Of a text file, `runs` has only the start.
     notes: Sequence[str] = ()
 
 
-def read_given(inputs: Any, source: Source, options: Options, signatures: Mapping[str, Signature]) -> Given:
+def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature], fixed: Mapping[str, Any]) -> Given:
     """`inputs` is what `read_inputs` takes, or a list of mappings or a folder, whose samples share any state."""
     if inputs is None:
         return Given()
@@ -42,23 +43,23 @@ def read_given(inputs: Any, source: Source, options: Options, signatures: Mappin
     samples, several = list(inputs) if isinstance(inputs, list | tuple) else [inputs], True
     if len(samples) == 1 and isinstance(folder := samples[0], str | os.PathLike) and os.path.isdir(folder):
         samples, notes = _in_folder(Path(folder), source, signatures[function])
-    elif not samples or not all(isinstance(one, Mapping) or (source.decoder and _is_text(one)) for one in samples):
+    elif not samples or not all(isinstance(one, Mapping) or is_text(one) for one in samples):
         samples, several = [inputs], False
     else:
         several = isinstance(inputs, list | tuple)
-    if decoder := source.decoder:
-        prompts = (_prompt(sample, source, decoder.probe_length) for sample in samples)
-        runs = [spool.hold(decoder.steps(prompt, source.functions)) for prompt in prompts]
-        return Given(runs, spool.hold(_prompt(sample, source)["input_ids"].ravel() for sample in samples), notes)
-    if facts := source.encoder_decoder:
-        runs = [spool.hold(given_run(one, f"sample {n}", source, facts)) for n, one in enumerate(samples, 1)]
-        return Given(runs, notes=notes)
+    if stage := source.workflow.generate:
+        runs, tokens = list[Sequence[Step]](), spool.hold(list[Array]())
+        for number, sample in enumerate(samples, 1):
+            run, ids = given_run(sample, f"sample {number}", source, stage)
+            runs.append(spool.hold(run))
+            tokens.append(ids)
+        return Given(runs, tokens, notes)
     steps: Spooled[Step] = spool.hold()
     for number, sample in enumerate(samples, 1):
         if source.hints.traced and isinstance(sample, Mapping):
             sample = _with_nearest_pictures(sample, signatures[function])
         states = {name: value.type for name, value in graph.states.items()}
-        arrays, state = read_sample(sample, signatures[function], fixed=options.fix, states=states)
+        arrays, state = read_sample(sample, signatures[function], None, fixed, states, source.workflow)
         _check_indices(graph, arrays)
         if graph.states and not several:
             for n in range(1, STATE_STEPS + 1):
@@ -72,8 +73,8 @@ def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list
     """The files that are samples, and a note on the others, such as those that phones and file browsers leave."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
     pictures, audio = ([p for p in files if p.suffix.lower() in kind] for kind in (PICTURE_SUFFIXES, AUDIO_SUFFIXES))
-    if source.decoder:
-        media = list(filter(_is_text, files))
+    if source.workflow.generate and source.workflow.media(Text):
+        media = list(filter(is_text, files))
     else:
         media = pictures if any(port.image for port in signature.inputs) or not audio else audio
     arrays = [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES]
@@ -89,25 +90,6 @@ def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list
         f"{len(strays):,} files that are not samples, such as" if len(strays) > 1 else "1 file that is not a sample:"
     )
     return samples, [f"Skipped {count} {strays[0].name}."]
-
-
-def _is_text(sample: Any) -> bool:
-    return isinstance(sample, str | os.PathLike) and Path(sample).suffix.lower() in _TEXT_SUFFIXES
-
-
-def _prompt(sample: Any, source: Source, most_tokens: int | None = None) -> dict[str, Array]:
-    if not _is_text(sample):
-        return read_inputs(sample)
-    assert source.decoder is not None
-    with about(sample):
-        text, tokenizer = read_text(Path(sample)), source.hints.tokenizer
-        if (found := encoded(tokenizer, text) if tokenizer else None) is None:
-            raise InvalidError("the checkpoint has no usable tokenizer.json: pass token ids, as input_ids in an .npz")
-        if not text.strip() or not found.ids:
-            raise InvalidError("it has no text")
-        if (largest := max(found.ids)) >= source.decoder.vocab_size:
-            raise InvalidError(f"the checkpoint's tokenizer gives the token {largest}, which the model lacks")
-    return {"input_ids": np.array(found.ids[:most_tokens])}
 
 
 def _with_nearest_pictures(sample: Mapping[str, Any], signature: Signature) -> dict[str, Any]:

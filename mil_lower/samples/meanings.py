@@ -1,25 +1,25 @@
-"""What each output of a model holds, as far as its name and its last op tell. That chooses how it is judged."""
+"""Guessing what the outputs of an ONNX file or a module hold, from their names and their last ops."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from mil_lower.comparison.judging import Kind
-from mil_lower.converters.source import Source
 from mil_lower.graph import ops
-from mil_lower.package.manifest import Signature
+from mil_lower.graph.function import Graph
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.meanings import ClassScores, Embedding
 
 _SCORES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
 _EMBEDDING = re.compile(r"embed|hidden_state|pooler", re.IGNORECASE)
 
 
-def output_kind(name: str, source: Source, signatures: Mapping[str, Signature]) -> Kind:
-    if not (values := [graph.outputs[name] for graph in source.functions.values() if name in graph.outputs]):
-        return "values"
-    if name == "logits" and (source.decoder or source.encoder_decoder):
-        return "tokens"
-    is_named = any(signature.classifier and signature.classifier.scores == name for signature in signatures.values())
-    if is_named or _SCORES.search(name) or any(value.made_by(ops.softmax) for value in values):
-        return "classes"
-    return "embedding" if _EMBEDDING.search(name) else "values"
+def with_guessed_meanings(workflow: Workflow, graphs: Mapping[str, Graph]) -> Workflow:
+    found = dict(workflow.outputs)
+    for name, value in (pair for graph in graphs.values() for pair in graph.outputs.items()):
+        if _SCORES.search(name) or value.made_by(ops.softmax):
+            found.setdefault(name, ClassScores(activation="none"))
+        elif _EMBEDDING.search(name):
+            found.setdefault(name, Embedding())
+    return replace(workflow, outputs=found)

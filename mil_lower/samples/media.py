@@ -16,6 +16,7 @@ from mil_lower.graph.feeds import describe
 from mil_lower.graph.types import Array, Type
 from mil_lower.package.pixels import Pixels, flatten
 from mil_lower.samples.resampling import resample
+from mil_lower.workflow.media import Picture
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".heic", ".heif", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".aac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".aifc", ".caf")
@@ -47,7 +48,7 @@ def open_picture(path: Path) -> Image.Image:
     return flatten(image)
 
 
-def read_picture(path: Path, type: Type, pixels: Pixels) -> Array:
+def read_picture(path: Path, type: Type, pixels: Pixels, picture: Picture) -> Array:
     """The source model's tensor for a picture, which is scaled and cut or stretched if its size is not allowed."""
     image = open_picture(path)
     if pixels.order == "GRAY" and image.mode != "L":
@@ -60,10 +61,10 @@ def read_picture(path: Path, type: Type, pixels: Pixels) -> Array:
     if wanted[0] == wanted[1]:
         width = height = min(width, height)
     if (width, height) != image.size:
-        fitted = "stretched" if pixels.stretched else "scaled and cut to the centre"
+        fitted = "stretched" if picture.stretched else "scaled and cut to the centre"
         how = "scaled" if width * image.height == height * image.width else fitted
         _log.warning("%s: it was %s, from %dx%d to %dx%d", path, how, *image.size, width, height)
-        fit = Image.Image.resize if pixels.stretched else ImageOps.fit
+        fit = Image.Image.resize if picture.stretched else ImageOps.fit
         image = fit(image, (width, height), Image.Resampling.BICUBIC)
     return pixels.tensor(pixels.planes(image, path.name), type.dtype)
 

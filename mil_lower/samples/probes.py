@@ -19,10 +19,10 @@ from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
 from mil_lower.samples.generating import Style
-from mil_lower.samples.given import STATE_STEPS
 from mil_lower.samples.sizes import MOST_WORK, Load, Sizes, load_of
 from mil_lower.samples.spool import Spool
 
+STATE_STEPS = 3  # Calls in a row of a model with state.
 BUDGET = 1.5e11  # Multiply-accumulates, for the probes that can be done without.
 MOST_HELD, _MOST_TOGETHER = 2**24, 12  # Elements in the largest tensors of the probes that run side by side.
 _MEASURED_CALLS = 256  # Of a run. The rest are taken to be like them.

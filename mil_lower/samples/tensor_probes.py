@@ -16,9 +16,8 @@ from mil_lower.graph.core import Node, nested
 from mil_lower.graph.types import FLOAT16, Array
 from mil_lower.package.manifest import Signature
 from mil_lower.samples.generating import Generator, Style
-from mil_lower.samples.given import STATE_STEPS
 from mil_lower.samples.kinds import Kind, input_kinds
-from mil_lower.samples.probes import BUDGET, MOST_HELD, Draft, Probe, Prober
+from mil_lower.samples.probes import BUDGET, MOST_HELD, STATE_STEPS, Draft, Probe, Prober
 from mil_lower.samples.sizes import Sizes, corner_sizes, highest_sizes, usual_sizes
 
 _QUIETER, _LOUDER = 1 / 32, 4
@@ -34,7 +33,7 @@ class TensorProber(Prober):
         self._function, self._graph = next(iter(source.functions.items()))
         signature = signatures[self._function]
         self._kinds = input_kinds(self._graph, signature)
-        self._generator = Generator(self._graph, signature, self._kinds, source.hints.tokenizer)
+        self._generator = Generator(self._graph, signature, self._kinds, source.hints.tokenizer, source.workflow)
         signals = [
             port.name
             for port in signature.inputs

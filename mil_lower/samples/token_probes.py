@@ -1,70 +1,105 @@
-"""Probes for a language model, whose functions are called in turn on the tokens of a text."""
+"""Probes for a model that generates. Each is a recording of the interpreter as it reads a sequence of tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from mil_lower.comparison.judging import Demand
-from mil_lower.converters.decoder import Decoder
-from mil_lower.converters.encoder_decoder import EncoderDecoder
+from mil_lower.converters.recording import Recorder, probe_length
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
-from mil_lower.samples.encoder_runs import closing_run, excerpt_run, generated_runs
+from mil_lower.graph.types import Array
+from mil_lower.package.manifest import Signature
+from mil_lower.samples import recordings
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
+from mil_lower.samples.tensor_probes import TensorProber
+from mil_lower.workflow.media import Audio, Text, longest
+from mil_lower.workflow.stages import Generate
+from mil_lower.workflow.windows import opening, word_tokens
 
 _END = "the end of the context"
+_LONG_TEXT, _SHORT_TEXT, _SHORT_SECONDS = 256, 16, 3
+_LOUD, _QUIET = 0.9, 0.03
 
 
-class DecoderProber(Prober):
-    def __init__(self, source: Source, decoder: Decoder) -> None:
+def prober_for(source: Source, signatures: Mapping[str, Signature]) -> Prober:
+    stage = source.workflow.generate
+    return TokenProber(source, stage) if stage else TensorProber(source, signatures)
+
+
+def sequence_of(source: Source, stage: Generate, style: Style, count: int, seed: int = 0) -> Array:
+    """The tokens that the model starts from, and then text."""
+    workflow, rng = source.workflow, np.random.default_rng(seed)
+    if not stage.start:
+        return tokens(style, count, stage.vocab_size, source.hints.tokenizer, rng)
+    text = tokens(style, 2 * count, stage.vocab_size, source.hints.tokenizer, rng)
+    # No answer has padding inside it. Some models, such as NLLB, leave it out as they count positions.
+    text = text[(text < word_tokens(workflow)) & ~np.isin(text, [one.pad for one in workflow.media(Text).values()])]
+    language = stage.language or ("en" if "en" in stage.languages else next(iter(stage.languages), None))
+    return np.resize([*opening(workflow, language), *text], count)
+
+
+class TokenProber(Prober):
+    def __init__(self, source: Source, stage: Generate) -> None:
         super().__init__(source)
-        self._decoder = decoder
+        self._stage, workflow = stage, source.workflow
+        ((self._input, self._medium),) = workflow.inputs.items()
+        # The most tokens or samples that an encoder reads. 0 if there is none.
+        self._length = sum(longest(source.functions[call.function].inputs[self._input].type) for call in workflow.calls)
+        self._name = "speech" if workflow.media(Audio) else "text" if source.hints.tokenizer else "frequent tokens"
 
     def _generated(self, more: int) -> Iterator[Draft]:
-        decoder, graphs, tokenizer = self._decoder, self._source.functions, self._source.hints.tokenizer
-        name, rng = "text" if tokenizer else "frequent tokens", np.random.default_rng(0)
-
-        def prompt(label: str, style: Style) -> list[Step]:
-            ids = tokens(style, decoder.probe_length, decoder.vocab_size, tokenizer, rng)
-            return list(_labelled(label, decoder.steps({"input_ids": ids}, graphs)))
-
-        yield Draft(name, first := prompt(name, Style()), Demand.FULL)
-        each = self._load("prefill", {}).work
-        if decoder.context > decoder.probe_length:
-            ids = tokens(Style(excerpt=(0, 1)), decoder.context, decoder.vocab_size, tokenizer, rng).tolist()
-            skips = each * decoder.context / decoder.chunk > BUDGET and decoder.context > 4 * decoder.chunk
-            yield Draft(_END, _labelled(_END, decoder.closing_steps(ids, graphs, skips)), Demand.FULL, skips=skips)
-        for steps in decoder.other_runs(first[0], graphs):
-            yield Draft(name, _labelled(name, steps), Demand.FULL, repeats=True)
-        yield Draft("special tokens", prompt("special tokens", Style(tokens="special")), Demand.ROUGH, each)
-
-    def _excerpt(self, style: Style, seed: int) -> Draft:
-        decoder, rng = self._decoder, np.random.default_rng(seed)
-        ids = tokens(style, decoder.probe_length, decoder.vocab_size, self._source.hints.tokenizer, rng)
-        return Draft("text", decoder.steps({"input_ids": ids}, self._source.functions), Demand.FULL)
-
-
-class EncoderDecoderProber(Prober):
-    def __init__(self, source: Source, facts: EncoderDecoder) -> None:
-        super().__init__(source)
-        self._facts = facts
-
-    def _generated(self, more: int) -> Iterator[Draft]:
-        facts = self._facts
-        for number, (label, steps, demand) in enumerate(generated_runs(self._source, facts)):
-            yield Draft(
-                label, steps, demand, sum(self._load(step.function, {}).work for step in steps) if number else 0
+        stage, name, length, medium = self._stage, self._name, self._length, self._medium
+        usual = length - length // 4 if isinstance(medium, Audio) else min(length - length // 4, _LONG_TEXT)
+        yield Draft(name, self._recorder(name, usual).sequence(ids := self._ids(Style())), Demand.FULL)
+        if stage.context > len(ids) or length:
+            each = self._load(stage.functions[0].name, {}).work
+            skips = each * stage.context / stage.chunk > BUDGET and stage.context > 4 * stage.chunk
+            whole = sequence_of(self._source, stage, Style(excerpt=(0, 1)), stage.context).tolist()
+            yield Draft(_END, self._recorder(_END, length).closing(whole, skips), Demand.FULL, skips=skips)
+        # Each of the other functions fills the memories, and the tokens that are then decoded show what it wrote.
+        filled = stage.chunk - stage.chunk // 4 if stage.recurrent else stage.chunk  # Padding must not reach a sum.
+        short = [function for function in stage.functions[2:] if function.logits]
+        for fill in (function for function in stage.functions if not function.logits):
+            decodes = [*(short if fill.reach else ()), stage.functions[1]]
+            row = np.resize(ids[: stage.chunk], min(filled + len(decodes), stage.context)).tolist()
+            yield Draft(name, self._recorder(name, usual).sequence(row, fill, decodes), Demand.FULL, repeats=True)
+        if isinstance(medium, Audio):
+            quiet = self._recorder(label := "a short and quiet clip", _SHORT_SECONDS * medium.rate, gain=_QUIET)
+            yield self._optional(label, quiet.sequence(ids), Demand.FULL)
+            yield self._optional("silence", self._recorder("silence", 1, gain=0).sequence(ids), Demand.ROUGH)
+            return
+        if length:
+            yield self._optional(
+                label := f"{name}, short", self._recorder(label, _SHORT_TEXT).sequence(ids), Demand.FULL
             )
-        skips = facts.context > facts.probe_length + facts.chunk
-        yield Draft(_END, closing_run(self._source, facts, _END), Demand.FULL, skips=skips)
+        label, special = "special tokens", Style(tokens="special")
+        yield self._optional(label, self._recorder(label, length, special).sequence(self._ids(special)), Demand.ROUGH)
 
     def _excerpt(self, style: Style, seed: int) -> Draft:
-        return Draft(*excerpt_run(self._source, self._facts, style, seed), Demand.FULL)
+        medium, times = self._medium, seed % 4
+        length = _SHORT_SECONDS * medium.rate * (1 + times) if isinstance(medium, Audio) else _SHORT_TEXT << times
+        steps = self._recorder(self._name, length, style, seed=seed).sequence(self._ids(style, seed))
+        return Draft(self._name, steps, Demand.FULL)
 
+    def _optional(self, label: str, steps: list[Step], demand: Demand) -> Draft:
+        return Draft(label, steps, demand, sum(self._load(step.function, {}).work for step in steps))
 
-def _labelled(label: str, steps: Iterable[Step]) -> Iterator[Step]:
-    return (replace(step, label=f"{label}, {step.label}") for step in steps)
+    def _ids(self, style: Style, seed: int = 0) -> list[int]:
+        return [int(token) for token in sequence_of(self._source, self._stage, style, probe_length(self._stage), seed)]
+
+    def _recorder(
+        self, label: str, length: int, style: Style | None = None, gain: float = _LOUD, seed: int = 0
+    ) -> Recorder:
+        """Any encoder has read this many tokens or samples, or as many as it takes."""
+        source, medium, style, given = self._source, self._medium, style or Style(), dict[str, Any]()
+        if (length := min(length, self._length)) and isinstance(medium, Audio):
+            given[self._input] = gain * recordings.speech(length, medium.rate, style.excerpt)
+        elif length and isinstance(medium, Text) and medium.vocab_size:
+            rng = np.random.default_rng(seed)
+            given[self._input] = tokens(style, length, medium.vocab_size, source.hints.tokenizer, rng)
+        return Recorder(source.workflow, source.functions, label, given)

@@ -63,9 +63,9 @@ def write_package(
     items = dict(_ITEMS)
     if tokenizer_files:
         items[TOKENIZER_ITEM] = "Tokenizer, chat template and generation settings"
-        (home := folder / "Data" / TOKENIZER_ITEM).mkdir(parents=True, exist_ok=True)
         for name, content in tokenizer_files.items():
-            (home / name).write_bytes(content)
+            (file := folder / "Data" / TOKENIZER_ITEM / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
     _write_index(folder, items)
     return package
 

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from mil_lower.converters.decoder import PADDING, Decoder, DecoderFunction
-from mil_lower.converters.encoder_decoder import EncoderDecoder
-from mil_lower.converters.token_rules import TokenRules
 from mil_lower.generation.sampling import Sampling
 from mil_lower.package.swift import literal
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Audio, Text
+from mil_lower.workflow.rules import TokenRules
+from mil_lower.workflow.stages import PADDING, Generate, Reader
+from mil_lower.workflow.windows import word_tokens
 
 
 class Fact(NamedTuple):
@@ -39,55 +41,44 @@ def sampling_fact(stored: Mapping[str, Any]) -> Fact:
     return Fact("recommended", "Sampling", sampling)
 
 
-def decoder_facts(decoder: Decoder, chat_end_tokens: list[int]) -> list[Fact]:
-    def choices(functions: list[DecoderFunction]) -> list[_Choice]:
-        return [_Choice(f.name, decoder.last_position(f), f.reach or decoder.context) for f in functions]
+def workflow_facts(workflow: Workflow, stage: Generate, source_length: int) -> list[Fact]:
+    """`source_length` is the most tokens or samples that an encoder takes."""
 
-    return [
-        *_model_facts(decoder),
-        Fact("chatEndTokens", "[Int]", chat_end_tokens),
-        Fact("chunk", "Int", decoder.chunk),
-        Fact("isRecurrent", "Bool", decoder.recurrent),
-        Fact("padding", "Int", PADDING if decoder.recurrent else 0),
-        Fact("fillFunctions", "[Choice]", choices(decoder.by_cost(decoder.chunk, logits=False))),
-        Fact("decodeFunctions", "[Choice]", choices(decoder.by_cost(1, logits=True))),
-    ]
+    def choices(functions: list[Reader]) -> list[_Choice]:
+        return [_Choice(f.name, stage.last_position(f), f.reach or stage.context) for f in functions]
 
-
-def encoder_decoder_facts(model: EncoderDecoder) -> list[Fact]:
     facts = [
-        *_model_facts(model),
-        Fact("sourceLength", "Int", model.source_length),
-        Fact("startToken", "Int", model.start_token),
+        Fact("vocabularySize", "Int", stage.vocab_size),
+        Fact("context", "Int", stage.context),
+        Fact("endTokens", "[Int]", stage.end_tokens),
+        Fact("rules", "TokenRules", stage.rules),
+        Fact("hasState", "Bool", not any(memory.output for memory in workflow.memories.values())),
+        Fact("cacheShape", "[Int]", next((one.shape for one in workflow.memories.values() if one.appends), [])),
     ]
-    if (speech := model.speech) is None:
+    if not workflow.calls:
         return [
             *facts,
-            Fact("padding", "Int", model.pad_token),
-            Fact("sourceVocabularySize", "Int", model.source_vocab_size),
+            Fact("chunk", "Int", stage.chunk),
+            Fact("isRecurrent", "Bool", stage.recurrent),
+            Fact("padding", "Int", PADDING if stage.recurrent else 0),
+            Fact("fillFunctions", "[Choice]", choices(stage.by_cost(stage.chunk, logits=False))),
+            Fact("decodeFunctions", "[Choice]", choices(stage.by_cost(1, logits=True))),
         ]
-    return [
-        *facts,
-        Fact("sampleRate", "Int", speech.rate),
-        Fact("wordTokens", "Int", model.word_tokens),
-        Fact("noTimestampsToken", "Int", speech.no_timestamps),
-        Fact("timestampSamples", "Int", speech.timestamp_samples),
-        Fact("latestStart", "Int?", speech.latest_start),
-        Fact("taskToken", "Int?", speech.task),
-        Fact("language", "String?", speech.language),
-        Fact("languages", "[String: Int]", speech.languages),
-    ]
-
-
-def _model_facts(model: Decoder | EncoderDecoder) -> list[Fact]:
-    return [
-        Fact("vocabularySize", "Int", model.vocab_size),
-        Fact("context", "Int", model.context),
-        Fact("endTokens", "[Int]", model.end_tokens),
-        Fact("rules", "TokenRules", model.rules),
-        Fact("hasState", "Bool", model.cache == "state"),
-        Fact("cacheShape", "[Int]", model.cache_shape or []),
-    ]
+    facts += [Fact("sourceLength", "Int", source_length), Fact("startToken", "Int", stage.start[0])]
+    for text in workflow.media(Text).values():
+        facts += [Fact("padding", "Int", text.pad), Fact("sourceVocabularySize", "Int", text.vocab_size)]
+    facts += [Fact("sampleRate", "Int", audio.rate) for audio in workflow.media(Audio).values()]
+    if workflow.windows and (timestamps := workflow.windows.timestamps):
+        facts += [
+            Fact("wordTokens", "Int", word_tokens(workflow)),
+            Fact("noTimestampsToken", "Int", timestamps.off),
+            Fact("timestampSamples", "Int", timestamps.samples),
+            Fact("latestStart", "Int?", timestamps.latest_start),
+            Fact("taskToken", "Int?", next(iter(stage.start[1:]), None)),
+            Fact("language", "String?", stage.language),
+            Fact("languages", "[String: Int]", stage.languages),
+        ]
+    return facts
 
 
 def _spelled(value: Any) -> str:
@@ -99,11 +90,7 @@ def _spelled(value: Any) -> str:
     if isinstance(value, _Choice):
         return f"Choice({', '.join(f'{name}: {_spelled(item)}' for name, item in value._asdict().items())})"
     if isinstance(value, TokenRules):
-        pairs = {
-            "sequence_bias": list(map(tuple, value.sequence_bias)),
-            "exponential_decay_length_penalty": tuple(value.exponential_decay_length_penalty) or None,
-        }
-        return _made("TokenRules", asdict(value) | pairs)
+        return _made("TokenRules", asdict(value))
     if isinstance(value, Sampling):
         return _made("Sampling", asdict(value) | {"seed": None})
     if isinstance(value, tuple):

@@ -31,7 +31,7 @@ class SwiftTokenizer:
 
 def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
     files = {TOKENIZER_CONFIG: b"{}"} | {name: data for name, data in stored.items() if name != GENERATION_CONFIG}
-    config = parse_json(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG)  # An older package holds all of the checkpoint's.
+    config = parse_json(files[TOKENIZER_CONFIG], TOKENIZER_CONFIG)
     template = files.get(CHAT_TEMPLATE)
     files = without_credentials(files | {TOKENIZER_CONFIG: needed_settings(config, template)}, config, template)
     if TOKENIZER not in files:

@@ -11,16 +11,18 @@ from pathlib import Path
 import jinja2
 
 from mil_lower.generation.chat import Conversation
-from mil_lower.generation.sampling import manifest_with_rules, stored_settings
+from mil_lower.generation.sampling import stored_settings
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
-from mil_lower.package.manifest import Manifest
+from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
+from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
-from mil_lower.swift_package.facts import Fact, decoder_facts, encoder_decoder_facts, facts_source, sampling_fact
+from mil_lower.swift_package.facts import Fact, facts_source, sampling_fact, workflow_facts
 from mil_lower.swift_package.tokenizer import for_swift
+from mil_lower.workflow.media import longest
 
 _DATA = resources.files("mil_lower.swift_package") / "data"
 _SHARED = ["Functions", "Limits", "PassedCache", "Sampling", "Text"]
@@ -40,15 +42,16 @@ class SwiftPackage:
 
 
 def swift_package(package: SavedPackage) -> SwiftPackage:
-    manifest = manifest_with_rules(package)
-    if manifest is None or not (manifest.decoder or manifest.encoder_decoder):
+    workflow = record_of(package).workflow
+    if (stage := workflow.generate) is None:
         raise InvalidError(
             f"{package.path} was not converted from a checkpoint that generates text, so there is no Swift package "
             "to write. Leave out the folder, and --swift prints the code that calls it"
         )
-    tokenizer = _tokenizer(package, manifest)
-    model, facts = _describe(manifest, tokenizer)
-    facts.append(sampling_fact(stored_settings(package)))
+    tokenizer, length = _tokenizer(package), longest(input_types(signature_of(package))[next(iter(workflow.inputs))])
+    model = "SpeechModel" if workflow.windows else "TextToTextModel" if workflow.calls else "LanguageModel"
+    facts = [*workflow_facts(workflow, stage, length), sampling_fact(stored_settings(package))]
+    facts += [] if workflow.calls else [Fact("chatEndTokens", "[Int]", _chat_end_tokens(tokenizer))]
     ported = for_swift(tokenizer.files if tokenizer else package.tokenizer_files())
     facts += [Fact("hasTokenizer", "Bool", not ported.obstacle), Fact("letterToken", "Int?", ported.letter)]
     notes = [f"Only the methods that take token ids will work, as {ported.obstacle}."] * bool(ported.obstacle)
@@ -58,7 +61,7 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
     values = {"module": module, "model": model, "notes": notes, "resource": literal(name)}
     values |= {"ios": ios.removeprefix("iOS"), "macos": macos.removeprefix("macOS")}
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    has_chat = bool(tokenizer and tokenizer.chat_template and manifest.decoder)
+    has_chat = bool(tokenizer and tokenizer.chat_template and not workflow.calls)
     files = {}
     for path in ("Package.swift", "README.md", "Sources/generate/main.swift"):
         template = environment.from_string((_DATA / f"{Path(path).name}.jinja").read_text(encoding="utf-8"))
@@ -86,17 +89,9 @@ def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:
             entry.rename(folder / entry.name)
 
 
-def _describe(manifest: Manifest, tokenizer: Tokenizer | None) -> tuple[str, list[Fact]]:
-    """The class for the model, and its facts."""
-    if pair := manifest.encoder_decoder:
-        return "SpeechModel" if pair.speech else "TextToTextModel", encoder_decoder_facts(pair)
-    assert manifest.decoder is not None
-    return "LanguageModel", decoder_facts(manifest.decoder, _chat_end_tokens(tokenizer))
-
-
-def _tokenizer(package: SavedPackage, manifest: Manifest) -> Tokenizer | None:
+def _tokenizer(package: SavedPackage) -> Tokenizer | None:
     with suppress(InvalidError):
-        return find_tokenizer(package, recorded=manifest.decoder.tokenizer if manifest.decoder else None)
+        return find_tokenizer(package)
     return None
 
 

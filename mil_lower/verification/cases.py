@@ -71,14 +71,8 @@ def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal
     """
     if (key := (probe, end, frozenset(loose))) not in expected.noises:
         steady = replace(goal, min_snr=min(goal.min_snr, USUAL_SNR) + _STEADY, max_kl=None, is_coarse=False)
-        outputs = {name for graph in expected.source.functions.values() for name in graph.outputs}
-        plain, *disturbed = (
-            (
-                {name: step[name] for name in step if name in outputs or not expected.source.hints.private_state}
-                for step in run
-            )
-            for run in disturbed_runs(expected.source, probe.steps[:end], loose, goal.min_snr)
-        )
+        runs = disturbed_runs(expected.source, probe.steps[:end], loose, goal.min_snr)
+        plain, *disturbed = (map(expected.visible, run) for run in runs)
         try:
             others = [Spool().hold(run) for run in disturbed]
             # Most often they agree with the source's runtime, which spares the plain run.

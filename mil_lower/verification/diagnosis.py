@@ -68,9 +68,9 @@ def diagnose(subject: Subject, function: str, readings: Trace, fall: Fall) -> Di
         detail = "The package holds other numbers than the model for a constant of this node. Convert it again."
     elif half and (found := _fault_of_fp16(reading, nodes, before)):
         cause, detail = found
-    elif subject.options.compresses and (not sharp or any(op.type.startswith("constexpr") for op in ops)):
+    elif subject.record.aim.compresses and (not sharp or any(op.type.startswith("constexpr") for op in ops)):
         cause = "compression"
-        stored = subject.options.weights or "compressed"
+        stored = subject.record.aim.weights or "compressed"
         detail = f"The weights are {stored}. Use more bits, or leave this layer uncompressed."
     elif not sharp or (half and reading.snr_db > _ROUNDED):
         cause, detail = "rounding", f"Small errors add up from about here. {_MEND if half else ''}".strip()

@@ -24,11 +24,10 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.progress import progress
-from mil_lower.samples.given import STATE_STEPS, Given
-from mil_lower.samples.meanings import output_kind
-from mil_lower.samples.probers import prober_for
-from mil_lower.samples.probes import Probe, Prober
+from mil_lower.samples.given import Given
+from mil_lower.samples.probes import STATE_STEPS, Probe, Prober
 from mil_lower.samples.spool import Spool
+from mil_lower.samples.token_probes import prober_for
 
 Results: TypeAlias = Sequence[Mapping[str, Array]]  # For each step of a probe.
 
@@ -76,12 +75,17 @@ class Expectation:
         return GraphReference(self.source.functions) if probe.skips else self.reference
 
     def judge(self, name: str, goal: Goal, is_yours: bool) -> Judge:
-        kind, usual = output_kind(name, self.source, self.signatures), self._usual[is_yours].get(name, 0.0)
+        kind, usual = self.source.workflow.meaning(name).judged_as, self._usual[is_yours].get(name, 0.0)
         return Judge(name, goal, kind, usual, is_generated=not is_yours)
+
+    def visible(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        """Without the memories, of which only the effect on the outputs counts."""
+        hidden = set(map(state_key, self.source.workflow.memories))
+        return {name: array for name, array in results.items() if name not in hidden}
 
     def until(self, probe: Probe, end: int) -> Probe:
         """The shortest run that shows step number `end`: the last few steps, from the state that the source had."""
-        start = 0 if self.source.hints.private_state else max(end - STATE_STEPS, 0)
+        start = 0 if self.source.workflow.memories else max(end - STATE_STEPS, 0)
         steps = list(probe.steps[start:end]) if start else probe.steps[:end]
         if start and steps[0].continues:
             before, names = self.results[probe][start - 1], self.source.functions[steps[0].function].states
@@ -148,11 +152,9 @@ class Expectation:
         return {key: apart * _DRAWS_SLACK * is_known if apart < np.inf else 0 for key, apart in found.items()}
 
     def _run(self, probe: Probe, names: Collection[str] | None) -> Iterator[Mapping[str, Array]]:
-        if names is None and self.source.hints.private_state:
-            names = {name for graph in self.source.functions.values() for name in graph.outputs}
         with np.errstate(all="ignore"):
             for found in self.reference_for(probe).run(probe.steps):
-                yield {name: array for name, array in found.items() if names is None or name in names}
+                yield {name: array for name, array in self.visible(found).items() if names is None or name in names}
 
     @cached_property
     def _fills(self) -> list[float]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mil_lower.comparison.judging import Demand, Judge
+from mil_lower.comparison.judging import Demand
 from mil_lower.device.kit import Case
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.package.packing import pack
@@ -27,14 +27,17 @@ def kit_cases(check: Check) -> Iterator[Case]:
         noises = (
             own_noise(expected, probe, decisions, check.goals[probe.is_yours], len(probe.steps)) if is_noisy else ()
         )
-        for number, (step, results) in enumerate(zip(probe.steps, expected.results[probe], strict=True)):
+        calls = zip(subject.recording(probe.steps), expected.results[probe], strict=True)
+        for number, ((step, written), results) in enumerate(calls):
             if any(array.any() for array in step.state.values()):
                 raise UnsupportedError(f"a kit starts from zeroed state: leave {list(step.state)} out of the inputs")
             if subject.signatures[step.function].detector:
                 yield object_case(subject, step, results)
                 continue
-            wanted: dict[str, Any] = {}
-            judges: dict[str, Judge] = {}
+            wanted: dict[str, Any] = {
+                **written
+            }  # The next case passes the simulator's, so these stand in for their effect.
+            judges = {name: check.judge(name, probe) for name in written}
             allowed: dict[str, float] = {}
             for port in subject.signatures[step.function].outputs:
                 if port.name in expected.random[probe]:
@@ -51,5 +54,11 @@ def kit_cases(check: Check) -> Iterator[Case]:
                     wanted[port.feature], judges[port.feature] = pack(replace(port, half=False), array), judge
             function = subject.function_name(step.function)
             yield Case(
-                subject.packed(step), wanted, function, step.continues, step.label, judges=judges, noises=allowed
+                subject.packed(step),
+                wanted,
+                function,
+                step.continues and not written,
+                step.label,
+                judges=judges,
+                noises=allowed,
             )

@@ -17,7 +17,6 @@ from mil_lower.compression.schemes import SCHEMES
 from mil_lower.graph.core import nested
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
-from mil_lower.package.manifest import Manifest
 from mil_lower.package.names import identifier
 from mil_lower.package.reading import SavedPackage
 from mil_lower.placement import wording
@@ -69,11 +68,11 @@ def check_report_file(path: Path, package: SavedPackage) -> None:
 
 def write_report(path: Path, result: Verification, verdict: Verdict) -> None:
     package = verdict.subject.package
-    manifest = Manifest.of(package.spec)
+    manifest = package.manifest
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["size"] = format_size
     template = resources.files("mil_lower.verification").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    summary = summarize(package.path, package.program)
+    summary = summarize(package)
     page = environment.from_string(template).render(
         name=package.path.name,
         result=result,

@@ -17,7 +17,7 @@ from mil_lower.samples.probes import Probe
 from mil_lower.verification.checking import Check
 from mil_lower.verification.diagnosis import diagnose, first_fall, states_at_fault
 from mil_lower.verification.outcomes import Allowance, Finding
-from mil_lower.verification.subject import not_its_own
+from mil_lower.verification.pairing import not_its_own
 from mil_lower.verification.tracing import Trace, span, trace
 
 

@@ -14,9 +14,8 @@ from mil_lower.converters.reference import Reference
 from mil_lower.converters.several import share_of
 from mil_lower.device.kit import check_kit_folder, write_kit
 from mil_lower.graph.errors import InvalidError, about
-from mil_lower.package.manifest import Manifest
-from mil_lower.package.options import Options
 from mil_lower.package.reading import read_package
+from mil_lower.package.records import Aim
 from mil_lower.process import tuned_for_graphs
 from mil_lower.runtime.model import choose_compute_units, choose_runtime
 from mil_lower.samples.given import read_given
@@ -24,8 +23,9 @@ from mil_lower.verification.checking import Check
 from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.goals import check_goal
 from mil_lower.verification.kits import kit_cases
+from mil_lower.verification.pairing import pair
 from mil_lower.verification.report import check_report_file, write_report
-from mil_lower.verification.subject import Subject, pair
+from mil_lower.verification.subject import Subject
 from mil_lower.verification.verdict import Verdict
 
 _UNREPAIRED = "The package computes the model as it is written. Converting it again would repair faults in that."
@@ -45,7 +45,7 @@ def verify(
     kit: str | os.PathLike[str] | None = None,
 ) -> Verification:
     """Compare a saved package with the model that it came from. docs/precision.md describes the result."""
-    Options(min_snr=min_snr, max_kl=max_kl)  # It checks them.
+    stated = Aim(min_snr, max_kl)
     runtime = choose_runtime(runtime)
     saved = read_package(package)
     saved.check_weights()
@@ -61,9 +61,10 @@ def verify(
         given = inputs if name is None else share_of(inputs, name, saved.program.descriptions)
         with about(name), about(one):
             subject = replace(pair(one, saved, given, name), compute_units=compute_units)
-        if (min_snr, max_kl) != (None, None):
-            is_calibrated = subject.options.calibrated and given is not None
-            subject.options = replace(subject.options, min_snr=min_snr, max_kl=max_kl, calibrated=is_calibrated)
+        if stated.is_stated:
+            aim = subject.record.aim
+            aim = replace(aim, min_snr=min_snr, max_kl=max_kl, calibrated=aim.calibrated and given is not None)
+            subject.record = replace(subject.record, aim=aim)
         verdicts.append(verdict := Verdict(_check(subject, given, runtime)))
         with about(one):
             verdict.check_same_model()
@@ -77,15 +78,15 @@ def verify(
 
 
 def _check(subject: Subject, inputs: Any, runtime: str) -> Check:
-    source, signatures = subject.source, subject.signatures
-    check_goal(source, subject.options)
-    given = read_given(inputs, source, subject.options, signatures)
+    source, signatures, aim = subject.source, subject.signatures, subject.record.aim
+    check_goal(source.workflow, aim)
+    given = read_given(inputs, source, signatures, subject.record.reading.fix)
 
     def against(reference: Reference) -> Check:
-        return Check(subject, Expectation(source, signatures, reference, given, subject.options.compresses), runtime)
+        return Check(subject, Expectation(source, signatures, reference, given, aim.compresses), runtime)
 
-    check, manifest = against(source.open_reference()), Manifest.of(subject.package.spec)
-    # A package from an older release or another tool may compute the model as it is written.
+    check, manifest = against(source.open_reference()), subject.package.manifest
+    # A package that records no repair may compute the model as it is written.
     open_unrepaired = None if check.agrees or (manifest and manifest.repairs) else source.open_unrepaired_reference
     if open_unrepaired and (unrepaired := against(open_unrepaired())).agrees:
         unrepaired.expected.notes.append(_UNREPAIRED)

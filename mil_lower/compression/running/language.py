@@ -1,87 +1,97 @@
-"""A language model's calls for rows of tokens, and text that it writes itself."""
+"""The interpreter on the graph's evaluator: the calls for rows of tokens, and text that a model writes itself."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from mil_lower.compression.running.batches import Batch, array_of, can_batch
 from mil_lower.compression.running.sessions import Feed, Run, Session, widened
-from mil_lower.converters.decoder import Call, Decoder
-from mil_lower.converters.encoder_decoder import DECODE, PREFILL, EncoderDecoder
-from mil_lower.converters.passed_cache import NEW_ROWS
+from mil_lower.converters.recording import Recorder, input_types
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import progress
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.interpreter import Interpreter
+from mil_lower.workflow.rules import TokenRules
+from mil_lower.workflow.stages import IDS, LOGITS, POSITION
+from mil_lower.workflow.windows import opening
 
 _KEPT_WEIGHTS = 2**30  # Bytes that stay in memory from token to token. The others are read again for each.
 _CACHE_BYTES = 2**30  # For the sequences that are written at once.
 _LONGEST_ANSWER = 64
 
 
-def reads_only_tokens(decoder: Decoder, graphs: Mapping[str, Graph]) -> bool:
-    """Whether `reading` and `continued` can run it."""
-    return graphs.keys() == {function.name for function in decoder.functions} and all(
-        graph.inputs.keys() - NEW_ROWS.keys() == {"input_ids", "position"} and can_batch(graph, ["position"])
-        for graph in graphs.values()
-    )
+def reads_only_tokens(workflow: Workflow, graphs: Mapping[str, Graph]) -> bool:
+    """Whether `reading` and `continued` can run it on many rows at once."""
+    return not workflow.calls and all(can_batch(graphs[name], [POSITION]) for name in workflow.functions)
 
 
-def reading(decoder: Decoder, rows: Array) -> Run:
+def reading(workflow: Workflow, graphs: Mapping[str, Graph], rows: Array) -> Run:
     """The calls that predict all but the first of [sequences, tokens]."""
-    return [_feed(call, rows) for call in decoder.filling(rows[0, :-1].tolist(), decoder.function("prefill"))]
+    run = []
+    for steps in zip(*(Recorder(workflow, graphs, "").chunks(row.tolist()) for row in rows), strict=True):
+        first, ids = steps[0], np.stack([step.inputs[IDS] for step in steps])
+        following = rows[:, first.inputs[POSITION].item() + 1 :][:, : ids.shape[-1]]
+        run.append(Feed(first.function, {**first.inputs, IDS: Batch(ids) if len(ids) > 1 else ids[0]}, {}, following))
+    return run
 
 
-def _feed(call: Call, rows: Array) -> Feed:
-    start, end = call.position, call.position + len(call.ids)
-    each = [call._replace(ids=row[start:end]).inputs for row in rows]
-    inputs = each[0] | {"input_ids": Batch(np.stack([one["input_ids"] for one in each]))}
-    return Feed(call.function.name, inputs, following=rows[:, start + 1 : end + 1])
-
-
-def continued(decoder: Decoder, graphs: Mapping[str, Graph], prompts: Sequence[Array], length: int, seed: int) -> Array:
+def continued(
+    workflow: Workflow, graphs: Mapping[str, Graph], prompts: Sequence[Array], length: int, seed: int
+) -> Array:
     """[prompts, length]: each prompt, and then tokens that are drawn from the model's own distribution."""
     rows = np.stack([np.resize(prompt, length) for prompt in prompts]).astype(np.int32)
     known = np.array([len(prompt) for prompt in prompts])
     rng, kept = np.random.default_rng(seed), _KeptWeights()
     open_rows = np.flatnonzero(known < length)
-    parts = math.ceil(len(open_rows) * _state_bytes(decoder, graphs["decode"], length) / _CACHE_BYTES)
+    # In fp32, before and after a call. Only the filled slots count.
+    held = sum(math.prod(m.shape) * (length / m.shape[2] if m.appends else 1) for m in workflow.memories.values())
+    parts = math.ceil(len(open_rows) * 8 * held / _CACHE_BYTES)
     for part in np.array_split(open_rows, min(parts, len(open_rows))) if parts else ():
-        session = Session(graphs, kept.load)
-        for position in progress(range(length - 1), "Sampling text", "token"):
-            logits = array_of(session.run(_feed(decoder.decoding(0, position), rows[part]))["logits"])
-            drawn = _draw(logits.reshape(len(part), -1), rng)
-            rows[part, position + 1] = np.where(known[part] > position + 1, rows[part, position + 1], drawn)
+        engine = _ManyRows(Session(graphs, kept.load), rows[part], known[part], rng)
+        interpreter = Interpreter(workflow, input_types(graphs), engine)
+        written = interpreter.tokens(engine.rows[0, :1].tolist(), engine.choose, length - 1, [], TokenRules())
+        for _ in zip(progress(range(length - 1), "Sampling text", "token"), written, strict=True):
+            pass
+        rows[part] = engine.rows
     return rows
 
 
-def answered(facts: EncoderDecoder, graphs: Mapping[str, Graph], runs: Iterable[Run]) -> Iterator[Run]:
+class _ManyRows:
+    """An engine that makes each call for all rows at once. The interpreter follows the first."""
+
+    def __init__(self, session: Session, rows: Array, known: Array, rng: np.random.Generator) -> None:
+        self.rows, self._session, self._known, self._rng = rows, session, known, rng
+
+    def __call__(self, function: str, inputs: dict[str, Any]) -> dict[str, Array]:
+        ids = Batch(self.rows[:, None, inputs[POSITION]])
+        self._logits = array_of(self._session.run(Feed(function, inputs | {IDS: ids}))[LOGITS])
+        return {LOGITS: self._logits[0]}
+
+    def choose(self, scores: Array, ids: Sequence[int]) -> int:
+        drawn = _draw(self._logits.reshape(len(self.rows), -1), self._rng)
+        self.rows[:, len(ids)] = np.where(self._known > len(ids), self.rows[:, len(ids)], drawn)
+        return int(self.rows[0, len(ids)])
+
+
+def answered(workflow: Workflow, graphs: Mapping[str, Graph], runs: Iterable[Run]) -> Iterator[Run]:
     """Each run with the model's own answer to its source. Text that does not fit the source would tell little."""
-    rng, kept = np.random.default_rng(0), _KeptWeights()
-    for encode, prefill, *_ in runs:
-        ids = prefill.inputs["input_ids"][0, : len(facts.prompt()) + bool(facts.speech and facts.speech.languages)]
-        answer, session = ids.tolist(), Session(graphs, kept.load)
-        session.run(encode, for_state=True)
-        for position in range(min(facts.context, _LONGEST_ANSWER) // facts.chunk * facts.chunk or facts.chunk):
-            logits = session.run(Feed(DECODE, facts.decoding(DECODE, answer[position:][:1], position)))["logits"]
-            if position + 1 == len(answer):
-                answer += _draw(logits.reshape(1, -1), rng).tolist()
-                if answer[-1] in facts.end_tokens:
-                    break
-        run = [encode]
-        for at in range(0, len(answer) - 1, facts.chunk):
-            following = np.array([answer[at + 1 :][: facts.chunk]])
-            run.append(Feed(PREFILL, facts.decoding(PREFILL, answer[at:-1], at), following=following))
-        yield run
-
-
-def _state_bytes(decoder: Decoder, graph: Graph, length: int) -> float:
-    """Of one sequence, in fp32, before and after a call. Only the filled part of a cache counts."""
-    held = [*graph.states.values(), *(graph.inputs[name] for name in NEW_ROWS.keys() & graph.inputs.keys())]
-    return 8 * sum(v.size * (length / v.shape[2] if list(v.shape) == decoder.cache_shape else 1) for v in held) or 1
+    rng, kept, count = np.random.default_rng(0), _KeptWeights(), len(workflow.calls)
+    for run in runs:
+        session = Session(graphs, kept.load)
+        interpreter = Interpreter(workflow, input_types(graphs), lambda *call, on=session: on.run(Feed(*call)))
+        for feed in run[:count]:
+            session.run(feed, for_state=True)
+        stage = interpreter.stage
+        prompt = run[count].inputs[IDS][0, : len(opening(workflow, next(iter(stage.languages), None)))].tolist()
+        most = (min(stage.context, _LONGEST_ANSWER) // stage.chunk or 1) * stage.chunk + 1 - len(prompt)
+        answer = interpreter.tokens(prompt, lambda scores, ids: int(_draw(scores[None], rng)[0]), most)
+        yield [*run[:count], *reading(workflow, graphs, np.array([[*prompt, *answer]]))]
 
 
 def _draw(logits: Array, rng: np.random.Generator) -> Array:

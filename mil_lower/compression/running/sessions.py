@@ -8,10 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mil_lower.compression.running.batches import Batch, Held, Padded, array_of, compute, without_fp16
-from mil_lower.converters import encoder_decoder
-from mil_lower.converters.encoder_decoder import CROSS_CACHE
-from mil_lower.converters.passed_cache import NEW_ROWS
+from mil_lower.compression.running.batches import Batch, Held, Padded, compute, without_fp16
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import Error
@@ -24,7 +21,6 @@ from mil_lower.graph.weights import Weight
 Given: TypeAlias = Mapping[Value, Held]  # For each input and state of a function.
 Swaps: TypeAlias = Mapping[Weight, Callable[[], Array]]  # Other numbers for some weights.
 FAULTS = (Error, IndexError, ValueError)  # Of inputs that a model does not take.
-_ROWS_OF = {**NEW_ROWS, encoder_decoder.SELF_CACHE: encoder_decoder.NEW_ROWS}  # By the cache that they go into.
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,7 @@ class Feed:
     function: str
     inputs: Mapping[str, Held]
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
-    following: Array | None = None  # For a decoder, the token after each real one, as [sequences, tokens].
+    following: Array | None = None  # For a model that generates, the token after each real one, as [sequences, tokens].
 
 
 Run: TypeAlias = Sequence[Feed]  # Calls in a row, from zeroed state.
@@ -45,7 +41,7 @@ def widened(weight: Weight) -> Array:
 
 
 class Session:
-    """Holds the state from call to call, and the caches of a language model that wants them passed in."""
+    """Holds the state from call to call."""
 
     def __init__(self, graphs: Mapping[str, Graph], load: Callable[[Weight], Array] = widened) -> None:
         self._graphs, self._load = graphs, load
@@ -62,8 +58,6 @@ class Session:
             if held is None:
                 held = Padded(count, value.shape, dtype) if count else np.zeros(value.shape, dtype)
                 self.held[name] = held
-            if isinstance(held, Padded) and held.shape != value.shape:  # A passed cache comes in several lengths.
-                held = held.window([0] * value.ndim, value.shape)
             found[value] = held.astype(dtype, copy=False) if isinstance(held, np.ndarray) else held
         return found
 
@@ -81,26 +75,10 @@ class Session:
 
     def lasting(self, feed: Feed) -> list[Value]:
         """The results that later calls need."""
-        return [*self._replaced(feed).values(), *self._extended(feed).values()]
+        return list(self._graphs[feed.function].updates.values())
 
     def keep(self, feed: Feed, evaluator: Evaluator) -> None:
-        self.held |= {name: evaluator[value] for name, value in self._replaced(feed).items()}
-        for name, value in self._extended(feed).items():
-            cache, rows, at = self.held[name], array_of(evaluator[value]), int(feed.inputs["position"].item())
-            if isinstance(cache, Padded):
-                self.held[name] = cache.written(rows, (0, 0, at, 0))
-            else:
-                self.held[name] = np.concatenate([cache[:, :, :at], rows, cache[:, :, at + rows.shape[2] :]], 2)
-
-    def _replaced(self, feed: Feed) -> dict[str, Value]:
-        graph = self._graphs[feed.function]
-        return graph.updates | {name: value for name, value in graph.outputs.items() if name == CROSS_CACHE}
-
-    def _extended(self, feed: Feed) -> dict[str, Value]:
-        graph = self._graphs[feed.function]
-        return {
-            name: graph.outputs[rows] for name, rows in _ROWS_OF.items() if name in graph.inputs.keys() - feed.inputs
-        }
+        self.held |= {name: evaluator[value] for name, value in self._graphs[feed.function].updates.items()}
 
 
 def varied(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from mil_lower.converters.source import SOLE_FUNCTION
 from mil_lower.graph import dims
 from mil_lower.graph.core import nested
 from mil_lower.graph.errors import UnsupportedError
@@ -29,6 +28,7 @@ from mil_lower.lowering.rules import (
     shapes,
 )
 from mil_lower.lowering.target import OLDEST_IOS, Target
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 FAMILIES = [
     activations.RULES,

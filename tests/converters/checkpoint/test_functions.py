@@ -9,17 +9,15 @@ import numpy as np
 import pytest
 
 import mil_lower
-from mil_lower.converters.checkpoint.model import read_checkpoint
-from mil_lower.converters.decoder import Decoder
-from mil_lower.converters.source import Request
+from mil_lower.conversion.options import Options
+from mil_lower.conversion.parts import read_parts
 from mil_lower.device import validate_on_device as script
-from mil_lower.generation.decoding import Session
-from mil_lower.graph.passes import simplify
-from mil_lower.package.manifest import KEY, Manifest
+from mil_lower.package.manifest import KEY, read_manifest
 from mil_lower.package.reading import read_package
 from mil_lower.package.swift import swift_example
 from mil_lower.placement.eligibility import PRODUCTS
 from mil_lower.placement.plan import plan_program
+from mil_lower.runtime.model import interpreter_for
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.device import stand_in
 from tests.support import parse, snr_db
@@ -117,8 +115,7 @@ def test_generate_calls_the_cheapest_functions(package, logits_of, monkeypatch, 
     monkeypatch.setattr(
         model, "predict", lambda *a, function: called.append(function) or predict(*a, function=function)
     )
-    decoder = Manifest.of(read_package(package).spec).decoder
-    new = list(itertools.islice(Session(model, decoder).tokens(IDS[:length]), 3))
+    new = list(itertools.islice(interpreter_for(model).tokens(IDS[:length]), 3))
     assert new == logits_of(IDS[:length] + new[:-1])[length - 1 :].argmax(-1).tolist()
     assert called == calls
 
@@ -154,9 +151,9 @@ def test_more_functions_store_no_more_weights(folder, package):
 
 def test_an_origin_holds_the_same_ops_in_every_function(folder, cache):
     ops = {}
-    for name, graph in read_checkpoint(folder, Request(context=CONTEXT, cache=cache)).functions.items():
+    for name, graph in read_parts(folder, Options.of(context=CONTEXT, cache=cache), None, None)[0].graphs.items():
         ops[name] = defaultdict(list)
-        for node in simplify(graph).nodes:
+        for node in graph.nodes:
             ops[name][node.origin].append(node.op)
     for name, by_origin in ops.items():
         assert None not in by_origin
@@ -196,9 +193,14 @@ def test_the_cache_option_is_checked(folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "damage", [{"functions": []}, {"functions": [3]}, {"cache": "disk"}, {"cache": "io", "cache_shape": None}], ids=str
+    "damage",
+    [{"functions": []}, {"functions": [3]}, {"kind": "Loop"}, {"context": "530"}, {"start": [70]}, {"vocab": 70}],
+    ids=str,
 )
-def test_a_damaged_record(package, damage):
-    record = json.loads(read_package(package).spec.description.metadata.userDefined[KEY])["source"]["decoder"]
+def test_a_damaged_workflow(package, damage):
+    saved = read_package(package)
+    data = json.loads(saved.spec.description.metadata.userDefined[KEY])
+    data["models"][0]["workflow"]["stages"][0] |= damage
+    saved.spec.description.metadata.userDefined[KEY] = json.dumps(data)
     with pytest.raises(mil_lower.InvalidError, match="damaged"):
-        Decoder.from_json(record | damage)
+        read_manifest(saved)

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 import mil_lower
-from mil_lower.generation.decoding import Session
-from mil_lower.package.manifest import Manifest
-from mil_lower.package.reading import read_package
+from mil_lower.runtime.model import interpreter_for
 from tests.converters.checkpoint import tiny
 from tests.support import snr_db
 
@@ -155,7 +153,6 @@ def test_smollm2_gives_transformers_tokens(tmp_path):
     summary = mil_lower.convert(name, tmp_path / "smol.mlpackage", context=2048)
     assert summary.size < 290e6
     model = mil_lower.load(summary.package, runtime="simulator")
-    decoder = Manifest.of(read_package(summary.package).spec).decoder
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     net = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     story = (
@@ -165,10 +162,10 @@ def test_smollm2_gives_transformers_tokens(tmp_path):
         "moving steadily toward the rocks, against the tide. He put down his pen and"
     )
     prompts = [tokenizer(text).input_ids for text in ("The capital of France is", "def fibonacci(n):\n", story)]
-    assert len(prompts[-1]) > decoder.chunk
+    assert len(prompts[-1]) > 64
     for ids in prompts:
         want = net.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
-        np.testing.assert_array_equal(list(itertools.islice(Session(model, decoder).tokens(ids), 32)), want)
+        np.testing.assert_array_equal(list(itertools.islice(interpreter_for(model).tokens(ids), 32)), want)
 
 
 @pytest.mark.download
@@ -176,4 +173,4 @@ def test_the_first_tokens_row_does_not_send_a_decoder_to_fp32(tmp_path):
     """In fp16 this model's logits reach 32 dB after the first token, and about 53 dB after the others."""
     summary = mil_lower.convert("HuggingFaceTB/SmolLM2-360M-Instruct", tmp_path / "smol.mlpackage", context=128)
     assert (summary.precision, summary.measurement.passed) == ("fp16", True)
-    assert "Taken alone, 1 of 67 fell short" in str(summary)
+    assert summary.verification.reference == "transformers"

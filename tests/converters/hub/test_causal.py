@@ -95,7 +95,7 @@ def test_a_model_with_other_senses_is_refused(model_type, loader, tmp_path):
 @pytest.mark.parametrize("model_type", ["gemma3_text", "qwen3_5", "mpt"])
 def test_a_text_model_saved_by_itself_is_not(model_type, tmp_path):
     small_model(model_type).save_pretrained(tmp_path)
-    library("mil_lower.converters.hub.causal.loading").Checkpoint(Files(tmp_path), Request())
+    library("mil_lower.converters.hub.caching.checkpoint").Checkpoint(Files(tmp_path), Request())
 
 
 def test_mistral_with_mixed_layer_types(tmp_path):

@@ -10,12 +10,9 @@ import pytest
 
 import mil_lower
 from mil_lower.generation.chat import Conversation
-from mil_lower.generation.decoding import Session
 from mil_lower.generation.template import ChatTemplate
 from mil_lower.generation.text import Tokenizer
-from mil_lower.package.manifest import Manifest
-from mil_lower.package.reading import read_package
-from mil_lower.runtime.model import Model
+from mil_lower.runtime.model import Model, interpreter_for
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.vocabularies import (
     ASSISTANT,
@@ -63,16 +60,15 @@ def test_a_conversation_keeps_its_cache(package, calls):
     ]
 
 
-@pytest.mark.parametrize(("recurrent", "start", "states"), [(False, 2, 1), (True, 0, 2)])
-def test_a_rewritten_past_is_computed_again(package, calls, monkeypatch, recurrent, start, states):
-    monkeypatch.setattr("mil_lower.converters.decoder.PADDING", 0)  # The package itself is not recurrent.
-    decoder = replace(Manifest.of(read_package(package).spec).decoder, recurrent=recurrent)
-    session = Session(mil_lower.load(package, runtime="simulator"), decoder)
+@pytest.mark.parametrize(("recurrent", "start"), [(False, 2), (True, 0)])
+def test_a_rewritten_past_is_computed_again(package, calls, monkeypatch, recurrent, start):
+    monkeypatch.setattr("mil_lower.workflow.stages.PADDING", 0)  # The package itself is not recurrent.
+    session = interpreter_for(mil_lower.load(package, runtime="simulator"))
+    session.workflow = replace(session.workflow, stages=[replace(session.stage, recurrent=recurrent)])
     grown = [4, 9, 7, *itertools.islice(session.tokens([4, 9, 7]), 2), 8, 8]
     for prompt in (grown, [4, 9, 1, 2, 3]):
         assert list(itertools.islice(session.tokens(prompt), 2)) == continuation(prompt, 2)
     assert [at for function, at, _ in calls if function == "fill"] == [0, 4, start]
-    assert len({state for *_, state in calls}) == states
 
 
 def test_the_oldest_turns_make_room(package):

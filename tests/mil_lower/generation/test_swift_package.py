@@ -6,9 +6,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 import mil_lower
-from mil_lower.converters.decoder import Decoder, decoder_functions
-from mil_lower.swift_package.facts import Fact, decoder_facts, facts_source, sampling_fact
+from mil_lower.converters.checkpoint.facts import decoder_functions
+from mil_lower.swift_package.facts import Fact, facts_source, sampling_fact, workflow_facts
 from mil_lower.swift_package.tokenizer import for_swift
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.stages import Generate
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.swift_packages import inspect, names_in, names_in_the_swift, written
 from tests.support import parse
@@ -38,11 +40,11 @@ def test_an_older_package_under_any_name(tmp_path, name, module):
 
 
 def test_functions_come_in_order_of_cost():
-    decoder = Decoder("llama", 9, 600, 64, [], decoder_functions(600, 64))
-    facts = {fact.name: fact.value for fact in decoder_facts(decoder, [])}
+    stage = Generate(decoder_functions(600, 64), 600, 9)
+    facts = {fact.name: fact.value for fact in workflow_facts(Workflow([stage]), stage, 0)}
     assert facts["fillFunctions"] == [("fill_256", 192, 256), ("fill", 599, 600), ("prefill", 599, 600)]
     assert facts["decodeFunctions"] == [("decode_256", 255, 256), ("decode_512", 511, 512), ("decode", 599, 600)]
-    assert Fact("padding", "Int", -1) in decoder_facts(replace(decoder, recurrent=True), [])
+    assert Fact("padding", "Int", -1) in workflow_facts(Workflow([stage]), replace(stage, recurrent=True), 0)
 
 
 def test_recommended_samples_only_if_the_checkpoint_does():

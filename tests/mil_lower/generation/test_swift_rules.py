@@ -10,10 +10,11 @@ import pytest
 
 from mil_lower.converters.checkpoint.generation import read_rules
 from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.generation.rules import Limits
-from mil_lower.generation.sampling import Sampler, Sampling, likeliest
+from mil_lower.generation.sampling import Sampler, Sampling
 from mil_lower.generation.text import StopStrings, Tokenizer
 from mil_lower.swift_package.facts import Fact, facts_source, sampling_fact
+from mil_lower.workflow.interpreter import likeliest
+from mil_lower.workflow.rules import Limits
 from tests.mil_lower.generation.rule_cases import END, STOP_STRINGS, STOP_TEXT, VOCABULARY, letters, random_settings
 
 # The mark keeps the compiler's time out of the quick suite.

@@ -10,17 +10,17 @@ import mil_lower
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings, read_rules
 from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.converters.encoder_decoder import Speech
-from mil_lower.generation.rules import Limits
 from mil_lower.generation.sampling import Sampling
 from mil_lower.generation.text import StopStrings, Tokenizer
-from mil_lower.generation.timestamps import whole_segments, with_timestamp_rules
+from mil_lower.workflow.rules import Limits
+from mil_lower.workflow.stages import Timestamps
+from mil_lower.workflow.timestamps import whole_segments, with_timestamp_rules
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.rule_cases import END, STOP_STRINGS, STOP_TEXT, VOCABULARY, letters, random_settings
 from tests.mil_lower.generation.vocabularies import continuation, generated, words, write_tokenizer
 
 ZERO = 10  # The first timestamp. Words come before END.
-SPEECH = Speech(rate=100, timestamp_samples=10, no_timestamps=ZERO - 1, latest_start=3)
+SPEECH = Timestamps(off=ZERO - 1, samples=10, latest_start=3)
 
 
 @pytest.mark.parametrize(

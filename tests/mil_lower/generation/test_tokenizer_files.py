@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -58,7 +59,11 @@ def test_only_the_keys_that_are_needed_leave_the_checkpoint(tmp_path):
 
 def test_an_older_package_has_its_tokenizer_where_it_recorded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(write_tokenizer(tmp_path)))
-    assert find_tokenizer(read_package(FORMAT_1 / "decoder.mlpackage"), recorded={"path": "~"}).encode("w7") == [7]
+    package = read_package(FORMAT_1 / "decoder.mlpackage")
+    data = json.loads(package.spec.description.metadata.userDefined["mil_lower"])
+    data["source"]["decoder"]["tokenizer"] = {"path": "~"}
+    package.spec.description.metadata.userDefined["mil_lower"] = json.dumps(data)
+    assert find_tokenizer(replace(package)).encode("w7") == [7]
 
 
 @pytest.mark.parametrize(

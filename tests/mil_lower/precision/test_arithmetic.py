@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.options import Options
 from mil_lower.conversion.parts import read_parts
 from mil_lower.conversion.pipeline import build, prepare
 from mil_lower.graph import ops
 from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.ops.floats import expm1, log1p
-from mil_lower.package.options import Options
 from mil_lower.precision.arithmetic import Arithmetic
 from mil_lower.precision.hazards import plan_precision
 from tests.support import f32, noise
@@ -69,7 +69,7 @@ def graph_of(programs):
 def emulated_and_simulated(net):
     options = Options.of(precision="fp16")
     (part,) = read_parts(net, options, None, None)
-    prepared = prepare(part.source, part.interfaces, part.options)
+    prepared = prepare([part], options)
     graph = prepared.graphs["main"]
     arithmetic = Arithmetic(graph, plan_precision(graph), prepared.target)
     with np.errstate(all="ignore"), tempfile.TemporaryDirectory() as folder:

@@ -1,0 +1,1 @@
+"""Tracing transformers' models with our memories in place of their cache."""

@@ -1,0 +1,1 @@
+"""One file for each family of checkpoints. `table.py` lists them, and nothing else knows their names."""

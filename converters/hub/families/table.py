@@ -1,0 +1,15 @@
+"""The families that are found by what their models read. A model that continues a text needs no entry."""
+
+from __future__ import annotations
+
+from mil_lower.converters.hub.families import pictures, text, text_to_text, waveforms, whisper
+from mil_lower.converters.hub.recipe import EncoderFamily, TaskFamily
+
+# Models that do their task in one call, by transformers' name for their main input.
+ONE_CALL: dict[str, TaskFamily] = {
+    "input_ids": text.recipe,
+    "pixel_values": pictures.recipe,
+    "input_values": waveforms.recipe,
+}
+# Models that encode their input, and then generate tokens. The first that takes a checkpoint reads it.
+ENCODERS: list[EncoderFamily] = [whisper.encoder, text_to_text.encoder]

@@ -1,0 +1,132 @@
+"""Models that read tokens."""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mil_lower.converters.checkpoint.files import TOKENIZER, Files
+from mil_lower.converters.hub import tasks
+from mil_lower.converters.hub.heads import TaskModule
+from mil_lower.converters.hub.loading import blaming, load_processor
+from mil_lower.converters.hub.padding import Repadding, hide_padding
+from mil_lower.converters.hub.pooling import pool
+from mil_lower.converters.hub.recipe import Recipe, Size
+from mil_lower.converters.hub.senses import refuse_other_senses
+from mil_lower.converters.hub.sentences import read_sentences, transformer_files
+from mil_lower.converters.hub.tasks import Task
+from mil_lower.converters.source import Request
+
+_TYPES = "token_type_ids"
+_DEFAULT_TOKENS, _DEFAULT_TOKENS_WITH_CONTEXT = 128, 384  # The second is SQuAD's usual window.
+_TAKES_PAIRS = (tasks.TEXT_CLASSES, tasks.ANSWERS)
+
+
+class TextModule(TaskModule):
+    def __init__(self, model: Any, task: Task, embed: torch.nn.Module | None, separator: int | None) -> None:
+        super().__init__(model, task)
+        self.embed, self.separator = embed, separator
+        self.repad: Repadding | None = None
+
+    def forward(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        if self.separator is not None:
+            token_type_ids = _second_text(input_ids, attention_mask, self.separator)
+        types = {} if token_type_ids is None else {_TYPES: token_type_ids}
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **types}
+        outputs = self.outputs(**(self.repad(inputs) if self.repad else inputs))
+        if self.embed is None:
+            return outputs
+        return {"sentence_embedding": self.embed(outputs["last_hidden_state"], attention_mask)}
+
+    def run_model(self, **inputs: torch.Tensor) -> Any:
+        if self.task is not tasks.TEXT_CLASSES or self.model.config.model_type not in ("bart", "mbart"):
+            return self.model(**inputs)
+        # BART classifies the last end token. Its own way to pick that makes a shape depend on the data.
+        tokens = self.model.model(**inputs).last_hidden_state
+        is_end = (inputs["input_ids"] == self.model.config.eos_token_id) & (inputs["attention_mask"] != 0)
+        last_end = pool(["lasttoken"], tokens, is_end)
+        return {"logits": self.model.classification_head(last_end)}
+
+
+def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
+    refuse_other_senses(model.config, request, task.name)
+    sentences, bindings = read_sentences(files) if task is tasks.EMBEDDING else None, request.bindings
+    files = transformer_files(files, task)
+    tokenizer = _load_tokenizer(files)
+    takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
+    module = TextModule(model, task, sentences.embed if sentences else None, separator)
+    most = _most_tokens(model)
+    if task is tasks.TEXT_CLASSES:
+        module.repad = hide_padding(model, module.run_model, most)
+    default = _DEFAULT_TOKENS_WITH_CONTEXT if task is tasks.ANSWERS else _DEFAULT_TOKENS
+    default = min(default, most or default, (sentences and sentences.most_tokens) or default)
+    names = ["input_ids", "attention_mask", *[_TYPES] * takes_types]
+    found = Recipe(
+        module,
+        dict.fromkeys(names, (np.dtype(np.int64), ("batch", "sequence"))),
+        {"batch": Size(1), "sequence": Size(default, 1, most, "tokens, with padding hidden by attention_mask")},
+        tokenizer=_tokenizer_file(files, tokenizer),
+    )
+    if module.repad and module.repad.pad >= 0:
+        found.unrepaired = TextModule(model, task, module.embed, separator)
+    found.presets.notes += notes + (sentences.notes if sentences else [])
+    return found
+
+
+def _second_text(input_ids: torch.Tensor, attention_mask: torch.Tensor, separator: int) -> torch.Tensor:
+    """BERT's token types: 1 for the real tokens after the first separator, and 0 for the rest."""
+    is_separator = (input_ids == separator).float()
+    return (is_separator.cumsum(1) > is_separator).long() * attention_mask
+
+
+def _token_types(model: Any, task: Task, tokenizer: Any, asked: bool) -> tuple[bool, int | None, list[str]]:
+    """Whether token types are an input, or else the separator from which the package computes them, and notes."""
+    if _TYPES not in inspect.signature(model.forward).parameters:
+        return False, None, []
+    if asked or getattr(model.config, "type_vocab_size", 2) < 2:
+        return asked, None, []
+    how_to_ask = f"To pass them yourself, add --shape {_TYPES}=batch,sequence."
+    if tokenizer is None:
+        return False, None, [f"The checkpoint has no tokenizer, so {_TYPES} are taken to be 0. {how_to_ask}"]
+    with blaming("its tokenizer fails"):
+        encodings = [tokenizer("a b"), *[tokenizer("a b", "c d e")] * (task in _TAKES_PAIRS)]
+    if not any(any(encoding.get(_TYPES, ())) for encoding in encodings):
+        return False, None, []
+
+    def follows_separator(encoding: Any) -> bool:
+        ids = torch.tensor([encoding["input_ids"]])
+        return bool(_second_text(ids, torch.ones_like(ids), tokenizer.sep_token_id)[0].tolist() == encoding[_TYPES])
+
+    if tokenizer.sep_token_id is not None and all(map(follows_separator, encodings)):
+        note = f"The package computes {_TYPES}: a second text starts after the first {tokenizer.sep_token}."
+        return False, tokenizer.sep_token_id, [f"{note} {how_to_ask}"]
+    return True, None, [f"{_TYPES} is an input, because the tokenizer's do not follow from its separators."]
+
+
+def _most_tokens(model: Any) -> int | None:
+    for name, table in model.named_modules():
+        if name.endswith("embeddings.position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(table.num_embeddings - table.padding_idx - 1)  # RoBERTa counts positions from after that row.
+    most = getattr(model.config, "max_position_embeddings", None)
+    return most if isinstance(most, int) and most > 0 else None
+
+
+def _load_tokenizer(files: Files) -> Any:
+    """None if the checkpoint has none, or one of its own code. Given no files, transformers makes an empty one."""
+    has_vocabulary = any(any(files.folder.glob(pattern)) for pattern in (TOKENIZER, "vocab.*", "*.model"))
+    if not has_vocabulary or (files.read_json("tokenizer_config.json") or {}).get("auto_map"):
+        return None
+    return load_processor("AutoTokenizer", files.folder, "tokenizer")
+
+
+def _tokenizer_file(files: Files, tokenizer: Any) -> Path | bytes | None:
+    """Older checkpoints have only a vocabulary, from which transformers has built the tokenizer."""
+    if (files.folder / TOKENIZER).is_file():
+        return files.folder / TOKENIZER
+    return tokenizer.backend_tokenizer.to_str().encode() if hasattr(tokenizer, "backend_tokenizer") else None

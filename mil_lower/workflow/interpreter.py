@@ -1,0 +1,111 @@
+"""Running a workflow on an engine: Core ML, the simulator, a graph's evaluator, or a recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.types import Array, Type
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.media import Text
+from mil_lower.workflow.memories import HostMemories
+from mil_lower.workflow.rules import Limits, TokenRules
+from mil_lower.workflow.stages import LOGITS, Generate, Reader
+
+Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls a function, and keeps any state.
+Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its inputs.
+Choose: TypeAlias = Callable[[Array, Sequence[int]], int]  # The next token, from its scores and the tokens so far.
+
+
+def likeliest(scores: Array, ids: Sequence[int]) -> int:
+    return int(scores.argmax())
+
+
+class Interpreter:
+    """One user of a model, with its own memories."""
+
+    def __init__(self, workflow: Workflow, types: Types, engine: Engine) -> None:
+        self.workflow, self.types, self._engine = workflow, types, engine
+        self._memories = HostMemories(workflow.memories)
+        self._source: list[int] = []  # The text that was last given to `run`.
+        self.held: list[int] = []  # The tokens that the memories hold.
+
+    @property
+    def stage(self) -> Generate:
+        stage = self.workflow.generate
+        assert stage is not None
+        return stage
+
+    def input_type(self, name: str) -> Type:
+        return next(types[name] for function in self.workflow.functions if name in (types := self.types[function]))
+
+    def call(self, function: str, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        outputs = self._engine(function, {**inputs, **self._memories.inputs(self.types[function])})
+        self._memories.store(inputs, outputs)
+        return outputs
+
+    def run(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs of the `Call` stages. By input, `given` has a row of tokens or samples, a picture or a tensor."""
+        outputs: dict[str, Any] = {}
+        for call in self.workflow.calls:
+            types, inputs = self.types[call.function], dict(given)
+            for name, medium in self.workflow.inputs.items():
+                inputs |= medium.tensors(name, given, types) if name in types else {}
+            outputs |= self.call(call.function, inputs)
+        self._source = [int(token) for name in self.workflow.media(Text) for token in given.get(name, ())]
+        self.held = []
+        return outputs
+
+    def read(self, ids: Sequence[int], end: int, function: Reader | None = None) -> Mapping[str, Any]:
+        """Brings the memories to `ids[:end]`, by `function` or the cheapest ones. Returns the last call's outputs.
+
+        Tokens that they hold already cost nothing.
+        """
+        stage, pairs = self.stage, enumerate(zip(self.held, ids[:end], strict=False))
+        shared = next((at for at, (old, new) in pairs if old != new), min(len(self.held), end))
+        del self.held[0 if stage.recurrent and shared < len(self.held) else shared :]
+        outputs: Mapping[str, Any] = {}
+        while (at := len(self.held)) < end:
+            reader = function or stage.cheapest(at, stage.chunk, logits=False)
+            real = ids[at : min(at + reader.tokens, end)]
+            padded = real if stage.recurrent else ids[at : at + reader.tokens]
+            outputs = self.call(reader.name, stage.inputs(reader, padded, at))
+            self.held += real
+        return outputs
+
+    def scores(self, ids: Sequence[int]) -> Array:
+        """The logits of the token after `ids`. The tokens before the last need none (rule N18)."""
+        position = len(ids) - 1
+        self.read(ids, position)
+        logits: Array = self.read(ids, len(ids), self.stage.cheapest(position, 1, logits=True))[LOGITS][0, 0]
+        if not np.isfinite(logits).all():
+            raise UnsupportedError(
+                f"the logits at position {position} are not finite, so the model overflows in this package: "
+                "convert it with a higher --precision (fp16, auto, fp32)"
+            )
+        return logits
+
+    def tokens(
+        self,
+        prompt: Sequence[int],
+        choose: Choose = likeliest,
+        max_tokens: int | None = None,
+        end_tokens: Sequence[int] | None = None,
+        rules: TokenRules | None = None,
+    ) -> Iterator[int]:
+        """The tokens after `prompt`, computed on demand, up to an end token, `max_tokens` or a full context.
+
+        `end_tokens` and `rules` take the place of the stage's own.
+        """
+        stage, ids = self.stage, list(prompt)
+        stage.check_prompt(ids)
+        ends, source = stage.end_tokens if end_tokens is None else end_tokens, self._source if stage.start else prompt
+        limits = Limits.of(rules or stage.rules, ends, len(ids), stage.context, max_tokens, source)
+        while len(ids) < limits.most_tokens:
+            ids.append(token := choose(limits.apply(self.scores(ids), ids), ids))
+            yield token
+            if token in ends:
+                return

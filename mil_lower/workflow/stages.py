@@ -1,0 +1,129 @@
+"""The calls that a workflow makes. All arithmetic is in the functions: the host only moves tensors and picks tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.types import INT32, Array
+from mil_lower.workflow.media import check_tokens
+from mil_lower.workflow.rules import TokenRules
+
+IDS, POSITION, LOGITS = "input_ids", "position", "logits"  # Of each function of a `Generate`.
+PADDING = -1  # The id that fills the end of a short chunk, for a recurrent model.
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call, on what the media make of the user's input."""
+
+    function: str
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A function that reads some tokens, which follow those that are remembered."""
+
+    name: str
+    tokens: int
+    logits: bool = True
+    reach: int | None = None  # If all its tokens, with padding, must lie within the first so many.
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Tokens, one after another."""
+
+    functions: list[Reader]  # The first reads a chunk and the second one token. Both give logits, at any position.
+    context: int
+    vocab_size: int
+    end_tokens: list[int] = field(default_factory=list)
+    rules: TokenRules = field(default_factory=TokenRules)
+    # Some memory sums up all tokens so far. It cannot go back, except to position 0, and padding must be `PADDING`.
+    recurrent: bool = False
+    start: list[int] = field(default_factory=list)  # The tokens to start from. With none, it continues the user's text.
+    languages: dict[str, int] = field(default_factory=dict)  # By code, the tokens of which one must come second.
+    language: str | None = None  # If the checkpoint was tuned for one.
+
+    def __post_init__(self) -> None:
+        sizes = [self.context, *(n for f in self.functions for n in (f.tokens, f.reach) if n is not None)]
+        if min(sizes) < 1 or [f.logits for f in self.functions[:2]] != [True, True] or self.functions[1].tokens != 1:
+            raise ValueError("the functions that generate are not a prefill and a decode of sizes from 1")
+
+    @property
+    def chunk(self) -> int:
+        return self.functions[0].tokens
+
+    def stray_tokens(self) -> list[int]:
+        """What it names as a token to write or to read, and is none."""
+        named = [*self.start, *self.languages.values(), *self.rules.stray_tokens(self.vocab_size)]
+        return [token for token in named if type(token) is not int or not 0 <= token < self.vocab_size]
+
+    def function(self, name: str) -> Reader:
+        return next(function for function in self.functions if function.name == name)
+
+    def last_position(self, function: Reader) -> int:
+        return self.context - 1 if function.reach is None else function.reach - function.tokens
+
+    def by_cost(self, tokens: int, logits: bool) -> list[Reader]:
+        """The functions that take this many tokens, and give logits if those are needed. The cheapest is first."""
+        able = [f for f in self.functions if f.tokens == tokens and f.logits >= logits]
+        return sorted(able, key=lambda function: (function.logits, function.reach or self.context))
+
+    def cheapest(self, position: int, tokens: int, logits: bool) -> Reader:
+        able = (function for function in self.by_cost(tokens, logits) if position <= self.last_position(function))
+        return next(able, self.functions[1])
+
+    def inputs(self, function: Reader, ids: Sequence[int], position: int) -> dict[str, Array]:
+        """Too few ids are repeated. No real token sees that padding, and each one that follows overwrites a slot."""
+        row = np.resize(np.array(ids, INT32), (1, function.tokens))
+        if self.recurrent:
+            row[:, len(ids) :] = PADDING
+        return {IDS: row, POSITION: np.array([position], INT32)}
+
+    def check_prompt(self, prompt: Sequence[int]) -> None:
+        if not len(prompt):
+            raise InvalidError("the prompt has no tokens")
+        if len(prompt) > self.context:
+            raise InvalidError(
+                f"the prompt has {len(prompt)} tokens, but the package's context is {self.context}: "
+                "shorten it, or convert with a larger --context"
+            )
+        check_tokens(prompt, self.vocab_size)
+
+    def check_call(self, function: Reader, ids: list[int], position: int) -> None:
+        if not 0 <= position < self.context:
+            raise InvalidError(
+                f"position {position} is outside the context of {self.context} tokens: "
+                "start again from position 0, or convert with a larger --context"
+            )
+        if position > (last := self.last_position(function)):
+            fitting = self.cheapest(position, function.tokens, function.logits).name
+            raise InvalidError(f"'{function.name}' takes positions up to {last}, not {position}: call '{fitting}'")
+        while self.recurrent and len(ids) > 1 and ids[-1] == PADDING:
+            ids = ids[:-1]
+        check_tokens(ids, self.vocab_size)
+
+
+@dataclass(frozen=True)
+class Timestamps:
+    """Tokens with which a model says where in a window it heard its words."""
+
+    off: int  # The token that asks for none. They are the tokens after it.
+    samples: int  # From one to the next.
+    latest_start: int | None = None  # How many of them into a window its first segment may begin.
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The stages, for one stretch of a recording after another. Each is as long as the input allows."""
+
+    stages: list[Call | Generate]
+    timestamps: Timestamps | None = None  # They say where the next window starts.
+
+
+Stage: TypeAlias = Call | Generate | Windows
