@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Protocol
 
@@ -56,6 +56,20 @@ class Reference(Protocol):
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
         """The outputs and states after each step. Before each, `watch` sees its tensors of those `names`."""
+
+
+class Adapted:
+    """Another reference, which knows the function as `function`, and whose `results` are worked on further."""
+
+    def __init__(self, inner: Reference, function: str, results: Callable[[Step, Any], dict[str, Array]]) -> None:
+        self._inner, self._function, self._results = inner, function, results
+        self.name, self.notes, self.independent = inner.name, inner.notes, inner.independent
+
+    def run(
+        self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
+    ) -> Iterator[dict[str, Array]]:
+        own = steps if steps[0].function == self._function else [replace(s, function=self._function) for s in steps]
+        return map(self._results, steps, self._inner.run(own, names, watch))
 
 
 @dataclass

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from mil_lower.converters.reference import Reference, Step, Watch
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import UnsupportedError
-from mil_lower.graph.types import Array
 from mil_lower.workflow.data import SOLE_FUNCTION
-from mil_lower.workflow.stages import Call, Windows
+from mil_lower.workflow.stages import Call
 
 
 def qualified(key: Any, names: Collection[str]) -> tuple[str | None, Any]:
@@ -36,23 +33,6 @@ def as_function(name: str, source: Source) -> Source:
     """A model of one function, with that function called `name`."""
     if list(source.functions) != [SOLE_FUNCTION]:
         raise UnsupportedError("it has functions of its own, so it needs a package of its own")
-    unrepaired, windows = source.open_unrepaired_reference, source.workflow.windows
-    stage: Call | Windows = replace(windows, stages=[Call(name)]) if windows else Call(name)
-    return replace(
-        source,
-        functions={name: source.functions[SOLE_FUNCTION]},
-        workflow=replace(source.workflow, stages=[stage]),
-        open_reference=partial(_Renamed, source.open_reference),
-        open_unrepaired_reference=partial(_Renamed, unrepaired) if unrepaired else None,
-    )
-
-
-class _Renamed:
-    def __init__(self, open_reference: Callable[[], Reference]) -> None:
-        self._inner = inner = open_reference()
-        self.name, self.notes, self.independent = inner.name, inner.notes, inner.independent
-
-    def run(
-        self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
-    ) -> Iterator[dict[str, Array]]:
-        return self._inner.run([replace(step, function=SOLE_FUNCTION) for step in steps], names, watch)
+    windows = source.workflow.windows
+    workflow = replace(source.workflow, stages=[replace(windows, stages=[Call(name)]) if windows else Call(name)])
+    return replace(source.adapted({name: source.functions[SOLE_FUNCTION]}), workflow=workflow)

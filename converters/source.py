@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mil_lower.converters.reference import Reference
+from mil_lower.converters.reference import Adapted, Reference, Step
 from mil_lower.graph.binding import Bindings, open_dims
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
@@ -27,20 +27,20 @@ class Request:
     task: str | None = None  # For a checkpoint.
     verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
+    def refuse_shapes(self, dims: Sequence[str] = ()) -> None:
+        """For a model that generates tokens. It may have some `dims` to set."""
+        flags = {"--shape": self.bindings.shapes, "--fix": self.bindings.fix, "--state": self.state}
+        others = [f"--dim {name}" for name in self.bindings.dims if name not in dims]
+        if given := [flag for flag, value in flags.items() if value] + others:
+            sizes = " and ".join(["--context", *(f"--dim {name}=N" for name in dims)])
+            raise InvalidError(f"{given[0]} does not apply to this checkpoint, whose inputs follow from {sizes}")
+
     def refuse_context(self) -> None:
         """For a model that generates no tokens."""
         if self.context is not None:
             raise InvalidError(
                 "--context is for language-model checkpoints. Bound this model's length with --dim NAME=1..N"
             )
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the front end knows of the model that its graphs do not show."""
-
-    tokenizer: Path | bytes | None = None  # A tokenizer.json, with which real text becomes the model's tokens.
-    traced: bool = False  # It needs sample tensors, so one for an image input may be noise that no picture gives.
 
 
 @dataclass
@@ -64,7 +64,8 @@ class Source:
     open_reference: Callable[[], Reference]  # A call, because loading a runtime is slow and often not needed.
     samples: Sequence[Mapping[str, Array]] = ()  # Example inputs of the first function that came with the model.
     workflow: Workflow = field(default_factory=Workflow)  # What it leaves open is guessed from the graphs.
-    hints: Hints = field(default_factory=Hints)
+    tokenizer: Path | bytes | None = None  # A tokenizer.json, with which real text becomes the model's tokens.
+    traced: bool = False  # It needs sample tensors, so one for an image input may be noise that no picture gives.
     repairs: list[str] = field(default_factory=list)  # A line for each exporter's idiom that was given another meaning.
     open_unrepaired_reference: Callable[[], Reference] | None = None  # The model as written, if repairs change results.
     unsupported: list[str] = field(default_factory=list)  # A line for each reason. If any, the graphs are not whole.
@@ -76,3 +77,17 @@ class Source:
     @property
     def open_dims(self) -> list[str]:
         return [line for graph in self.functions.values() for line in open_dims(graph)]
+
+    def adapted(
+        self,
+        functions: dict[str, Graph],
+        results: Callable[[Step, dict[str, Array]], dict[str, Array]] = lambda _, x: x,
+    ) -> Source:
+        """With one other function in place of its one. `results` makes that function's of the reference's."""
+        (name,), unrepaired = self.functions, self.open_unrepaired_reference
+        return replace(
+            self,
+            functions=functions,
+            open_reference=lambda: Adapted(self.open_reference(), name, results),
+            open_unrepaired_reference=unrepaired and (lambda: Adapted(unrepaired(), name, results)),
+        )

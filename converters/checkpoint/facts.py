@@ -19,17 +19,14 @@ from mil_lower.workflow.meanings import TokenScores
 from mil_lower.workflow.media import Text
 from mil_lower.workflow.stages import IDS, LOGITS, Generate, Reader
 
-DEFAULT_CONTEXT = 2048
+DEFAULT_CONTEXT, DEFAULT_ANSWER = 2048, 512  # The second is for a model that has an encoder.
 CHUNK = 64  # Tokens in one call of prefill.
 _SHORTEST_REACH = 256  # Rule N17.
 
 
 def read_settings(files: Files, request: Request) -> dict[str, Any]:
     """config.json, unless the checkpoint or the options are such that no route can take them."""
-    bindings = request.bindings
-    flags = {"--shape": bindings.shapes, "--dim": bindings.dims, "--fix": bindings.fix, "--state": request.state}
-    if given := [flag for flag, value in flags.items() if value]:
-        raise InvalidError(f"{given[0]} does not apply to a checkpoint, whose inputs and state follow from --context")
+    request.refuse_shapes()
     if (settings := files.read_json(CONFIG)) is None:
         if other := other_format(files.folder):
             raise InvalidError(f"it is {other}")
@@ -58,16 +55,13 @@ def quantized(sign: str) -> UnsupportedError:
     )
 
 
-def choose_context(request: Request, positions: int) -> int:
-    if (asked := request.context) is None:
-        return min(DEFAULT_CONTEXT, positions)
-    if isinstance(asked, bool) or not isinstance(asked, Integral) or int(asked) < 1:
-        raise InvalidError(f"the context must be a whole number of tokens, from 1, not {asked!r}")
-    if int(asked) > positions:
-        raise InvalidError(
-            f"a context of {asked} is more than the {positions} positions that the model can take "
-            f"(max_position_embeddings): pass --context {positions} or less"
-        )
+def token_count(asked: Any, most: int | None, default: int, flag: str = "--context", least: int = 1) -> int:
+    if asked is None:
+        return min(default, most or default)
+    if isinstance(asked, bool) or not isinstance(asked, Integral) or int(asked) < least:
+        raise InvalidError(f"{flag} must be one whole number of tokens, from {least}, not {asked!r}")
+    if most and int(asked) > most:
+        raise InvalidError(f"{flag} is {asked}, but the model takes at most {most} positions: pass {most} or less")
     return int(asked)
 
 

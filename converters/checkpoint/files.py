@@ -80,7 +80,6 @@ class _LateBar(tqdm):  # type: ignore[misc]
     """Shows only on a terminal, and only once a download has taken a while."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)  # Older versions of huggingface_hub pass their own class's argument.
         super().__init__(*arguments, **options | {"delay": 1, "leave": False, "disable": None})
 
 

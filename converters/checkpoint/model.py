@@ -6,7 +6,13 @@ from functools import partial
 from pathlib import Path
 
 from mil_lower.converters.checkpoint.config import read_config
-from mil_lower.converters.checkpoint.facts import choose_context, decoder_stage, decoder_workflow, read_settings
+from mil_lower.converters.checkpoint.facts import (
+    DEFAULT_CONTEXT,
+    decoder_stage,
+    decoder_workflow,
+    read_settings,
+    token_count,
+)
 from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.checkpoint.forward import ForwardPass
 from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings
@@ -21,7 +27,9 @@ from mil_lower.graph.function import Graph
 def read_checkpoint(model: str | Path | Files, request: Request) -> Source:
     files = model if isinstance(model, Files) else Files.of(model)
     config = read_config(read_settings(files, request))
-    stage = decoder_stage(files, request, config.vocab_size, choose_context(request, config.rotary.reach))
+    stage = decoder_stage(
+        files, request, config.vocab_size, token_count(request.context, config.rotary.reach, DEFAULT_CONTEXT)
+    )
     tensors = Tensors(files)
     functions = {each.name: ForwardPass(config, tensors, stage, each).graph for each in stage.functions}
     # Older checkpoints store the RoPE frequencies, which transformers also computes afresh.

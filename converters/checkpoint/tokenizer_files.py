@@ -26,17 +26,18 @@ _VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bp
 def with_tokenizer_files(source: Source, files: Files) -> Source:
     """A model is of use without its tokenizer, so one that cannot be read gives a note and no error."""
     settings = generation_settings(files)
-    kept, notes = settings_to_keep(settings), []
+    kept, notes = settings_to_keep(settings) if source.workflow.generate else {}, []
+    advice = "`generate` will need --tokenizer or --ids." if source.workflow.generate else "It takes token ids."
     try:
         kept |= tokenizer_files(files)
     except Error as error:
-        notes.append(f"The package holds no tokenizer: {error}. `generate` will need --tokenizer or --ids.")
+        notes.append(f"The package holds no tokenizer: {error}. {advice}")
         if settings.get("stop_strings"):
             notes.append("Without a tokenizer, `generate` cannot apply the checkpoint's stop_strings.")
     return replace(
         source,
         tokenizer_files=kept,
-        hints=replace(source.hints, tokenizer=kept.get(TOKENIZER)),
+        tokenizer=kept.get(TOKENIZER),
         presets=replace(source.presets, notes=[*source.presets.notes, *notes]),
     )
 

@@ -46,7 +46,7 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
                 f"is neither: {_BY_HAND}"
             )
         refuse_other_senses(config, request, GENERATION)
-        _check_flags(request, family.dims)
+        request.refuse_shapes(family.dims)
         model, _ = stream_model(files, config, family.model_class, GENERATION)
         stages = family.stages(Call(_ENCODE), _generate(model, settings, family.context))
         stage = Workflow(stages).generate
@@ -70,14 +70,6 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
     answer = f"up to {stage.context} tokens (--context), starting with token {stage.start[0]}"
     notes = [f"Call encode on {family.reads}. Then decode {answer}.", *generation_notes(settings, family.not_applied)]
     return Source(graphs, lambda: reference, workflow=workflow, presets=Presets(notes=notes))
-
-
-def _check_flags(request: Request, dims: Sequence[str]) -> None:
-    flags = {"--shape": request.bindings.shapes, "--fix": request.bindings.fix, "--state": request.state}
-    others = [f"--dim {name}" for name in request.bindings.dims if name not in dims]
-    if given := [flag for flag, value in flags.items() if value] + others:
-        sizes = " and ".join(["--context", *(f"--dim {name}=N" for name in dims)])
-        raise InvalidError(f"{given[0]} does not apply to this checkpoint, whose inputs and state follow from {sizes}")
 
 
 def _generate(model: Any, settings: Settings, context: int) -> Generate:

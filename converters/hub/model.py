@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.hub.families.table import ONE_CALL
 from mil_lower.converters.hub.heads import add_labels
 from mil_lower.converters.hub.loading import load_model, quietly
@@ -42,5 +43,5 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
         source.open_unrepaired_reference = lambda: read(unrepaired).open_reference()
     add_labels(recipe, model.config, task, one_row=all(shape[0] == 1 for shape in shapes.values()))
     presets = replace(recipe.presets, notes=[f"The task is {task.name}.", *notes, *recipe.presets.notes])
-    hints = replace(source.hints, tokenizer=recipe.tokenizer)
-    return replace(source, workflow=recipe.workflow, hints=hints, presets=presets)
+    source = replace(source, workflow=recipe.workflow, presets=presets)
+    return with_tokenizer_files(source, recipe.tokenizer) if recipe.tokenizer else source

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -38,7 +37,7 @@ class Recipe:
     sizes: Mapping[str, Size]
     workflow: Workflow = field(default_factory=Workflow)
     presets: Presets = field(default_factory=Presets)
-    tokenizer: Path | bytes | None = None
+    tokenizer: Files | None = None  # Where it is, if the package is to hold one.
     unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.
 
 

@@ -65,9 +65,10 @@ def check_tracing(reference: TransformersReference, workflow: Workflow) -> None:
     Each call is judged by its middle token, and the decoded tokens together, since a near tie between experts may go
     either way.
     """
-    assert workflow.generate is not None
-    chunk, errors = workflow.generate.chunk, dict[str, list[float]]()
-    length = min(chunk + 7 + DECODED_TOKENS if chunk > 1 else 2 * DECODED_TOKENS, workflow.generate.context)
+    stage, errors = workflow.generate, dict[str, list[float]]()
+    assert stage is not None
+    second = 7 * (stage.last_position(stage.functions[0]) >= stage.chunk)
+    length = min((stage.chunk + second if stage.chunk > 1 else DECODED_TOKENS) + DECODED_TOKENS, stage.context)
     steps = trial_steps(workflow, reference.functions, length)  # A whole chunk, and one with padding.
     with np.errstate(all="ignore"):
         for step, ours, theirs in zip(

@@ -37,6 +37,7 @@ class Embed(nn.Module):
 
 @dataclass
 class Sentences:
+    transformer: Files
     embed: Embed
     most_tokens: int | None  # Where sentence-transformers cuts a text.
     notes: list[str]
@@ -51,27 +52,24 @@ def transformer_files(files: Files, task: tasks.Task) -> Files:
     """Where the transformer is. Refuses a checkpoint with modules around it that are not implemented."""
     if task is tasks.TEXT_CLASSES and len(after := (_listed_modules(files) or [])[1:]):  # A cross-encoder.
         raise UnsupportedError(f"{MODULES} lists {after[0].kind} after a classifier, which is not supported")
-    if task is not tasks.EMBEDDING or (listed := _listed_modules(files)) is None:
-        return files
+    return read_sentences(files).transformer if task is tasks.EMBEDDING else files
+
+
+def read_sentences(files: Files) -> Sentences:
+    if (listed := _listed_modules(files)) is None:
+        note = f"The checkpoint has no {MODULES}, so sentence_embedding is the mean of the tokens, not normalised."
+        return Sentences(files, Embed(["mean"], [], None), None, [note])
     kinds = [module.kind for module in listed]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= set(_STEPS):
         raise UnsupportedError(
             f"{MODULES} lists {', '.join(kinds) or 'nothing'}. Supported are Transformer, then Pooling, then any of "
             f"{', '.join(_STEPS)}. Pass --task feature-extraction for the transformer alone"
         )
-    first = listed[0]
+    first, pooling, *rest = listed
     patterns = ("*.json", "*.txt", "*.model", "*.safetensors")
     wanted = [module.prefix + pattern for module in listed if module.prefix for pattern in patterns]
     files.fetch([_MODEL_CONFIG, first.prefix + _TRANSFORMER_CONFIGS, *wanted])
-    return Files(files.folder / first.prefix) if first.prefix else files
-
-
-def read_sentences(files: Files) -> Sentences:
-    transformer, listed = transformer_files(files, tasks.EMBEDDING), _listed_modules(files)
-    if listed is None:
-        note = f"The checkpoint has no {MODULES}, so sentence_embedding is the mean of the tokens, not normalised."
-        return Sentences(Embed(["mean"], [], None), None, [note])
-    _, pooling, *rest = listed
+    transformer = Files(files.folder / first.prefix) if first.prefix else files
     most_tokens, notes = _read_transformer(transformer)
     whole = _settings(files, _MODEL_CONFIG)
     whole.expect("model_type", "SentenceTransformer")
@@ -81,7 +79,7 @@ def read_sentences(files: Files) -> Sentences:
     notes.insert(0, f"sentence_embedding is {steps}{f', cut to {width} numbers' * bool(width)}.")
     if isinstance(prompts := whole.get("prompts"), dict) and (used := {k: v for k, v in prompts.items() if v}):
         notes.append(f"Start each text with the checkpoint's prompt for its use: {json.dumps(used)}.")
-    return Sentences(Embed(modes, [_read_step(files, m) for m in rest], width), most_tokens, notes)
+    return Sentences(transformer, Embed(modes, [_read_step(files, m) for m in rest], width), most_tokens, notes)
 
 
 def _listed_modules(files: Files) -> list[_Listed] | None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +14,6 @@ from mil_lower.graph.dims import Dim, Shape, Symbol
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
-
-DEFAULT_ANSWER = 512  # Tokens that an encoder-decoder may write.
 
 
 def choose_shapes(recipe: Recipe, bindings: Bindings) -> tuple[dict[str, Shape], list[str]]:
@@ -64,16 +60,6 @@ def examples(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Array]:
         name: np.ones(tuple(map(nearest, shapes[name], declared)), dtype)
         for name, (dtype, declared) in recipe.inputs.items()
     }
-
-
-def token_count(flag: str, asked: Any, default: int, most: int | None, least: int = 1) -> int:
-    if asked is None:
-        return min(default, most or default)
-    if isinstance(asked, bool) or not isinstance(asked, Integral) or int(asked) < least:
-        raise InvalidError(f"{flag} must be one whole number of tokens, from {least}, not {asked!r}")
-    if most and int(asked) > most:
-        raise InvalidError(f"{flag} is {asked}, but the model was made for at most {most} positions")
-    return int(asked)
 
 
 def _default_note(name: str, size: Size) -> str:

@@ -12,7 +12,7 @@ from mil_lower.converters.checkpoint.files import TOKENIZER
 from mil_lower.converters.onnx_import.model import import_model
 from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference
-from mil_lower.converters.source import Hints, Request, Source
+from mil_lower.converters.source import Request, Source
 from mil_lower.graph.binding import open_dims
 from mil_lower.graph.errors import InvalidError
 from mil_lower.workflow.data import SOLE_FUNCTION
@@ -36,7 +36,7 @@ def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:
     return Source(
         {SOLE_FUNCTION: graph},
         partial(open_reference, repaired=imported.has_atan2),
-        hints=Hints(tokenizer=_tokenizer_beside(model)),
+        tokenizer=_tokenizer_beside(model),
         repairs=imported.repairs,
         open_unrepaired_reference=partial(open_reference, repaired=False) if imported.has_atan2 else None,
         unsupported=imported.unsupported,

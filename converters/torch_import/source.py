@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 
 from mil_lower.converters.recurrence import keep_as_state
-from mil_lower.converters.source import Hints, Request, Source
+from mil_lower.converters.source import Request, Source
 from mil_lower.converters.torch_import import guards
 from mil_lower.converters.torch_import.archive import load_program
 from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
@@ -121,6 +121,6 @@ def _read(
     return Source(
         {SOLE_FUNCTION: graph},
         partial(TorchReference, program, module, graph, inputs, request.state),
-        hints=Hints(traced=module is not None),
+        traced=module is not None,
         unsupported=unsupported,
     )

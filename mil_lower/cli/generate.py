@@ -85,6 +85,7 @@ def generate(
     from mil_lower.samples.media import read_recording
     from mil_lower.workflow.interpreter import likeliest
     from mil_lower.workflow.media import Audio
+    from mil_lower.workflow.windows import choose_language
 
     chat = chat or system is not None
     if chat and ids is not None:
@@ -109,6 +110,7 @@ def generate(
     writer = Writer(interpreter_for(model), found, choose, stage.rules, max_tokens, as_text)
     writer.remark = lambda line: click.echo(line, err=True)
     if audio is not None:
+        choose_language(stage, language)  # Before a long file is read.
         with about(audio):
             recording = read_recording(Path(audio), next(iter(workflow.media(Audio).values())).rate)
         data = _shown(writer, writer.transcript(recording, language), as_json)

@@ -66,7 +66,7 @@ def supply_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> Supply
     """`widest` is the most inputs that a layer has."""
     source, workflow = model.source, model.workflow
     if workflow.generate and reads_only_tokens(workflow, graphs):
-        return Text(workflow, workflow.generate, graphs, source.hints.tokenizer, model.tokens, widest)
+        return Text(workflow, workflow.generate, graphs, source.tokenizer, model.tokens, widest)
     return Samples(source, graphs, model.signatures, model.samples)
 
 

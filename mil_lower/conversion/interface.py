@@ -20,7 +20,7 @@ from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import SCORES, Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
-from mil_lower.samples.meanings import with_guessed_meanings
+from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.samples.media import time_axis
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.meanings import Boxes, ClassScores, Meaning

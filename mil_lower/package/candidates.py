@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from mil_lower.converters.reference import Reference, Step, Watch
+from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Origin, Value, located
@@ -83,16 +82,10 @@ def with_candidates(source: Source, detector: Detector) -> Source:
     if detector.image not in graph.inputs or not {detector.boxes, detector.scores} <= set(graph.outputs):
         raise InvalidError(f"the model lacks '{detector.image}', '{detector.boxes}' or '{detector.scores}'")
 
-    def wrapped(open_reference: Callable[[], Reference]) -> Reference:
-        return _CandidateReference(open_reference(), detector)
+    def read(step: Step, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        return read_candidates(detector, outputs, step.inputs[detector.image].shape)
 
-    unrepaired = source.open_unrepaired_reference
-    return replace(
-        source,
-        functions={name: _decoded(graph, detector)},
-        open_reference=partial(wrapped, source.open_reference),
-        open_unrepaired_reference=partial(wrapped, unrepaired) if unrepaired else None,
-    )
+    return source.adapted({name: _decoded(graph, detector)}, read)
 
 
 def _decoded(graph: Graph, detector: Detector) -> Graph:
@@ -136,21 +129,8 @@ def _boxes(table: Value, image: Shape, detector: Detector) -> Value:
     return boxes / (np.array(sides, FLOAT32) if dims.is_static(*sides) else ops.cast(sizes(sides, INT32), FLOAT32))
 
 
-class _CandidateReference:
-    """The model's own runtime, and then the same reading of its outputs, written a second time in NumPy."""
-
-    def __init__(self, inner: Reference, detector: Detector) -> None:
-        self._inner, self._detector = inner, detector
-        self.name, self.notes, self.independent = inner.name, inner.notes, inner.independent
-
-    def run(
-        self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
-    ) -> Iterator[dict[str, Array]]:
-        for step, outputs in zip(steps, self._inner.run(steps, names, watch), strict=True):
-            yield read_candidates(self._detector, outputs, step.inputs[self._detector.image].shape)
-
-
 def read_candidates(detector: Detector, outputs: Mapping[str, Array], image: Shape) -> dict[str, Array]:
+    """What `_decoded` computes, written a second time in NumPy for the reference."""
     boxes, scores = (
         np.asarray(outputs[name], np.float64).reshape(table_shape(outputs[name].shape))
         for name in (detector.boxes, detector.scores)

@@ -56,7 +56,7 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
         return Given(runs, tokens, notes)
     steps: Spooled[Step] = spool.hold()
     for number, sample in enumerate(samples, 1):
-        if source.hints.traced and isinstance(sample, Mapping):
+        if source.traced and isinstance(sample, Mapping):
             sample = _with_nearest_pictures(sample, signatures[function])
         states = {name: value.type for name, value in graph.states.items()}
         arrays, state = read_sample(sample, signatures[function], None, fixed, states, source.workflow)

@@ -13,9 +13,8 @@ from mil_lower.graph import dims
 from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import describe
-from mil_lower.graph.types import Array, Type
+from mil_lower.graph.types import FLOAT32, Array, Type
 from mil_lower.package.pixels import Pixels, flatten
-from mil_lower.samples.resampling import resample
 from mil_lower.workflow.media import Picture
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".heic", ".heif", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".webp")
@@ -118,6 +117,14 @@ def _decode(
     if damaged:
         _log.warning("%s: %d of its packets could not be decoded, and were skipped", path, damaged)
     return samples, rate, is_whole
+
+
+def resample(samples: Array, rate: int, wanted: int) -> Array:
+    """Samples at `rate` Hz, as [frames] or [frames, channels], in float32 at `wanted` Hz."""
+    import soxr
+
+    samples = np.ascontiguousarray(samples, FLOAT32)
+    return samples if rate == wanted else np.asarray(soxr.resample(samples, rate, wanted))
 
 
 def read_recording(path: Path, rate: int | None) -> Array:

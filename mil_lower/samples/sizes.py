@@ -12,7 +12,7 @@ from mil_lower.graph.core import nested
 from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.function import Graph
 from mil_lower.graph.traits import cost_dims
-from mil_lower.samples.kinds import Kind
+from mil_lower.samples.guessing import Kind
 
 Sizes = Mapping[Symbol, int]
 

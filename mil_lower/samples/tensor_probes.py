@@ -16,7 +16,7 @@ from mil_lower.graph.core import Node, nested
 from mil_lower.graph.types import FLOAT16, Array
 from mil_lower.package.manifest import Signature
 from mil_lower.samples.generating import Generator, Style
-from mil_lower.samples.kinds import Kind, input_kinds
+from mil_lower.samples.guessing import Kind, input_kinds
 from mil_lower.samples.probes import BUDGET, MOST_HELD, STATE_STEPS, Draft, Probe, Prober
 from mil_lower.samples.sizes import Sizes, corner_sizes, highest_sizes, usual_sizes
 
@@ -33,7 +33,7 @@ class TensorProber(Prober):
         self._function, self._graph = next(iter(source.functions.items()))
         signature = signatures[self._function]
         self._kinds = input_kinds(self._graph, signature)
-        self._generator = Generator(self._graph, signature, self._kinds, source.hints.tokenizer, source.workflow)
+        self._generator = Generator(self._graph, signature, self._kinds, source.tokenizer, source.workflow)
         signals = [
             port.name
             for port in signature.inputs
@@ -65,7 +65,7 @@ class TensorProber(Prober):
 
     def _recordings(self) -> list[str]:
         kinds = self._kinds.values()
-        has_text = Kind.TOKENS in kinds and self._source.hints.tokenizer is not None
+        has_text = Kind.TOKENS in kinds and self._source.tokenizer is not None
         return ["a photo"] * (Kind.PICTURE in kinds) + ["speech"] * (Kind.AUDIO in kinds) + ["text"] * has_text
 
     def _ordinary_name(self) -> str:

@@ -35,8 +35,8 @@ def sequence_of(source: Source, stage: Generate, style: Style, count: int, seed:
     """The tokens that the model starts from, and then text."""
     workflow, rng = source.workflow, np.random.default_rng(seed)
     if not stage.start:
-        return tokens(style, count, stage.vocab_size, source.hints.tokenizer, rng)
-    text = tokens(style, 2 * count, stage.vocab_size, source.hints.tokenizer, rng)
+        return tokens(style, count, stage.vocab_size, source.tokenizer, rng)
+    text = tokens(style, 2 * count, stage.vocab_size, source.tokenizer, rng)
     # No answer has padding inside it. Some models, such as NLLB, leave it out as they count positions.
     text = text[(text < word_tokens(workflow)) & ~np.isin(text, [one.pad for one in workflow.media(Text).values()])]
     language = stage.language or ("en" if "en" in stage.languages else next(iter(stage.languages), None))
@@ -50,7 +50,7 @@ class TokenProber(Prober):
         ((self._input, self._medium),) = workflow.inputs.items()
         # The most tokens or samples that an encoder reads. 0 if there is none.
         self._length = sum(longest(source.functions[call.function].inputs[self._input].type) for call in workflow.calls)
-        self._name = "speech" if workflow.media(Audio) else "text" if source.hints.tokenizer else "frequent tokens"
+        self._name = "speech" if workflow.media(Audio) else "text" if source.tokenizer else "frequent tokens"
 
     def _generated(self, more: int) -> Iterator[Draft]:
         stage, name, length, medium = self._stage, self._name, self._length, self._medium
@@ -101,5 +101,5 @@ class TokenProber(Prober):
             given[self._input] = gain * recordings.speech(length, medium.rate, style.excerpt)
         elif length and isinstance(medium, Text) and medium.vocab_size:
             rng = np.random.default_rng(seed)
-            given[self._input] = tokens(style, length, medium.vocab_size, source.hints.tokenizer, rng)
+            given[self._input] = tokens(style, length, medium.vocab_size, source.tokenizer, rng)
         return Recorder(source.workflow, source.functions, label, given)

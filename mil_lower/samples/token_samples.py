@@ -69,7 +69,7 @@ def _read(sample: Any, name: str, medium: Medium, source: Source) -> dict[str, A
     if not isinstance(medium, Text) or not is_text(sample):
         return read_inputs(sample)
     with about(sample):
-        text, tokenizer = read_text(Path(sample)), source.hints.tokenizer
+        text, tokenizer = read_text(Path(sample)), source.tokenizer
         if (found := encoded(tokenizer, text) if tokenizer else None) is None:
             raise InvalidError("the checkpoint has no usable tokenizer.json: pass token ids, as input_ids in an .npz")
         if not text.strip() or not found.ids:

@@ -24,7 +24,7 @@ from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.records import Reading, Record
 from mil_lower.package.signatures import signature_of
-from mil_lower.samples.meanings import with_guessed_meanings
+from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.verification.subject import Subject
 
 _LARGEST_OPEN_DIM = 2**20

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
@@ -55,14 +54,12 @@ class DecoderForward(Wrapper):
             _TracedCache(False, self._context, start),
             _TracedCache(True, encoded.shape[1], 0),
         )
-        # transformers renamed this argument during version 5.
-        name = "cache" if "cache" in inspect.signature(self._model.forward).parameters else "past_key_values"
         outputs = self._model(
             encoder_outputs=BaseModelOutput(encoded),
             attention_mask=mask,
             decoder_input_ids=ids,
             decoder_attention_mask=torch.ones(1, self._context, dtype=torch.long),
             use_cache=True,
-            **{name: cache},
+            cache=cache,
         )
         return {"logits": outputs.logits}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mil_lower.converters.checkpoint.facts import CHUNK, choose_context, decoder_stage, decoder_workflow
+from mil_lower.converters.checkpoint.facts import CHUNK, DEFAULT_CONTEXT, decoder_stage, decoder_workflow, token_count
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings
 from mil_lower.converters.hub.caching.caches import NeedsSingleTokens, NotingCache, Piece, remembering
@@ -38,7 +38,9 @@ def read_causal(files: Files, request: Request) -> Source:
         checkpoint = Checkpoint(files, request)
         # Positions that leave room for every slot of the cache, for a model that counts the padding's too.
         roomy = max(checkpoint.positions - checkpoint.positions % 32 - CHUNK + 1, 1)
-        context = choose_context(request, checkpoint.positions if checkpoint.takes_positions else roomy)
+        context = token_count(
+            request.context, checkpoint.positions if checkpoint.takes_positions else roomy, DEFAULT_CONTEXT
+        )
         model = checkpoint.load()
         try:
             source = _trace(model, files, request, context, newest_last=False)
@@ -51,7 +53,7 @@ def read_causal(files: Files, request: Request) -> Source:
                     "docs/architectures.md lists the architectures that can. To convert this one without a cache, "
                     "load it yourself and give the module to mil_lower.convert"
                 ) from error
-            choose_context(request, roomy)
+            token_count(request.context, roomy, DEFAULT_CONTEXT)
             checkpoint.notes.append(
                 "It takes its newest keys to be last, so each layer moves its cache before it reads it."
             )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from mil_lower.converters.hub.padding import Repadding, hide_padding
 from mil_lower.converters.hub.pooling import pool
 from mil_lower.converters.hub.recipe import Recipe, Size
 from mil_lower.converters.hub.senses import refuse_other_senses
-from mil_lower.converters.hub.sentences import read_sentences, transformer_files
+from mil_lower.converters.hub.sentences import read_sentences
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 
@@ -57,7 +56,7 @@ class TextModule(TaskModule):
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     refuse_other_senses(model.config, request, task.name)
     sentences, bindings = read_sentences(files) if task is tasks.EMBEDDING else None, request.bindings
-    files = transformer_files(files, task)
+    files = sentences.transformer if sentences else files
     tokenizer = _load_tokenizer(files)
     takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
     module = TextModule(model, task, sentences.embed if sentences else None, separator)
@@ -71,7 +70,7 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
         module,
         dict.fromkeys(names, (np.dtype(np.int64), ("batch", "sequence"))),
         {"batch": Size(1), "sequence": Size(default, 1, most, "tokens, with padding hidden by attention_mask")},
-        tokenizer=_tokenizer_file(files, tokenizer),
+        tokenizer=files,
     )
     if module.repad and module.repad.pad >= 0:
         found.unrepaired = TextModule(model, task, module.embed, separator)
@@ -123,10 +122,3 @@ def _load_tokenizer(files: Files) -> Any:
     if not has_vocabulary or (files.read_json("tokenizer_config.json") or {}).get("auto_map"):
         return None
     return load_processor("AutoTokenizer", files.folder, "tokenizer")
-
-
-def _tokenizer_file(files: Files, tokenizer: Any) -> Path | bytes | None:
-    """Older checkpoints have only a vocabulary, from which transformers has built the tokenizer."""
-    if (files.folder / TOKENIZER).is_file():
-        return files.folder / TOKENIZER
-    return tokenizer.backend_tokenizer.to_str().encode() if hasattr(tokenizer, "backend_tokenizer") else None

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
+from mil_lower.converters.checkpoint.facts import DEFAULT_ANSWER, token_count
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.generation import generation_settings
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.recipe import Encoder
-from mil_lower.converters.hub.sizes import DEFAULT_ANSWER, token_count
 from mil_lower.converters.source import Request
 from mil_lower.graph import ops
 from mil_lower.graph.core import Origin, located
@@ -23,10 +23,10 @@ from mil_lower.workflow.media import Text
 def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
     if type(config) not in (classes := transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING):
         return None
-    context = token_count("--context", request.context, DEFAULT_ANSWER, _positions(config, "decoder"))
+    context = token_count(request.context, _positions(config, "decoder"), DEFAULT_ANSWER)
     asked = request.bindings.dims.get("sequence")
     asked = int(asked) if isinstance(asked, str) and asked.isdecimal() else asked
-    length = token_count("--dim sequence", asked, context, _positions(config, "encoder"))
+    length = token_count(asked, _positions(config, "encoder"), context, "--dim sequence")
     pad = generation_settings(files).get("pad_token_id", getattr(config, "pad_token_id", None)) or 0
 
     def media(model: Any) -> dict[str, Text]:

@@ -65,17 +65,13 @@ class Session:
         """The outputs. `for_state` leaves them out, and the work that only they need."""
         outputs = {} if for_state else self._graphs[feed.function].outputs
         if (key := (feed.function, for_state)) not in self._readers:
-            self._readers[key] = Readers([*outputs.values(), *self.lasting(feed)])
+            self._readers[key] = Readers([*outputs.values(), *self._graphs[feed.function].updates.values()])
         evaluator = Evaluator(self.given(feed), compute, self._load)
         with np.errstate(all="ignore"):
             for _ in evaluator.steps(self._readers[key]):
                 pass
         self.keep(feed, evaluator)
         return {name: evaluator[value] for name, value in outputs.items()}
-
-    def lasting(self, feed: Feed) -> list[Value]:
-        """The results that later calls need."""
-        return list(self._graphs[feed.function].updates.values())
 
     def keep(self, feed: Feed, evaluator: Evaluator) -> None:
         self.held |= {name: evaluator[value] for name, value in self._graphs[feed.function].updates.items()}
@@ -92,7 +88,7 @@ def varied(
         for session in sessions[1:]:
             session.held = sessions[0].held | session.held  # The same zeros, so that work on them is shared.
             givens.append(session.given(feed))
-        readers = Readers([*values.values(), *(sessions[0].lasting(feed) if number < len(run) else ())])
+        readers = Readers([*values.values(), *(graphs[feed.function].updates.values() if number < len(run) else ())])
         both = SideBySide(readers, list(zip(givens, swaps, strict=True)))
         for _ in both:
             pass

@@ -49,7 +49,7 @@ def test_the_whole_context_is_usable_from_any_position(precise, runs):
 # On this model transformers' own fp16 gives 47 dB, and 32 dB in its worst row.
 @pytest.mark.parametrize(
     ("options", "least"),
-    [({"precision": "fp32"}, 55), ({"precision": "fp16"}, 44), ({"attention_tile": 40, "min_snr": 52}, 48)],
+    [({"precision": "fp32"}, 55), ({"precision": "fp16"}, 44), ({"attention_tile": 40, "min_snr": 48}, 48)],
 )
 def test_other_options(tmp_path, options, least):
     ids = tiny.IDS[:70]

@@ -47,6 +47,6 @@ def test_probes_still_find_the_vocabulary(tmp_path):
 def test_a_package_that_reads_the_padding_passes_if_the_model_has_a_pad_id(pad, tmp_path, monkeypatch):
     small_model("llama", "AutoModelForSequenceClassification", pad_token_id=pad).save_pretrained(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr("mil_lower.converters.hub.text.hide_padding", lambda *_: None)
+        patch.setattr("mil_lower.converters.hub.families.text.hide_padding", lambda *_: None)
         summary, _ = converted(tmp_path, dims={"sequence": 8})
     assert mil_lower.verify(tmp_path, summary.package).passed == (pad is not None)

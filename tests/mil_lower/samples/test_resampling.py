@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mil_lower.samples.resampling import resample
+from mil_lower.samples.media import resample
 
 
 def tone(pitch, rate):

@@ -210,7 +210,9 @@ def test_a_decoder(tmp_path):
     package = saved(folders[0], tmp_path, context=16)
     assert mil_lower.verify(folders[0], package, kit=tmp_path / "kit", report=tmp_path / "r.html").passed
     result = mil_lower.verify(folders[1], package, inputs={"input_ids": [[1, 2, 3, 4, 5]]})
-    assert result.cases[:4] == ["prefill at 0", "decode at 2", "decode at 3", "decode at 4"]
+    assert result.cases[:4] == [
+        f"sample 1, {call}" for call in ("prefill at 0", "decode at 2", "decode at 3", "decode at 4")
+    ]
     assert {"frequent tokens, fill at 0", "frequent tokens, decode at 15"} <= set(result.cases)
     assert blamed(result) == (name, "weights")
 

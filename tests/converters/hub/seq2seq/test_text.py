@@ -123,7 +123,7 @@ def test_the_swift_package(bart, tmp_path):
 
 def test_calls_stay_in_range(bart):
     model = mil_lower.load(bart[1].package, runtime="simulator")
-    with pytest.raises(mil_lower.InvalidError, match="'prefill' takes positions from 0 to 8, not 9"):
+    with pytest.raises(mil_lower.InvalidError, match="'prefill' takes positions up to 8, not 9"):
         model.predict({"input_ids": [[0] * 32], "position": [9]}, function="prefill")
 
 
@@ -148,4 +148,4 @@ def test_a_model_that_traces_wrongly_is_refused(tmp_path):
     sizes = {name: size for name, size in TEXT_MODELS["BartForConditionalGeneration"].items() if "position" not in name}
     save(tmp_path, "FSMTForConditionalGeneration", [], {}, **sizes, src_vocab_size=50, tgt_vocab_size=50)
     with pytest.raises(mil_lower.UnsupportedError, match="its logits are off by"):
-        mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=8)
+        mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=40)

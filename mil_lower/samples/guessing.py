@@ -1,19 +1,24 @@
-"""What each input of a model holds, as far as its name, its type and its readers tell."""
+"""Guessing what a model's inputs and outputs hold, from their names, their types and the ops next to them."""
 
 from __future__ import annotations
 
 import enum
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
-from mil_lower.graph import dims
+from mil_lower.graph import dims, ops
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Type
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.samples.indices import index_limits
 from mil_lower.samples.media import time_axis
+from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.meanings import ClassScores, Embedding
 
 _AUDIO_NAME = re.compile(r"audio|wav|pcm|speech|signal|sample|mix|noisy|input_values")
+_SCORES = re.compile(r"logit|prob|score|class", re.IGNORECASE)
+_EMBEDDING = re.compile(r"embed|hidden_state|pooler", re.IGNORECASE)
 _SMALLEST_PICTURE, _SHORTEST_AUDIO, _SHORTEST_UNNAMED_AUDIO, _SMALLEST_VOCABULARY = 24, 256, 8000, 64
 _MOST_SETTINGS = 4
 
@@ -66,3 +71,13 @@ def channel_axis(type: Type) -> int | None:
         if type.shape[axis] == 3 and all(dims.most(side) >= _SMALLEST_PICTURE for side in sides):
             return axis
     return None
+
+
+def with_guessed_meanings(workflow: Workflow, graphs: Mapping[str, Graph]) -> Workflow:
+    found = dict(workflow.outputs)
+    for name, value in (pair for graph in graphs.values() for pair in graph.outputs.items()):
+        if _SCORES.search(name) or value.made_by(ops.softmax):
+            found.setdefault(name, ClassScores(activation="none"))
+        elif _EMBEDDING.search(name):
+            found.setdefault(name, Embedding())
+    return replace(workflow, outputs=found)
