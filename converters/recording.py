@@ -9,10 +9,12 @@ import numpy as np
 
 from mil_lower.converters.reference import Step
 from mil_lower.graph.function import Graph
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.interpreter import Interpreter, Types
-from mil_lower.workflow.media import Audio, Text, longest
+from mil_lower.workflow.rows import longest
 from mil_lower.workflow.stages import POSITION, Generate, Reader
+from mil_lower.workflow.text import Text
 
 DECODED_TOKENS = 3  # At the end of a sequence.
 _SHORTEST_PROBE = 16

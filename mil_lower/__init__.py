@@ -16,6 +16,7 @@ if os.path.isfile(os.path.join(_checkout, "graph", "core.py")):
 if TYPE_CHECKING:
     from typing import Any
 
+    from mil_lower.answering.opening import pipeline
     from mil_lower.conversion.convert import convert
     from mil_lower.converters.custom_ops import register_importer
     from mil_lower.converters.graph_io import load_graph, save_graph
@@ -32,6 +33,7 @@ _HOMES = {
     "convert": "conversion.convert",
     "load": "runtime.model",
     "load_graph": "converters.graph_io",
+    "pipeline": "answering.opening",
     "register_importer": "converters.custom_ops",
     "save_graph": "converters.graph_io",
     "verify": "verification.verify",
@@ -44,6 +46,7 @@ __all__ = [
     "convert",
     "load",
     "load_graph",
+    "pipeline",
     "register_importer",
     "save_graph",
     "verify",

@@ -20,8 +20,8 @@ from mil_lower.package.targets import oldest_systems
 from mil_lower.placement.cautions import size_cautions
 from mil_lower.placement.plan import plan_program
 from mil_lower.placement.wording import headline
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Audio
 
 _MOST_REGIONS = 8  # That are printed.
 

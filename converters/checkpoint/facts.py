@@ -16,8 +16,8 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.meanings import TokenScores
-from mil_lower.workflow.media import Text
 from mil_lower.workflow.stages import IDS, LOGITS, Generate, Reader
+from mil_lower.workflow.text import Text
 
 DEFAULT_CONTEXT, DEFAULT_ANSWER = 2048, 512  # The second is for a model that has an encoder.
 CHUNK = 64  # Tokens in one call of prefill.

@@ -14,8 +14,7 @@ from mil_lower.converters.source import Presets, Request
 from mil_lower.graph.core import Value
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array, DType
-from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Medium
+from mil_lower.workflow.data import Medium, Workflow
 from mil_lower.workflow.stages import Call, Generate, Stage
 
 

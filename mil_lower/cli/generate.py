@@ -83,8 +83,8 @@ def generate(
     from mil_lower.package.signatures import record_of
     from mil_lower.runtime.model import Model, interpreter_for
     from mil_lower.samples.media import read_recording
+    from mil_lower.workflow.audio import Audio
     from mil_lower.workflow.interpreter import likeliest
-    from mil_lower.workflow.media import Audio
     from mil_lower.workflow.windows import choose_language
 
     chat = chat or system is not None
@@ -126,7 +126,7 @@ def generate(
 
 def _check_flags(workflow: Workflow, prompts: int, audio: str | None, language: str | None, chat: bool) -> None:
     from mil_lower.graph.errors import InvalidError
-    from mil_lower.workflow.media import Audio
+    from mil_lower.workflow.audio import Audio
 
     hears = bool(workflow.media(Audio))
     if chat and workflow.calls:

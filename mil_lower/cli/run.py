@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 
 import mil_lower
 from mil_lower.cli.common import Result, command, runtime_flags
+from mil_lower.cli.values import WholeNumber
 
 _TOP = 5
 _SHOWN = 8  # An output with up to this many numbers is printed whole.
@@ -18,10 +20,13 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
 @command
 @click.argument("package")
 @click.option(
+    "--text", "texts", multiple=True, help="What to read. Give two for a pair, or a question and its context."
+)
+@click.option(
     "--inputs",
     multiple=True,
     metavar="[NAME=]FILE",
-    help="An .npz with an array for each input, or an .npy, picture or audio file for one. Repeatable.",
+    help="A picture, audio or text file, an .npy for one input, or an .npz with an array for each. Repeatable.",
 )
 @click.option(
     "-o",
@@ -29,13 +34,20 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     metavar="FILE",
     help="An .npz for the outputs, or a .png for an image or the boxes.",
 )
+@click.option(
+    "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
+)
+@click.option("--label", "labels", multiple=True, help="A class to choose, for a model of entailment. Repeatable.")
 @click.option("--function", metavar="NAME", help="Which function to run, in a package with several.")
 @click.option("--confidence", type=float, metavar="P", help="A detector's confidenceThreshold. By default 0.25.")
 @click.option("--iou", type=float, metavar="P", help="A detector's iouThreshold. By default 0.45.")
 @runtime_flags
 def run(
     package: str,
+    texts: tuple[str, ...],
     inputs: tuple[str, ...],
+    max_tokens: int | None,
+    labels: tuple[str, ...],
     output: str | None,
     function: str | None,
     confidence: float | None,
@@ -43,10 +55,11 @@ def run(
     runtime: str,
     compute_units: str | None,
 ) -> Result:
-    """Run PACKAGE: on Core ML on macOS, and in the simulator elsewhere."""
+    """Run PACKAGE on a text, a picture, a recording or arrays: on Core ML on macOS, and in the simulator elsewhere."""
     import numpy as np
     from PIL import Image
 
+    from mil_lower.cli.answers import answer_of
     from mil_lower.cli.objects import draw_objects, list_objects, picture_given, thresholds_given
     from mil_lower.cli.outputs import PICTURE_FORMATS, check_output_file, save_arrays, save_pictures
     from mil_lower.compute_units import describe_run
@@ -63,16 +76,26 @@ def run(
     saved = read_package(package)
     suppression = suppression_of(saved.spec)
     thresholds = thresholds_given(suppression, confidence, iou)
-    fixed, ports = record_of(saved, function).reading.fix, signature_of(saved, function).states
-    states = {port.name: Type(np.dtype(port.dtype), tuple(map(int, port.shape))) for port in ports}
-    given, start = read_sample(inputs, saved, function, fixed, states)
     with about(package):
         model = mil_lower.load(package, runtime=runtime, compute_units=compute_units)
-        state = model.make_state() if start else None
-        if state:
-            for name, array in start.items():
+    options = {
+        "max_new_tokens": max_tokens,
+        "candidate_labels": list(labels) or None,
+        "threshold": confidence,
+        "iou": iou,
+    }
+    given: dict[str, Any] = {}
+    if answered := answer_of(model, function, texts, inputs, options):
+        results = answered.outputs
+    else:
+        fixed, ports = record_of(saved, function).reading.fix, signature_of(saved, function).states
+        states = {port.name: Type(np.dtype(port.dtype), tuple(map(int, port.shape))) for port in ports}
+        given, start = read_sample(inputs, saved, function, fixed, states)
+        with about(package):
+            state = model.make_state() if start else None
+            for name, array in start.items() if state else ():
                 state.write_state(name, array)
-        results = model.predict({**given, **thresholds}, state, function=function)
+            results = model.predict({**given, **thresholds}, state, function=function)
 
     arrays, pictures, entries, lines = {}, {}, dict[str, dict[str, Any]](), []
     for name, result in results.items():
@@ -101,6 +124,8 @@ def run(
         data["objects"] = [found._asdict() for found in objects]
         lines = [f"  {found}" for found in objects] or ["  No object reaches the threshold. --confidence lowers it."]
         pictures = {"objects": draw_objects(photo, objects)} if as_picture else {}
+    if answered:
+        data["answer"], lines = answered.data, [f"  {line}" for line in answered.lines]
     files = [output] if output else []
     if output and as_picture:
         data["pictures"] = files = save_pictures(Path(output), pictures, input_files)

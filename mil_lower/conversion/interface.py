@@ -22,9 +22,10 @@ from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
 from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.samples.media import time_axis
-from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.meanings import Boxes, ClassScores, Meaning
-from mil_lower.workflow.media import Audio, Picture
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.data import Meaning, Workflow
+from mil_lower.workflow.meanings import ClassScores
+from mil_lower.workflow.picture import Boxes, Picture
 
 
 @dataclass(frozen=True)

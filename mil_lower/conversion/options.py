@@ -13,8 +13,8 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.package.records import Aim, Reading, Record
 from mil_lower.package.stored_json import plain
 from mil_lower.package.targets import parse_target
+from mil_lower.workflow.audio import SAMPLE_RATES
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import SAMPLE_RATES
 
 CACHES = ("state", "io")
 PRECISIONS = ("auto", "fp16", "fp32")

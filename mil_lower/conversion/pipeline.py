@@ -33,7 +33,7 @@ from mil_lower.precision.memories import exact_states
 from mil_lower.precision.plan import Keep
 from mil_lower.precision.regions import fp32_regions
 from mil_lower.saving.package import weight_file, write_package
-from mil_lower.workflow.media import Audio
+from mil_lower.workflow.audio import Audio
 
 
 @dataclass

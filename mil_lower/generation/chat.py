@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from mil_lower.generation.template import ChatTemplate, Message
 from mil_lower.generation.text import Tokenizer
 from mil_lower.graph.errors import InvalidError
@@ -39,9 +42,23 @@ class Conversation:
     def add(self, question: str, answer: str) -> None:
         self._turns += [_message("user", question), _message("assistant", answer)]
 
+    def ids_of(self, messages: Sequence[Message], continues: bool = False, **variables: Any) -> list[int]:
+        """Up to where the next message starts, or if the last one `continues`, to the end of what it says so far."""
+        if odd := [one for one in messages if "role" not in one or not ("content" in one or "tool_calls" in one)]:
+            raise InvalidError(f"a message has a role and a content, but one is {odd[0]!r}")
+        if continues:
+            if not isinstance(said := messages[-1].get("content"), str):
+                raise InvalidError("only a message whose content is a text can be continued")
+            marked = [*messages[:-1], {**messages[-1], "content": said + _MARK}]
+            text, found, _ = self._template.render(marked, for_reply=False, **variables).rpartition(_MARK)
+            if not found:
+                raise InvalidError("the model's chat template leaves out the last message, so it cannot be continued")
+        else:
+            text = self._template.render(messages, **variables)
+        return self._tokenizer.encode(text, add_special_tokens=False)  # The template writes those itself.
+
     def _prompt(self, turns: list[Message]) -> list[int]:
-        # The template writes the special tokens itself.
-        return self._tokenizer.encode(self._template.render([*self._system, *turns]), add_special_tokens=False)
+        return self.ids_of([*self._system, *turns])
 
     def _end_tokens(self) -> list[int]:
         """The special token with which the template closes an answer. Some checkpoints' settings do not list it."""

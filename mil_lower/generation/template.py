@@ -37,11 +37,11 @@ class ChatTemplate:
         with _blaming_the_template():
             self._template = environment.from_string(source, globals=_special_tokens(tokenizer_config))
 
-    def render(self, messages: Sequence[Message], *, for_reply: bool = True) -> str:
+    def render(self, messages: Sequence[Message], *, for_reply: bool = True, **others: Any) -> str:
         """With `for_reply`, the text ends where the assistant's next message starts."""
         with _blaming_the_template():
             return self._template.render(
-                messages=list(messages), add_generation_prompt=for_reply, tools=None, documents=None
+                {"tools": None, "documents": None} | others, messages=list(messages), add_generation_prompt=for_reply
             )
 
 

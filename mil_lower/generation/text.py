@@ -18,7 +18,7 @@ from mil_lower.converters.checkpoint.tokenizer_files import (
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import record_of
-from mil_lower.workflow.media import Text
+from mil_lower.workflow.text import Text
 
 _ADVICE = f"pass --tokenizer with a {TOKENIZER}, its folder or a Hugging Face id, or give the prompt as --ids"
 
@@ -63,7 +63,9 @@ class Tokenizer:
         return self.decode([token]) != self.decode([token], skip_special_tokens=False)
 
 
-def find_tokenizer(package: SavedPackage, given: str | None = None, function: str | None = None) -> Tokenizer:
+def find_tokenizer(
+    package: SavedPackage, given: str | None = None, function: str | None = None, advice: str = _ADVICE
+) -> Tokenizer:
     """The tokenizer that the user names, or the package's own, or the one whose place its workflow records."""
     record = record_of(package, function)
     recorded = next((text.tokenizer for text in record.workflow.media(Text).values()), None)
@@ -71,11 +73,11 @@ def find_tokenizer(package: SavedPackage, given: str | None = None, function: st
         return Tokenizer(own)
     place = recorded if given is None else {"id": given} if is_hub_id(given) else {"path": given}
     if not place:
-        raise InvalidError(f"the package holds no tokenizer: {_ADVICE}")
+        raise InvalidError(f"the package holds no tokenizer: {advice}")
     try:
         return Tokenizer(_read(place))
     except InvalidError as error:
-        raise InvalidError(f"{error}: {_ADVICE}") from None
+        raise InvalidError(f"{error}: {advice}") from None
 
 
 def _read(place: Mapping[str, str]) -> dict[str, bytes]:

@@ -10,7 +10,7 @@ from mil_lower.generation.text import StopStrings, TextStream, Tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.workflow.interpreter import Choose, Interpreter
-from mil_lower.workflow.media import check_tokens
+from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
 from mil_lower.workflow.windows import Transcription, opening
 
@@ -72,16 +72,24 @@ class Writer:
         yield from self.message(conversation.prompt(question), conversation.end_tokens)
         conversation.add(question, self.last.text or "")
 
-    def message(self, prompt: list[int], closing: Sequence[int], fallback: int | None = None) -> Iterator[str]:
-        """It is a text of its own, which does not start with the space that its first token may carry."""
-        return self._write(Answer(prompt), prompt, [], self.rules, fallback, closing)
+    def message(
+        self, prompt: list[int], closing: Sequence[int], fallback: int | None = None, continues: bool = False
+    ) -> Iterator[str]:
+        """A new one is a text of its own, which does not start with the space that its first token may carry."""
+        return self._write(Answer(prompt), prompt, prompt if continues else [], self.rules, fallback, closing)
 
-    def transcript(self, audio: Array, language: str | None, timestamps: bool = False) -> Iterator[str]:
+    def transcript(
+        self, audio: Array, language: str | None, timestamps: bool = False, task: str | None = None
+    ) -> Iterator[str]:
         assert self.tokenizer is not None
         work, stream = (
             Transcription(self.interpreter, language, self.choose, self.rules),
             TextStream(self.tokenizer, []),
         )
+        if task is not None and (self.interpreter.stage.languages or task != "transcribe"):
+            work.task = self.tokenizer.special_token(f"<|{task}|>")
+            if work.task is None or task not in ("transcribe", "translate") or not self.interpreter.stage.languages:
+                raise InvalidError(f"the model has no task {task!r}")
         self.last = found = Transcript()
         for segment in work.segments(audio, self.max_tokens, timestamps):
             piece = "".join(map(stream.add, segment.ids))

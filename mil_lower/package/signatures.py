@@ -13,7 +13,7 @@ from mil_lower.package.reading import SavedPackage
 from mil_lower.package.records import Record
 from mil_lower.package.stages import suppression_of
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Picture
+from mil_lower.workflow.picture import Picture
 from mil_lower.workflow.stages import Call
 
 _ARRAY, _IMAGE = Model_pb2.ArrayFeatureType, Model_pb2.ImageFeatureType

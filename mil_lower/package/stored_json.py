@@ -11,8 +11,7 @@ import numpy as np
 from cattrs.strategies import configure_tagged_union, configure_union_passthrough
 
 from mil_lower.graph.errors import InvalidError
-from mil_lower.workflow.meanings import Meaning
-from mil_lower.workflow.media import Medium
+from mil_lower.workflow.data import Meaning, Medium
 from mil_lower.workflow.stages import Call, Generate, Stage
 
 T = TypeVar("T")

@@ -80,7 +80,7 @@ class Model:
         self.runtime = choose_runtime(runtime)
         self.compute_units = choose_compute_units(package, self.runtime, compute_units)
         self.functions: list[str] = list(package.program.descriptions)
-        self._package, self._manifest = package, package.manifest
+        self.package, self._manifest = package, package.manifest
         self._signatures = self._manifest.functions if self._manifest else {}
         self._default = package.program.default_function
         self._engines: dict[str, Any] = {}
@@ -89,12 +89,12 @@ class Model:
         self._engine(self._default)
 
     def __repr__(self) -> str:
-        return f"<mil_lower model {str(self._package.path)!r}, runtime {self.runtime!r}>"
+        return f"<mil_lower model {str(self.package.path)!r}, runtime {self.runtime!r}>"
 
     def make_state(self) -> State:
         """Fresh, zeroed state, which all of the package's functions can use."""
         if not self._stateful:
-            raise InvalidError(f"{self._package.path} has no state")
+            raise InvalidError(f"{self.package.path} has no state")
         ports = {port.name: port for signature in self._signatures.values() for port in signature.states}
         return State(self._engine(self._default).make_state(), ports)
 
@@ -113,7 +113,7 @@ class Model:
         held = state._held if state else None
         if self._manifest is None:
             return dict(engine.predict(inputs, held))
-        inputs, thresholds = split_thresholds(self._package.spec, inputs)
+        inputs, thresholds = split_thresholds(self.package.spec, inputs)
         packed = pack_inputs(signature := self._signatures[name], inputs)
         if signature.detector:
             return dict(engine.predict(packed | thresholds))
@@ -123,14 +123,14 @@ class Model:
 
     def _engine(self, name: str) -> Any:
         if name not in self._engines:
-            self._package.program.describe(name)  # Raises for an unknown name, before any runtime starts.
-            self._engines[name] = RUNTIMES[self.runtime](self._package, name, self.compute_units)
+            self.package.program.describe(name)  # Raises for an unknown name, before any runtime starts.
+            self._engines[name] = RUNTIMES[self.runtime](self.package, name, self.compute_units)
         return self._engines[name]
 
 
 def interpreter_for(model: Model, function: str | None = None) -> Interpreter:
     """For the workflow that has this function, or the default one. It has a state of its own."""
-    package, state = model._package, model.make_state() if model._stateful else None
+    package, state = model.package, model.make_state() if model._stateful else None
     workflow = record_of(package, function).workflow
     types = {name: input_types(signature_of(package, name)) for name in workflow.functions}
     return Interpreter(workflow, types, lambda name, inputs: model.predict(inputs, state, function=name))

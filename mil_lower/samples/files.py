@@ -22,8 +22,9 @@ from mil_lower.package.pixels import Pixels
 from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.samples import media
-from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Audio, Medium, Picture
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.data import Medium, Workflow
+from mil_lower.workflow.picture import Picture
 
 PathLike = str | os.PathLike[str]
 Given = Mapping[str, Any] | PathLike | Sequence[PathLike]

@@ -18,8 +18,8 @@ from mil_lower.samples import recordings
 from mil_lower.samples.guessing import Kind, channel_axis
 from mil_lower.samples.indices import index_limits
 from mil_lower.samples.media import time_axis
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Audio
 
 _SPEECH_PEAK = 0.9
 _PIXEL_MEAN, _PIXEL_STD = 0.45, 0.225  # About ImageNet's, by which most vision models normalise.

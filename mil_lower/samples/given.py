@@ -21,7 +21,7 @@ from mil_lower.samples.media import AUDIO_SUFFIXES, PICTURE_SUFFIXES
 from mil_lower.samples.probes import STATE_STEPS
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.samples.token_samples import given_run, is_text
-from mil_lower.workflow.media import Text
+from mil_lower.workflow.text import Text
 
 _ARRAY_SUFFIXES = (".npz", ".npy")
 

@@ -15,7 +15,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.feeds import describe
 from mil_lower.graph.types import FLOAT32, Array, Type
 from mil_lower.package.pixels import Pixels, flatten
-from mil_lower.workflow.media import Picture
+from mil_lower.workflow.picture import Picture
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".heic", ".heif", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 AUDIO_SUFFIXES = (".wav", ".flac", ".m4a", ".aac", ".mp3", ".ogg", ".opus", ".aif", ".aiff", ".aifc", ".caf")

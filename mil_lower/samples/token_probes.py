@@ -17,8 +17,10 @@ from mil_lower.samples import recordings
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
 from mil_lower.samples.tensor_probes import TensorProber
-from mil_lower.workflow.media import Audio, Text, longest
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.rows import longest
 from mil_lower.workflow.stages import Generate
+from mil_lower.workflow.text import Text
 from mil_lower.workflow.windows import opening, word_tokens
 
 _END = "the end of the context"

@@ -19,8 +19,11 @@ from mil_lower.samples.generating import Style
 from mil_lower.samples.media import AUDIO_SUFFIXES, read_recording
 from mil_lower.samples.recordings import encoded
 from mil_lower.samples.token_probes import sequence_of
-from mil_lower.workflow.media import Audio, Medium, Text, check_tokens, longest
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.data import Medium
+from mil_lower.workflow.rows import check_tokens, longest
 from mil_lower.workflow.stages import Generate
+from mil_lower.workflow.text import Text
 
 _ANSWER, _TEXT_SUFFIXES = "decoder_input_ids", (".txt", ".md")
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from mil_lower.generation.sampling import Sampling
 from mil_lower.package.swift import literal
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Audio, Text
 from mil_lower.workflow.rules import TokenRules
 from mil_lower.workflow.stages import PADDING, Generate, Reader
+from mil_lower.workflow.text import Text
 from mil_lower.workflow.windows import word_tokens
 
 

@@ -22,7 +22,7 @@ from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
 from mil_lower.swift_package.facts import Fact, facts_source, sampling_fact, workflow_facts
 from mil_lower.swift_package.tokenizer import for_swift
-from mil_lower.workflow.media import longest
+from mil_lower.workflow.rows import longest
 
 _DATA = resources.files("mil_lower.swift_package") / "data"
 _SHARED = ["Functions", "Limits", "PassedCache", "Sampling", "Text"]

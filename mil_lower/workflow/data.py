@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from mil_lower.graph.types import Array
-from mil_lower.workflow.meanings import Meaning, Values
-from mil_lower.workflow.media import Medium, Text
+from mil_lower.workflow.audio import Audio, AudioMeaning
+from mil_lower.workflow.meanings import ClassScores, Embedding, TokenScores, Values
+from mil_lower.workflow.picture import Picture, PictureMeaning
 from mil_lower.workflow.stages import IDS, POSITION, Call, Generate, Stage, Windows
+from mil_lower.workflow.text import Text, TextMeaning
 
 T = TypeVar("T")
+Medium: TypeAlias = Text | Picture | Audio
+Meaning: TypeAlias = Values | TokenScores | ClassScores | Embedding | TextMeaning | PictureMeaning | AudioMeaning
 
 SOLE_FUNCTION = "main"  # Core ML's name for the function of a package that has only one.
 

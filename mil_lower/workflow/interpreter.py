@@ -10,10 +10,10 @@ import numpy as np
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import Array, Type
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Text
 from mil_lower.workflow.memories import HostMemories
 from mil_lower.workflow.rules import Limits, TokenRules
 from mil_lower.workflow.stages import LOGITS, Generate, Reader
+from mil_lower.workflow.text import Text
 
 Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls a function, and keeps any state.
 Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its inputs.

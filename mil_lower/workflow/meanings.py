@@ -36,13 +36,3 @@ class Embedding:
     """One vector for the whole input."""
 
     judged_as: ClassVar[JudgedAs] = "embedding"
-
-
-@dataclass(frozen=True)
-class Boxes:
-    """A detector's scores for its candidates."""
-
-    judged_as: ClassVar[JudgedAs] = "values"
-
-
-Meaning: TypeAlias = Values | TokenScores | ClassScores | Embedding | Boxes

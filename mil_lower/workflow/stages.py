@@ -10,7 +10,7 @@ import numpy as np
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import INT32, Array
-from mil_lower.workflow.media import check_tokens
+from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
 
 IDS, POSITION, LOGITS = "input_ids", "position", "logits"  # Of each function of a `Generate`.

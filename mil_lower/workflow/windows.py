@@ -8,9 +8,10 @@ from functools import partial
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.interpreter import Choose, Interpreter
-from mil_lower.workflow.media import Audio, longest
+from mil_lower.workflow.rows import longest
 from mil_lower.workflow.rules import TokenRules
 from mil_lower.workflow.stages import Generate
 from mil_lower.workflow.timestamps import Span, whole_segments, with_timestamp_rules
@@ -23,13 +24,13 @@ class Segment:
     ids: list[int]  # Of the words alone.
 
 
-def opening(workflow: Workflow, language: str | None, timestamps: bool = False) -> list[int]:
-    """The tokens that an answer starts from."""
+def opening(workflow: Workflow, language: str | None, timestamps: bool = False, task: int | None = None) -> list[int]:
+    """The tokens that an answer starts from. `task` takes the place of those after the language."""
     stage = workflow.generate
     assert stage is not None
     marks = workflow.windows.timestamps if workflow.windows and not timestamps else None
     spoken = [stage.languages[language]] if language else []
-    return [*stage.start[:1], *spoken, *stage.start[1:], *([marks.off] if marks else [])]
+    return [*stage.start[:1], *spoken, *(stage.start[1:] if task is None else [task]), *([marks.off] if marks else [])]
 
 
 def word_tokens(workflow: Workflow) -> int:
@@ -59,6 +60,7 @@ class Transcription:
         self._interpreter, self._choose, self._timestamps = interpreter, choose, workflow.windows.timestamps
         self._words, self._rules = word_tokens(workflow), rules
         self.language = choose_language(interpreter.stage, language)  # Detected in the first window, if it is None.
+        self.task: int | None = None
         self.stopped = "end_token"  # Or "max_tokens", or "context" if words were lost because that was full.
 
     def segments(self, audio: Array, max_tokens: int | None = None, timestamps: bool = False) -> Iterator[Segment]:
@@ -89,7 +91,7 @@ class Transcription:
         if self.language is None and stage.languages:
             logits = interpreter.scores(stage.start[:1])
             self.language = max(stage.languages, key=lambda code: logits[stage.languages[code]])
-        prompt = opening(interpreter.workflow, self.language, timestamps)
+        prompt = opening(interpreter.workflow, self.language, timestamps, self.task)
         choose = partial(self._choose_in_form, len(prompt)) if timestamps else self._choose
         return list(interpreter.tokens(prompt, choose, max_tokens, rules=self._rules))
 

@@ -17,7 +17,7 @@ from mil_lower.graph import ops
 from mil_lower.graph.core import Origin, located
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import INT32, INT64
-from mil_lower.workflow.media import Text
+from mil_lower.workflow.text import Text
 
 
 def encoder(files: Files, config: Any, request: Request) -> Encoder | None:

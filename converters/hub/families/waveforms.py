@@ -16,8 +16,8 @@ from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import FLOAT32
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Audio
 
 _EXTRACTOR = "Wav2Vec2FeatureExtractor"
 _EPSILON = 1e-7  # That class adds it to the variance.

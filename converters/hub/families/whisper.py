@@ -26,7 +26,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.short_time import stft
 from mil_lower.graph.types import FLOAT32, Array
-from mil_lower.workflow.media import Audio
+from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.stages import Call, Generate, Stage, Timestamps, Windows
 
 _EXTRACTOR_FILES = ["preprocessor_config.json", "processor_config.json"]

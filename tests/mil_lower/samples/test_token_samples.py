@@ -7,8 +7,8 @@ from mil_lower.graph import Graph
 from mil_lower.samples.token_probes import TokenProber
 from mil_lower.samples.token_samples import given_run
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.media import Text
 from mil_lower.workflow.stages import Call, Generate, Reader
+from mil_lower.workflow.text import Text
 
 
 def taking(**shapes):

@@ -1,0 +1,53 @@
+"""`mil_lower.pipeline`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from mil_lower.answering import pictures, recordings, texts
+from mil_lower.answering.task import Task
+from mil_lower.answering.writing import TextWriter, Transcriber
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.signatures import record_of, signature_of
+from mil_lower.runtime.model import Model, load
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.meanings import TokenScores
+from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.text import Text
+
+# By the medium of a workflow's input, and then the meaning of its first output.
+_TASKS: dict[type, dict[type, type[Task[Any, Any]]]] = {
+    Text: {**texts.TASKS, TokenScores: TextWriter},
+    Picture: pictures.TASKS,
+    Audio: {**recordings.TASKS, TokenScores: Transcriber},
+}
+
+
+def pipeline(
+    package: str | os.PathLike[str],
+    runtime: str = "auto",
+    compute_units: str | None = None,
+    *,
+    function: str | None = None,
+) -> Any:
+    """A callable from a text, a picture or a recording to the answer. docs/run.md has the call for each task.
+
+    In a package of several models, `function` names the one to use.
+    """
+    if (task := task_of(load(package, runtime=runtime, compute_units=compute_units), function)) is None:
+        raise InvalidError(
+            f"{package} does not say how a text, a picture or a recording leads to an answer: call it on arrays with "
+            "mil_lower.load, or convert its checkpoint, or convert it with --image and --labels"
+        )
+    return task
+
+
+def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
+    """None if the workflow is not one of a task."""
+    workflow, signature = record_of(model.package, function).workflow, signature_of(model.package, function)
+    media, meaning = list(workflow.inputs.values()), next(iter(workflow.outputs.values()), None)
+    # A text fills its mask and its token types too. Any other input would be left without a value.
+    is_filled = workflow.generate or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1
+    kind = _TASKS[type(media[0])].get(type(meaning)) if len(media) == 1 and is_filled else None
+    return kind(model, function) if kind else None

@@ -1,0 +1,158 @@
+"""The tasks that generate: continuing a text, chatting, answering a text, and transcribing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from mil_lower.answering.listening import samples_of
+from mil_lower.answering.scores import count
+from mil_lower.answering.task import Task, text_of
+from mil_lower.converters.checkpoint.generation import read_rules
+from mil_lower.converters.checkpoint.settings import Settings
+from mil_lower.generation.chat import Conversation
+from mil_lower.generation.sampling import Sampler, Sampling, stored_settings
+from mil_lower.generation.writer import Answer, Transcript, Writer
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.stored_json import plain, to_data
+from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.interpreter import likeliest
+from mil_lower.workflow.meanings import TokenScores
+from mil_lower.workflow.rules import TokenRules
+from mil_lower.workflow.text import Text
+
+_MOST_NEW_TOKENS = 256  # As in transformers' pipeline, unless the checkpoint has a limit.
+_RULES, _SAMPLING = ([each.name for each in fields(kind)] for kind in (TokenRules, Sampling))
+_ONLY = {"num_beams": 1, "num_return_sequences": 1}  # One sequence is followed.
+_WITHOUT_EFFECT = ("pad_token_id", "use_cache")
+
+
+def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
+    """For options that have the names of generation_config.json."""
+    stage = task.interpreter.stage
+    options = {name: plain(value) for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        if value != _ONLY.get(name, value):
+            raise InvalidError(f"{name} is {value!r}, but only one sequence is followed: leave it out")
+        if name not in (*_RULES, *_SAMPLING, *_ONLY, *_WITHOUT_EFFECT, "do_sample", "eos_token_id"):
+            raise InvalidError(f"this pipeline has no option '{name}'. docs/run.md lists those that it has")
+    ends = options.get("eos_token_id", stage.end_tokens)
+    ends = [count("eos_token_id", token, 0) for token in (ends if isinstance(ends, list) else [ends])]
+    own = to_data(stage.rules) | ({"max_new_tokens": None} if "max_length" in options else {})
+    rules = read_rules(Settings(own | options, "the call"), ends, stage.vocab_size)
+    sampling = {name: options[name] for name in _SAMPLING if name in options}
+    if options.get("do_sample", bool(sampling)):
+        seed = count("seed", sampling.pop("seed"), 0) if "seed" in sampling else None
+        choose: Any = Sampler(Sampling.of(stored_settings(task.model.package), seed, **sampling))
+    else:
+        choose = likeliest
+    return Writer(task.interpreter, task.tokenizer, choose, rules, end_tokens=ends)
+
+
+class TextWriter(Task[Text, TokenScores]):
+    """The memories last from call to call, so the next turn of a chat costs only its new tokens."""
+
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        return self.answer(inputs, **self.checked(options)) if _is_chat(inputs) else super().__call__(inputs, **options)
+
+    def answer(
+        self, prompt: Any, *, return_full_text: bool = True, streamer: Any = None, **options: Any
+    ) -> list[dict[str, Any]]:
+        writer, pieces = self._start(prompt, **options)
+        text, sent = "", 0
+        for piece in pieces:
+            written = writer.last
+            assert isinstance(written, Answer)
+            if streamer is not None and not sent:
+                streamer.put(np.array([written.prompt_ids]))
+            if streamer is not None and written.ids[sent:]:
+                streamer.put(np.array(written.ids[sent:]))
+            text, sent = text + piece, len(written.ids)
+        if streamer is not None:
+            streamer.end()
+        if not return_full_text or self.workflow.calls:
+            return [{"generated_text": text}]
+        if not _is_chat(prompt):
+            return [{"generated_text": prompt + text}]
+        if _continues(prompt, options.get("continue_final_message")):
+            return [{"generated_text": [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]}]
+        return [{"generated_text": [*prompt, {"role": "assistant", "content": text}]}]
+
+    def stream(self, prompt: Any, **options: Any) -> Iterator[str]:
+        """The new text, piece by piece as it is computed. To cancel, stop asking for pieces."""
+        return filter(None, self._start(prompt, **options)[1])
+
+    def from_command(self, texts: Sequence[str], file: str | None, **options: Any) -> Any:
+        return self(text_of(texts, file, most=1)[0], **options)
+
+    def lines(self, answer: Any) -> list[str]:
+        return str(answer[0]["generated_text"]).splitlines()
+
+    def _start(
+        self,
+        prompt: Any,
+        *,
+        language: str | None = None,
+        stop_sequence: Any = None,
+        continue_final_message: bool | None = None,
+        add_special_tokens: bool = True,
+        tools: Any = None,
+        documents: Any = None,
+        **options: Any,
+    ) -> tuple[Writer, Iterator[str]]:
+        writer = _writer(self, {"stop_strings": stop_sequence} | options)
+        if isinstance(prompt, str):
+            return writer, writer.reply(self.tokenizer.encode(prompt, add_special_tokens), language, _MOST_NEW_TOKENS)
+        if not _is_chat(prompt) or self.workflow.calls:
+            chat = "" if self.workflow.calls else ", or a list of messages that each have a role and a content"
+            raise InvalidError(f"the prompt must be a text{chat}, not {type(prompt).__name__}")
+        conversation, continues = Conversation(self.tokenizer), _continues(prompt, continue_final_message)
+        ids = conversation.ids_of(prompt, continues, tools=tools, documents=documents)
+        return writer, writer.message(ids, conversation.end_tokens, _MOST_NEW_TOKENS, continues)
+
+
+def _is_chat(inputs: Any) -> bool:
+    return isinstance(inputs, list | tuple) and bool(inputs) and all(isinstance(one, Mapping) for one in inputs)
+
+
+def _continues(messages: Sequence[Mapping[str, Any]], asked: bool | None) -> bool:
+    return messages[-1].get("role") == "assistant" if asked is None else asked
+
+
+class Transcriber(Task[Audio, TokenScores]):
+    def answer(
+        self, audio: Any, *, return_timestamps: Any = False, return_language: bool = False, **options: Any
+    ) -> dict[str, Any]:
+        if return_timestamps not in (None, False, True):
+            raise InvalidError(f"return_timestamps is {return_timestamps!r}, but this model times only whole segments")
+        writer, pieces = self._start(audio, bool(return_timestamps), **options)
+        "".join(pieces)
+        found = writer.last
+        assert isinstance(found, Transcript)
+        chunks: list[dict[str, Any]] = [
+            {"text": f" {one['text']}"}
+            | ({"timestamp": (one["start"], one["end"])} if return_timestamps else {})
+            | ({"language": found.language} if return_language else {})
+            for one in found.segments
+        ]
+        text = self.tokenizer.decode(found.ids)
+        return {"text": text, "chunks": chunks} if return_timestamps or return_language else {"text": text}
+
+    def stream(self, audio: Any, **options: Any) -> Iterator[str]:
+        """The text, a window's segments at a time."""
+        return filter(None, self._start(audio, False, **options)[1])
+
+    def lines(self, answer: Any) -> list[str]:
+        return [answer["text"].strip()]
+
+    def _start(
+        self, audio: Any, timestamps: bool, generate_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> tuple[Writer, Iterator[str]]:
+        options = {**(generate_kwargs or {}), **options}
+        language, task, most = (options.pop(name, None) for name in ("language", "task", "max_new_tokens"))
+        writer = _writer(self, options)
+        writer.max_tokens = None if most is None else count("max_new_tokens", most, 0)
+        return writer, writer.transcript(samples_of(audio, self.medium.rate), language, timestamps, task)

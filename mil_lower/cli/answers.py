@@ -1,0 +1,39 @@
+"""The answer that `mil-lower run` prints, if its arguments are a text, a picture or a recording for a task."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mil_lower.answering.opening import task_of
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.stored_json import plain
+from mil_lower.runtime.model import Model
+
+_FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label"}
+
+
+class Answered(NamedTuple):
+    data: Any  # For --json.
+    lines: list[str]
+    outputs: Mapping[str, Any]  # Of the first call.
+
+
+def answer_of(
+    model: Model, function: str | None, texts: Sequence[str], inputs: Sequence[str], options: Mapping[str, Any]
+) -> Answered | None:
+    """None if the package is to be called on arrays."""
+    given = {name: value for name, value in options.items() if value is not None}
+    are_arrays = len(inputs) > 1 or any(Path(file).suffix.lower() in (".npz", ".npy") for file in inputs)
+    if are_arrays or not (texts or inputs) or (task := task_of(model, function)) is None:
+        if flags := ["--text"] * bool(texts) + [flag for name, flag in _FLAGS.items() if name in given]:
+            why = "the --inputs are arrays" if are_arrays else "this package does not say how it reads a text"
+            raise InvalidError(
+                f"{flags[0]} does not apply, since {why}" if texts or inputs else "give --text or --inputs"
+            )
+        return None
+    file = next((file if os.path.exists(file) else file.removeprefix(f"{task.input}=") for file in inputs), None)
+    answer = task.from_command(texts, file, **given)
+    return Answered(plain(answer), task.lines(answer), task.first_outputs)
