@@ -14,7 +14,8 @@ from mil_lower.package.signatures import signature_of
 from mil_lower.runtime.model import Model, interpreter_for
 from mil_lower.samples.files import read_text
 
-In, Out = TypeVar("In"), TypeVar("Out")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 _WITHOUT_EFFECT = ("batch_size", "num_workers")  # Options of transformers that change no answer.
 

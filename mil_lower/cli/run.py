@@ -93,8 +93,9 @@ def run(
         given, start = read_sample(inputs, saved, function, fixed, states)
         with about(package):
             state = model.make_state() if start else None
-            for name, array in start.items() if state else ():
-                state.write_state(name, array)
+            if state:
+                for name, array in start.items():
+                    state.write_state(name, array)
             results = model.predict({**given, **thresholds}, state, function=function)
 
     arrays, pictures, entries, lines = {}, {}, dict[str, dict[str, Any]](), []
