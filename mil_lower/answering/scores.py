@@ -30,7 +30,7 @@ def count(name: str, value: Any, least: int = 1) -> int:
 
 def ranked(scores: Array, meaning: ClassScores, top_k: int | None, activation: Any = None) -> list[dict[str, Any]]:
     """The best `top_k` classes of one row, or all. `activation` is transformers' `function_to_apply`."""
-    functions = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
+    functions: dict[str, Any] = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}
     if (name := str(activation or meaning.activation).lower()) not in functions:
         raise InvalidError(f"function_to_apply is {activation!r}, not one of {', '.join(functions)}")
     row = functions[name](scores)
