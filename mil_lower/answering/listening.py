@@ -10,7 +10,7 @@ import numpy as np
 
 from mil_lower.graph.errors import about
 from mil_lower.graph.types import FLOAT32, Array
-from mil_lower.samples.media import read_recording
+from mil_lower.samples.audio import read_recording
 
 
 def samples_of(given: Any, rate: int) -> Array:

@@ -82,7 +82,7 @@ def generate(
     from mil_lower.package.reading import read_package
     from mil_lower.package.signatures import record_of
     from mil_lower.runtime.model import Model, interpreter_for
-    from mil_lower.samples.media import read_recording
+    from mil_lower.samples.audio import read_recording
     from mil_lower.workflow.audio import Audio
     from mil_lower.workflow.interpreter import likeliest
     from mil_lower.workflow.windows import choose_language

@@ -15,7 +15,7 @@ from mil_lower.graph.types import Array
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import signature_of
 from mil_lower.package.stages import labels_of
-from mil_lower.samples.media import PICTURE_SUFFIXES, open_picture
+from mil_lower.samples.pictures import PICTURE_SUFFIXES, open_picture
 
 _GOLDEN_ANGLE = 137.5  # Hues that are this far apart stay distinct the longest.
 

@@ -20,8 +20,8 @@ from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import SCORES, Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
+from mil_lower.samples.audio import time_axis
 from mil_lower.samples.guessing import with_guessed_meanings
-from mil_lower.samples.media import time_axis
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Meaning, Workflow
 from mil_lower.workflow.meanings import ClassScores

@@ -21,7 +21,7 @@ from mil_lower.package.packing import input_types, source_inputs
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.package.signatures import record_of, signature_of
-from mil_lower.samples import media
+from mil_lower.samples import audio, pictures
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Medium, Workflow
 from mil_lower.workflow.picture import Picture
@@ -131,10 +131,10 @@ def _by_name(given: Any, types: Mapping[str, Type], images: Mapping[str, Pixels]
 def _only_taker(path: Path, free: Mapping[str, Type], images: Mapping[str, Pixels]) -> str:
     _require_file(path)
     takers = list(free)
-    if _suffix(path) in media.PICTURE_SUFFIXES:
+    if _suffix(path) in pictures.PICTURE_SUFFIXES:
         takers = [name for name in free if name in images] or takers
-    elif _suffix(path) in media.AUDIO_SUFFIXES:
-        takers = [name for name, type in free.items() if media.time_axis(type) is not None] or takers
+    elif _suffix(path) in audio.AUDIO_SUFFIXES:
+        takers = [name for name, type in free.items() if audio.time_axis(type) is not None] or takers
     if len(takers) != 1:
         choice = f"it could be for {', '.join(map(repr, takers))}" if takers else "no input is left for it"
         raise InvalidError(f"{choice}: name each file's input, as in --inputs NAME={path.name}")
@@ -149,14 +149,14 @@ def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, 
             raise InvalidError(f"it has no array '{name}': it holds {', '.join(map(repr, arrays)) or 'none'}")
         return arrays[name] if name in arrays else arrays.popitem()[1]
     if type and pixels:
-        return media.read_picture(path, type, pixels, medium if isinstance(medium, Picture) else Picture())
-    if _suffix(path) in media.PICTURE_SUFFIXES:
+        return pictures.read_picture(path, type, pixels, medium if isinstance(medium, Picture) else Picture())
+    if _suffix(path) in pictures.PICTURE_SUFFIXES:
         raise InvalidError(
             f"it is a picture, but input '{name}' is an array, and how to scale the pixels is not known: "
             "convert with --image, --mean and --std, or pass an .npy file"
         )
-    if type and _suffix(path) in media.AUDIO_SUFFIXES:
-        return media.read_audio(path, type, medium.rate if isinstance(medium, Audio) else None)
+    if type and _suffix(path) in audio.AUDIO_SUFFIXES:
+        return audio.read_audio(path, type, medium.rate if isinstance(medium, Audio) else None)
     raise InvalidError(f"input '{name}' cannot take it: pass an .npz or .npy file, a picture, or audio")
 
 

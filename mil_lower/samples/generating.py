@@ -15,9 +15,9 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array, DType
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.samples import recordings
+from mil_lower.samples.audio import time_axis
 from mil_lower.samples.guessing import Kind, channel_axis
 from mil_lower.samples.indices import index_limits
-from mil_lower.samples.media import time_axis
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
 

@@ -15,9 +15,10 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
+from mil_lower.samples.audio import AUDIO_SUFFIXES
 from mil_lower.samples.files import read_sample
 from mil_lower.samples.indices import index_limits
-from mil_lower.samples.media import AUDIO_SUFFIXES, PICTURE_SUFFIXES
+from mil_lower.samples.pictures import PICTURE_SUFFIXES
 from mil_lower.samples.probes import STATE_STEPS
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.samples.token_samples import given_run, is_text

@@ -11,8 +11,8 @@ from mil_lower.graph import dims, ops
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Type
 from mil_lower.package.manifest import Port, Signature
+from mil_lower.samples.audio import time_axis
 from mil_lower.samples.indices import index_limits
-from mil_lower.samples.media import time_axis
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.meanings import ClassScores, Embedding
 

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mil_lower.graph.types import Array
-from mil_lower.samples.media import read_recording
+from mil_lower.samples.audio import read_recording
 
 _DATA = resources.files("mil_lower.samples") / "data"
 

@@ -14,9 +14,9 @@ from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import Array
+from mil_lower.samples.audio import AUDIO_SUFFIXES, read_recording
 from mil_lower.samples.files import read_inputs, read_text
 from mil_lower.samples.generating import Style
-from mil_lower.samples.media import AUDIO_SUFFIXES, read_recording
 from mil_lower.samples.recordings import encoded
 from mil_lower.samples.token_probes import sequence_of
 from mil_lower.workflow.audio import Audio

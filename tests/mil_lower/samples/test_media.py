@@ -8,7 +8,8 @@ from PIL import Image
 from mil_lower import InvalidError
 from mil_lower.graph.types import FLOAT32, Type
 from mil_lower.package.pixels import Pixels
-from mil_lower.samples.media import AUDIO_SUFFIXES, open_picture, read_audio, read_recording
+from mil_lower.samples.audio import AUDIO_SUFFIXES, read_audio, read_recording
+from mil_lower.samples.pictures import open_picture
 
 RGB = Pixels("RGB", "HWC", 1, [0] * 3, [1] * 3)
 CORNERS = np.kron(np.uint8([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [90, 90, 90]]]), np.ones((32, 48, 1), np.uint8))

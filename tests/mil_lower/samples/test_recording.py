@@ -3,7 +3,7 @@ import pytest
 import soundfile
 
 from mil_lower import InvalidError
-from mil_lower.samples.media import read_recording
+from mil_lower.samples.audio import read_recording
 
 
 def test_channels_are_averaged_and_resampled(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mil_lower.samples.media import resample
+from mil_lower.samples.audio import resample
 
 
 def tone(pitch, rate):
