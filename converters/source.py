@@ -25,6 +25,7 @@ class Request:
     inputs: Any = None  # The user's samples as they were given, for a model that must be traced on them.
     input_types: Mapping[str, Type] = field(default_factory=dict)  # What a package takes, to trace on without samples.
     task: str | None = None  # For a checkpoint.
+    ios: int | None = None  # The target, if one was asked for.
     verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
     def refuse_shapes(self, dims: Sequence[str] = ()) -> None:

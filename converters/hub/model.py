@@ -31,7 +31,7 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
                 "Load the model yourself and give the module to mil_lower.convert"
             )
         recipe = ONE_CALL[reads](model, task, files, request)
-        shapes, notes = choose_shapes(recipe, request.bindings)
+        shapes, notes = choose_shapes(recipe, request)
         bindings = as_bindings(shapes, request.bindings.fix)
 
     def read(module: torch.nn.Module) -> Source:

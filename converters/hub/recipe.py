@@ -25,6 +25,7 @@ class Size(NamedTuple):
     least: int = 1
     most: int | None = None
     unit: str = ""  # If it has one, the summary says that the default was chosen.
+    others: Sequence[int] = ()  # Further sizes that the package takes by default: a rising list, or a `range`.
 
 
 @dataclass

@@ -1,13 +1,15 @@
-"""The shapes of a checkpoint's inputs: the user's where given, and fixed defaults for the rest."""
+"""The shapes of a checkpoint's inputs: the user's where given, and defaults for the rest."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from mil_lower.converters.hub.recipe import Recipe, Size
+from mil_lower.converters.source import Request
 from mil_lower.graph import dims
 from mil_lower.graph.binding import Bindings
 from mil_lower.graph.dims import Dim, Shape, Symbol
@@ -15,24 +17,30 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 
+_SEVERAL_LISTS_SINCE = 18  # Before this iOS, only one input may list its shapes (rule A4).
 
-def choose_shapes(recipe: Recipe, bindings: Bindings) -> tuple[dict[str, Shape], list[str]]:
+
+def choose_shapes(recipe: Recipe, request: Request) -> tuple[dict[str, Shape], list[str]]:
     """The shape of each input, and a note for each length that the user left to us."""
     symbols = {name: Symbol(name, 1, dims.UNBOUNDED, ()) for name in recipe.sizes}
     declared = {
         name: (dtype, tuple(symbols[size] if isinstance(size, str) else size for size in shape))
         for name, (dtype, shape) in recipe.inputs.items()
     }
-    _, asked = replace(bindings, fix={}).declare(Graph("inputs"), declared)
-    chosen: dict[Symbol, Dim] = {}
+    _, asked = replace(request.bindings, fix={}).declare(Graph("inputs"), declared)
+    chosen = {symbol: asked.get(symbol, symbol) for symbol in symbols.values()}
+    left = [symbol for symbol, given in chosen.items() if dims.bounds(given)[1] == dims.UNBOUNDED]
+    flexible = dims.symbols(tuple(given for symbol, given in chosen.items() if symbol not in left))
+    # A model has lists or ranges, but not both (rule A4).
+    has_list, has_range = any(s.choices for s in flexible), any(not s.choices for s in flexible)
+    is_old = len(declared) - len(request.bindings.fix) > 1 and (request.ios or math.inf) < _SEVERAL_LISTS_SINCE
     notes = []
+    for symbol in left:
+        size = recipe.sizes[symbol.name]
+        chosen[symbol] = _default(symbol.name, size, may_list=not (has_range or is_old), may_range=not has_list)
+        notes += [_default_note(symbol.name, size, chosen[symbol])] if size.unit else []
     for name, size in recipe.sizes.items():
-        given = asked.get(symbols[name], symbols[name])
-        if dims.bounds(given)[1] == dims.UNBOUNDED:
-            given = size.default
-            notes += [_default_note(name, size)] * bool(size.unit)
-        _check(name, given, size)
-        chosen[symbols[name]] = given
+        _check(name, chosen[symbols[name]], size)
     return {name: dims.substitute(shape, chosen) for name, (_, shape) in declared.items()}, notes
 
 
@@ -62,9 +70,21 @@ def examples(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Array]:
     }
 
 
-def _default_note(name: str, size: Size) -> str:
+def _default(name: str, size: Size, *, may_list: bool, may_range: bool) -> Dim:
+    if not size.others:
+        return size.default
+    if may_list and not isinstance(size.others, range):
+        return dims.dim(name, choices=[size.default, *size.others])  # Core ML prepares for the first.
+    low, high = min(size.default, size.others[0]), max(size.default, size.others[-1])
+    return dims.dim(name, low, high) if may_range else size.default
+
+
+def _default_note(name: str, size: Size, chosen: Dim) -> str:
+    low, high = dims.bounds(chosen)
+    listed = ", ".join(map(str, sorted(getattr(chosen, "choices", ()))))
+    what = f"fixed at {high}" if low == high else f"one of {listed}" if listed else f"from {low} to {high}"
     return (
-        f"No --dim was given for '{name}', so it is fixed at {size.default} {size.unit}. To change that, pass "
+        f"No --dim was given for '{name}', so it is {what} {size.unit}. To change that, pass "
         f"--dim {name}=N, a list such as {name}={max(size.default // 2, size.least)},{size.default}, "
         f"or a range such as {name}={size.least}..{size.default}."
     )

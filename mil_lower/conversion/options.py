@@ -64,7 +64,8 @@ class Options:
     @property
     def request(self) -> Request:
         """The options that a front end reads."""
-        return Request(Bindings(self.shapes, self.dims, self.fix), self.state, self.context, task=self.task)
+        bindings = Bindings(self.shapes, self.dims, self.fix)
+        return Request(bindings, self.state, self.context, task=self.task, ios=self.ios)
 
     @property
     def ios(self) -> int | None:
