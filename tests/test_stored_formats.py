@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from click.testing import CliRunner
 
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
-from mil_lower.samples import tensor_probes
+from mil_lower.samples import recordings, tensor_probes
 from tests.converters.checkpoint import tiny
+from tests.converters.hub.seq2seq.checkpoints import END
+from tests.converters.hub.seq2seq.test_whisper import heard
 from tests.support import assert_close, complex_noise, parse
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -129,3 +132,36 @@ def test_a_decoder_of_format_2_follows_its_rules_and_verifies(tmp_path):
         ids.append(int(scores.argmax()))
     assert generated(FORMAT_2 / "decoder.mlpackage", ids[:3]) == ids[3:]
     assert mil_lower.verify(tiny.write(tmp_path), FORMAT_2 / "decoder.mlpackage", runtime="simulator").passed
+
+
+def test_each_of_several_models_of_format_1_keeps_its_own_options(tmp_path):
+    colours, level = g.Graph(), g.Graph()
+    colours.output("scores", g.mean(colours.input("photo", "float32", (1, 3, 8, 8)), axis=(2, 3)))
+    level.output("level", g.mean(level.input("sound", "float32", (1, "t")) ** 2, axis=1))
+    package = FORMAT_1 / "two.mlpackage"
+    assert mil_lower.verify({"colours": colours, "level": level}, package, runtime="simulator").passed
+    soundfile.write(tmp_path / "a.wav", np.resize([0.5, -0.5], 1600), 16000)  # Too high a tone for its 8,000 Hz.
+    arguments = ["run", str(package), "--function", "level", "--inputs", str(tmp_path / "a.wav"), "--json"]
+    assert json.loads(CliRunner().invoke(cli, arguments).stdout)["outputs"]["level"]["value"][0] < 0.01
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["bart", "whisper", "bert"])
+def test_a_checkpoint_of_format_1_still_verifies(name):
+    result = mil_lower.verify(FORMAT_1 / name, FORMAT_1 / f"{name}.mlpackage", runtime="simulator")
+    assert result.passed, result
+
+
+@pytest.mark.torch
+def test_encoder_decoders_of_format_1_answer_as_transformers_does():
+    import torch
+    import transformers
+
+    ids = transformers.AutoModelForSeq2SeqLM.from_pretrained(FORMAT_1 / "bart").generate(
+        torch.tensor([[5, 9, 33]]), max_new_tokens=7, num_beams=1
+    )
+    assert generated(FORMAT_1 / "bart.mlpackage", [5, 9, 33], "--max-tokens", "7") == ids[0, 1:].tolist()
+    audio = 0.5 * recordings.speech(12000)
+    words = [f"w{token}" for token in heard(FORMAT_1 / "whisper", audio) if token < END]
+    found = mil_lower.pipeline(FORMAT_1 / "whisper.mlpackage", runtime="simulator")(audio, max_new_tokens=20)
+    assert found["text"].split() == words != []

@@ -49,9 +49,8 @@ def first_fall(readings: Trace, failed: Value, min_snr: float) -> Fall | None:
 
 
 def states_at_fault(graph: Graph, readings: Trace, fall: Fall) -> list[str]:
-    """The states that the fall comes straight from, of those that the graph only reads."""
-    nodes, before = span(fall.reading.value, readings)
-    read = set() if before else {value for node in nodes for value in node.needs}
+    """The states that the fall may come straight from, of those that the graph only reads."""
+    read = {value for node in span(fall.reading.value, readings)[0] for value in node.needs}
     return [name for name, value in graph.states.items() if value in read and name not in graph.updates]
 
 

@@ -132,7 +132,7 @@ class Verdict:
             if (update := self.subject.source.functions[step.function].updates.get(state)) is not None:
                 readings = self._trace(self._steps[:count])
                 worst = min(span(update, readings)[1], key=lambda reading: reading.snr_db, default=None)
-                fall = first_fall(readings, worst.value, min_snr) if worst else None
+                fall = first_fall(readings, worst.value, min_snr) if worst and worst.snr_db < min_snr else None
                 return diagnose(self.subject, step.function, readings, fall) if fall else None
         return None
 

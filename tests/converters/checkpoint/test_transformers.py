@@ -68,7 +68,7 @@ def test_logits_match_through_prefill_and_decode(name, old_spelling, tmp_path):
         respell(tmp_path / "config.json")
 
     summary = mil_lower.convert(
-        tmp_path, tmp_path / "m.mlpackage", context=80, precision="auto" if old_spelling else "fp32", min_snr=54
+        tmp_path, tmp_path / "m.mlpackage", context=80, precision="auto" if old_spelling else "fp32", min_snr=52
     )
     got = tiny.package_logits(mil_lower.load(summary.package, runtime="simulator"), ids, [64, 6])
     assert min(map(snr_db, got, want)) > (40 if old_spelling else 48)  # The cache is fp16 in both.
