@@ -61,9 +61,8 @@ def token_count(asked: Any, most: int | None, default: int, flag: str = "--conte
     if isinstance(asked, bool) or not isinstance(asked, Integral) or int(asked) < least:
         raise InvalidError(f"{flag} must be one whole number of tokens, from {least}, not {asked!r}")
     if most and int(asked) > most:
-        raise InvalidError(
-            f"{flag} is {asked}, but it takes at most {most} positions: pass {flag}{'=' if ' ' in flag else ' '}{most} or less"
-        )
+        fitting = f"{flag}={most}" if " " in flag else f"{flag} {most}"
+        raise InvalidError(f"{flag} is {asked}, but the model takes at most {most} positions: pass {fitting} or less")
     return int(asked)
 
 
