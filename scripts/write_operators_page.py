@@ -20,10 +20,8 @@ _HEAD = f"""# Operators
 
 mil-lower reads ONNX opsets {OLDEST_OPSET} to {NEWEST_OPSET}.
 `mil-lower inspect MODEL` lists what a model uses that is not here. An attribute or mode that is not handled is refused
-by name. For all ops, [integers are computed as int32](floats.md#integers-beyond-int32) and float64 as float32,
-and strings and complex128 are refused.
-[Building graphs](graphs.md) defines the ops of the domain `mil_lower`, and shows how to import an op of your own.
-[Tabular models](tabular.md) tells how those of `ai.onnx.ml` convert.
+by name. The [limits on types](convert.md#types-that-core-ml-lacks) hold for all ops.
+[Graphs](graphs.md#graph-files) defines the domain `mil_lower`, and shows how to import an op of your own.
 """
 
 
@@ -46,8 +44,13 @@ def _limits(versions: dict[int, Rule]) -> str:
 def page() -> str:
     parts = [_HEAD]
     for domain in sorted({domain for domain, _ in RULES.ops}):
-        rows = [f"| {op} | {_limits(rules)} |" for (home, op), rules in sorted(RULES.ops.items()) if home == domain]
-        parts.append("\n".join([f"## {domain or 'Standard ONNX'}", "", "| op | limits |", "|---|---|", *rows, ""]))
+        by_limits: dict[str, list[str]] = {}
+        for (home, op), rules in sorted(RULES.ops.items()):
+            if home == domain:
+                by_limits.setdefault(_limits(rules), []).append(op)
+        parts.append(f"## {domain or 'Standard ONNX'}\n\nWithout limits: {', '.join(by_limits.pop(''))}.\n")
+        rows = [f"| {', '.join(ops)} | {limits} |" for limits, ops in by_limits.items()]
+        parts.append("\n".join(["| op | limits |", "|---|---|", *rows, ""]))
     others = [
         schema for schema in onnx.defs.get_all_schemas() if not schema.domain and ("", schema.name) not in RULES.ops
     ]

@@ -19,6 +19,11 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def sources():
+    files = (file for folder in ("graph", "converters", "mil_lower") for file in (ROOT / folder).rglob("*.py"))
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
 def uses_torch(page):
     return any("import torch" in block for block in examples(page))
 
@@ -39,10 +44,24 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)\s]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    named = {name for text in sources() for name in re.findall(r"docs/[\w-]+\.md", text)}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_swift_examples_parse():
@@ -59,8 +78,5 @@ def test_the_operators_page_is_current():
 
 def test_every_rule_that_the_code_cites_is_documented():
     documented = set(re.findall(r"\b[A-DNV]\d+\b", (ROOT / "docs/coreml-rules.md").read_text(encoding="utf-8")))
-    sources = [file for folder in ("graph", "converters", "mil_lower") for file in (ROOT / folder).rglob("*.py")]
-    cited = {
-        rule for file in sources for rule in re.findall(r"[Rr]ules? ([A-DNV]\d+)", file.read_text(encoding="utf-8"))
-    }
+    cited = {rule for text in sources() for rule in re.findall(r"[Rr]ules? ([A-DNV]\d+)", text)}
     assert cited and cited <= documented
