@@ -74,7 +74,7 @@ def dim(name: str, low: int = 1, high: int | None = None, *, choices: Sequence[i
         low, high = min(sizes), max(sizes)
     high = UNBOUNDED if high is None else high
     if not 1 <= low <= high <= UNBOUNDED:
-        hint = ". For a decoder's empty past, start from one masked position (docs/language-models.md)" * (low == 0)
+        hint = ". For a decoder's empty past, start from one masked position (docs/onnx.md)" * (low == 0)
         raise InvalidError(
             f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3){hint}"
         )

@@ -1,4 +1,4 @@
-# Runs the table of op cases on real Core ML and compares it with the simulator. See docs/on-device.md.
+# Runs the table of op cases on real Core ML and compares it with the simulator. See docs/simulator.md.
 name: device
 
 on:

@@ -1,1 +1,1 @@
-"""Storing a model's weights in fewer bits. docs/compression.md describes the method."""
+"""Storing a model's weights in fewer bits. docs/shrink.md describes the method."""

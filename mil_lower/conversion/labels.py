@@ -21,7 +21,7 @@ _EXPECTED = "the labels must be a name for each class: one a line, a list, or a 
 
 
 def read_labels(given: Iterable[str] | str | os.PathLike[str] | None) -> list[str] | None:
-    """From a list, a map by class number, or a file. docs/apps.md lists the kinds of file."""
+    """From a list, a map by class number, or a file. docs/ship.md lists the kinds of file."""
     if given is None:
         return None
     with about(given):

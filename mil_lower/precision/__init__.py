@@ -1,1 +1,1 @@
-"""Choosing which nodes compute in fp16 and which in fp32. docs/precision.md describes the steps."""
+"""Choosing which nodes compute in fp16 and which in fp32. docs/check.md describes the steps."""

@@ -44,7 +44,7 @@ def verify(
     report: str | os.PathLike[str] | None = None,
     kit: str | os.PathLike[str] | None = None,
 ) -> Verification:
-    """Compare a saved package with the model that it came from. docs/precision.md describes the result."""
+    """Compare a saved package with the model that it came from. docs/reference.md describes the result."""
     stated = Aim(min_snr, max_kl)
     runtime = choose_runtime(runtime)
     saved = read_package(package)
