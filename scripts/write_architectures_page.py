@@ -24,9 +24,9 @@ _HEAD = """# Architectures
 
 <!-- Written by scripts/write_architectures_page.py. -->
 
-These are the causal language models of transformers {version}. **{agree} of {tried} convert and agree with it.** Another
-{untried} were not tried, because no small model of the type could be made. A multimodal type, such as `gemma3`, needs
-`--task text-generation`, which [converts](convert.md#language-models) its text model alone.
+These are the causal language models of transformers {version}. **{agree} of {tried} convert and agree with it.**
+Another {untried} were not tried, because no small model of the type could be made. A multimodal type, such as
+`gemma3`, needs `--task text-generation`, which [converts](convert.md#language-models) its text model alone.
 
 `scripts/write_architectures_page.py` converts a random checkpoint of each type, 64 wide and with a layer of each kind,
 at the default precision and a context of 128. The simulator reads 75 tokens and decodes 6 more. The package agrees if
