@@ -22,6 +22,7 @@ from mil_lower.placement.plan import plan_program
 from mil_lower.placement.wording import headline
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.picture import Picture
 
 _MOST_REGIONS = 8  # That are printed.
 
@@ -167,6 +168,8 @@ def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
             scaled = "pixel" if image.scale == 1 else f"pixel / {1 / image.scale:g}"
             shifted = f"({scaled} - {mean})" if any(image.mean) else scaled
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
+        if isinstance(picture := workflow.inputs.get(port.name), Picture):
+            yield f"For {port.feature}, {picture}."
     for rate in {audio.rate for audio in workflow.media(Audio).values()}:
         yield f"The model's audio is at {rate} Hz."
     if signature.filler:

@@ -13,6 +13,7 @@ from mil_lower.cli.values import WholeNumber
 
 R = TypeVar("R")
 _METADATA = ("author", "license", "version", "description")
+_NUMBERS, _WORDS = ("mean", "std", "scale", "share", "fill"), ("fit", "filter")  # An image's settings.
 
 
 def app_flags(function: Callable[..., R]) -> Callable[..., R]:
@@ -27,6 +28,17 @@ def app_flags(function: Callable[..., R]) -> Callable[..., R]:
     @click.option("--mean", multiple=True, metavar="[NAME=]A,B,C", help="For each channel of an image. By default 0.")
     @click.option("--std", multiple=True, metavar="[NAME=]A,B,C", help="For each channel of an image. By default 1.")
     @click.option("--scale", multiple=True, metavar="[NAME=]S", help="For an image's pixels. By default 1/255.")
+    @click.option(
+        "--fit",
+        multiple=True,
+        metavar="[NAME=]FIT",
+        help="How a photo is framed for an image: crop, stretch, pad, keep or unscaled.",
+    )
+    @click.option(
+        "--filter", multiple=True, metavar="[NAME=]F", help="What scales it: nearest, bilinear, bicubic, lanczos..."
+    )
+    @click.option("--share", multiple=True, metavar="[NAME=]S", help="The part of each side to keep, such as 224/256.")
+    @click.option("--fill", multiple=True, metavar="[NAME=]R,G,B", help="The colour to pad with. By default 0.")
     @click.option("--labels", multiple=True, metavar="FILE", help="Make a classifier. FILE has a class on each line.")
     @click.option("--classifier", metavar="OUTPUT", help="The output with the scores, if the labels fit several.")
     @click.option(
@@ -44,7 +56,7 @@ def app_flags(function: Callable[..., R]) -> Callable[..., R]:
     @click.option("--description", metavar="TEXT")
     @functools.wraps(function)
     def gathered(image: Sequence[str], **arguments: Any) -> R:
-        images = _images(image, {key: arguments.pop(key) for key in ("mean", "std", "scale")})
+        images = _images(image, {key: arguments.pop(key) for key in (*_NUMBERS, *_WORDS)})
         metadata = {key: text for key in _METADATA if (text := arguments.pop(key)) is not None}
         return function(images=images, metadata=metadata, **arguments)
 
@@ -64,7 +76,7 @@ def _images(given: Sequence[str], settings: dict[str, Sequence[str]]) -> dict[st
         for name, text in (pairs(context, flags[key], shared) | pairs(context, flags[key], named)).items():
             if name not in images:
                 raise click.UsageError(f"--{key} names '{name}', but the images are {', '.join(map(repr, images))}")
-            images[name][key] = _numbers(text, flags[key])
+            images[name][key] = text if key in _WORDS else _numbers(text, flags[key])
     return images
 
 

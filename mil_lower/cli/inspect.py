@@ -83,9 +83,11 @@ def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
 
 def _swift(path: Path) -> Result:
     from mil_lower.package.reading import read_package
+    from mil_lower.package.signatures import framings_of
     from mil_lower.package.swift import swift_example
 
-    code = swift_example(path, read_package(path).spec)
+    package = read_package(path)
+    code = swift_example(path, package.spec, framings_of(package))
     return Result({"swift": code}, code)
 
 

@@ -35,6 +35,7 @@ from mil_lower.package.candidates import (
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.stages import FEATURES
 from mil_lower.samples import recordings
+from mil_lower.workflow.picture import Boxes
 
 _CHOICES = {
     "layout": ("yolo", "detr"),
@@ -81,7 +82,13 @@ def as_detector(source: Source, interface: Interface, asked: Any) -> tuple[Sourc
     )
     notes = _doubts(detector, read_candidates(detector, outputs, photo.shape), interface)
     presets = replace(source.presets, notes=[*source.presets.notes, *notes])
-    return with_candidates(replace(source, presets=presets), detector), replace(interface, detector=detector)
+    # DETR's kin suppress nothing. Those that score each class by its own sigmoid keep as many objects as they have boxes.
+    is_detr = settings.get("layout") == "detr"
+    usual = Boxes(suppressed=not is_detr, top_k=len(boxes.rows) if is_detr and scoring == "sigmoid" else None)
+    meaning = next((own for own in source.workflow.outputs.values() if isinstance(own, Boxes)), usual)
+    workflow = replace(source.workflow, outputs={SCORES: replace(meaning, labels=list(interface.labels))})
+    source = with_candidates(replace(source, presets=presets, workflow=workflow), detector)
+    return source, replace(interface, detector=detector)
 
 
 def _read_settings(given: Any) -> dict[str, str]:

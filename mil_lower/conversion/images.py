@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from mil_lower.graph.rewrite import Rewriter, copy_results
 from mil_lower.graph.types import FLOAT32, Type
 from mil_lower.legalize.empty import may_be_empty
 from mil_lower.package.pixels import CHANNELS, LAYOUTS, Pixels
+from mil_lower.workflow.picture import FILTERS, FITS, Picture
 
-_SETTINGS = ("order", "mean", "std", "scale")
+_COLOURS, _FRAMING = ("order", "mean", "std", "scale"), ("fit", "filter", "share", "fill", "anchor")
+_SETTINGS = (*_COLOURS, *_FRAMING)
+_LEAST_SHARE = 0.1
 
 
 def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
@@ -32,8 +36,34 @@ def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
             settings = settings if isinstance(settings, Mapping) else {"order": settings}
             if unknown := [key for key in settings if key not in _SETTINGS]:
                 raise InvalidError(f"an image has no setting '{unknown[0]}': there are {', '.join(_SETTINGS)}")
-            found[name] = _pixels(ends[name].type, **settings)
+            if name not in graph.inputs and (framing := [key for key in settings if key in _FRAMING]):
+                raise InvalidError(f"'{framing[0]}' says how a picture is framed, so it is only for an input")
+            found[name] = _pixels(ends[name].type, **{key: settings[key] for key in _COLOURS if key in settings})
     return found
+
+
+def read_framing(name: str, settings: Any, own: Picture) -> Picture:
+    """An input's settings in `convert`'s argument, over the model's `own` framing. Another fit keeps only its filter."""
+    given = {key: settings[key] for key in _FRAMING if isinstance(settings, Mapping) and settings.get(key) is not None}
+    with located(Origin("input", name)):
+        for key, choices in (("fit", FITS), ("filter", FILTERS), ("anchor", ("centre", "top-left"))):
+            if key in given:
+                given[key] = str(given[key]).lower().replace("center", "centre")
+                if given[key] not in choices:
+                    raise InvalidError(f"the {key} '{given[key]}' is not one of {', '.join(choices)}")
+        fit = given.get("fit", own.fit)
+        for key, fits in (("share", ("crop", "stretch")), ("fill", ("pad", "unscaled")), ("anchor", ("pad",))):
+            if key in given and fit not in fits:
+                raise InvalidError(f"'{key}' is for the fit {' or '.join(fits)}, but the fit is {fit}")
+        if "share" in given:
+            given["share"] = _numbers("share", given["share"], 2)
+            if not all(_LEAST_SHARE <= share <= 1 for share in given["share"]):
+                raise InvalidError(f"share is the part of each side that is kept, so it must be in {_LEAST_SHARE}..1")
+        if "fill" in given:
+            if not set(levels := _numbers("fill", given["fill"], 3)) <= set(range(256)):
+                raise InvalidError("fill must be whole numbers in 0..255")
+            given["fill"] = [int(level) for level in levels]
+    return replace(own if fit == own.fit else Picture(filter=own.filter), **given)
 
 
 def take_planes(graph: Graph, images: Mapping[str, Pixels]) -> Graph:

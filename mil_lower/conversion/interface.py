@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from mil_lower.conversion.classifier import add_probabilities, distinct_labels
-from mil_lower.conversion.images import give_planes, read_images, take_planes
+from mil_lower.conversion.images import give_planes, read_framing, read_images, take_planes
 from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.options import Options
 from mil_lower.converters.source import Presets, Source
@@ -17,15 +17,15 @@ from mil_lower.graph.function import Graph
 from mil_lower.legalize.boundary import wrap_boundary
 from mil_lower.legalize.wide_integers import fit_wide_integers
 from mil_lower.lowering.target import Target
-from mil_lower.package.candidates import SCORES, Detector
+from mil_lower.package.candidates import Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
 from mil_lower.samples.audio import time_axis
 from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Meaning, Workflow
-from mil_lower.workflow.meanings import ClassScores
-from mil_lower.workflow.picture import Boxes, Picture
+from mil_lower.workflow.meanings import ClassScores, Values
+from mil_lower.workflow.picture import NewPicture, Picture
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,24 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
     function, graph = next(iter(source.functions.items()))
     for port in (signature := signatures[function]).inputs:
         if port.image:
-            inputs.setdefault(port.name, Picture(stretched=bool(signature.detector)))
+            own = source.workflow.media(Picture).get(port.name, Picture("stretch" if signature.detector else "crop"))
+            picture = read_framing(port.name, interface.images[port.name], own)
+            inputs[port.name] = replace(picture, layout=port.image.layout)
         elif interface.sample_rate and time_axis(graph.inputs[port.name].type) is not None:
             inputs[port.name] = Audio(int(interface.sample_rate))
+    outputs = dict(source.workflow.outputs)
     if classifier := signature.classifier:
-        first[classifier.scores] = ClassScores(list(interface.labels), "softmax" if classifier.softmax else "none")
-    outputs = {SCORES: Boxes()} if signature.detector else first | dict(source.workflow.outputs) | first
-    return with_guessed_meanings(replace(source.workflow, inputs=inputs, outputs={**outputs}), source.functions)
+        scores = classifier.scores
+        meaning = ClassScores(activation="softmax" if classifier.softmax else "none")
+        # A multi-label checkpoint's classifier reads the sigmoid of its logits, but the answer is made of the logits.
+        if scores == source.presets.classifier:
+            scores, meaning = next(((k, m) for k, m in outputs.items() if isinstance(m, ClassScores)), (scores, meaning))
+        first[scores] = replace(meaning, labels=list(interface.labels))
+    outputs = first | outputs | first | {port.name: NewPicture() for port in signature.outputs if port.image}
+    workflow = with_guessed_meanings(replace(source.workflow, inputs=inputs, outputs=outputs), source.functions)
+    if workflow.media(Picture) and not workflow.outputs and len(graph.outputs) == 1:  # It may be an embedding.
+        return replace(workflow, outputs=dict.fromkeys(graph.outputs, Values()))
+    return workflow
 
 
 def wrap_interface(graph: Graph, interface: Interface, target: Target, source: Source) -> tuple[Graph, Signature]:
@@ -84,6 +95,9 @@ def wrap_interface(graph: Graph, interface: Interface, target: Target, source: S
         inner, classifier = add_probabilities(
             inner, len(interface.labels), interface.classifier, source.presets.final_scores
         )
+    for name, picture in source.workflow.media(Picture).items():
+        if picture.shortest and name in images:  # An app that takes the default size gets that of a square picture.
+            images[name].default_side = picture.own_size((1, 1))[0]
     taken = {name: pixels for name, pixels in images.items() if name in graph.inputs}
     given = {name: pixels for name, pixels in images.items() if name not in taken}
     inner = give_planes(take_planes(inner, taken) if taken else inner, given)

@@ -170,7 +170,8 @@ def _describe_image(image: Any, pixels: Pixels, value: Value, cases: list[dict[S
     else:
         heights, widths = image.imageSizeRange.heightRange, image.imageSizeRange.widthRange
         (heights.lowerBound, heights.upperBound), (widths.lowerBound, widths.upperBound) = map(dims.bounds, size)
-        image.height, image.width = heights.lowerBound, widths.lowerBound
+        side = pixels.default_side or 0
+        image.height, image.width = (min(max(side, low), high) for low, high in map(dims.bounds, size))
 
 
 def _describe_image_output(image: Any, pixels: Pixels, shape: Sequence[Any]) -> None:

@@ -14,6 +14,7 @@ from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.digits import OF_INTEGER
+from mil_lower.package.stages import labels_of, suppression_of
 from mil_lower.package.stored_json import to_data
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ Json = dict[str, Any]
 
 _READING, _AIM = ("shapes", "dims", "fix", "state", "context", "task"), ("weights", "max_size")
 _DEFAULT_LENGTH = re.compile(r"(?:(\w+): )?No --dim was given for '(\w+)', so it is fixed at (\d+)")
+_STRETCHED = ("processor, stretch a picture", "processor keeps a picture's proportions")
+_TRIMMED = re.compile(r"trims the edges, to keep the middle (\d+)% of each side")
 _WRITTEN_TO = {
     "key_cache": "new_keys",
     "value_cache": "new_values",
@@ -43,7 +46,7 @@ def from_format_1(old: Json, package: SavedPackage) -> Json:
         elif facts := source.get("encoder_decoder"):
             workflow = _encoder_decoder(facts)
         else:
-            workflow = _one_call(functions, package)
+            workflow = _one_call(functions, package, _notes_of(name, old))
         workflow["memories"] = _memories(functions) if facts else {}
         reading, aim = ({key: own.pop(key) for key in keys if key in own} for keys in (_READING, _AIM))
         for found in filter(None, map(_DEFAULT_LENGTH.match, old.get("notes", []))):
@@ -74,22 +77,51 @@ def with_state_types(ports: list[Port], states: Mapping[str, Value]) -> list[Por
     return [upgraded(port, states.get(port.name)) for port in ports]
 
 
-def _one_call(functions: Mapping[str, Json], package: SavedPackage) -> Json:
+def _notes_of(name: str | None, old: Json) -> str:
+    prefix = f"{name}: " if name else ""
+    return " ".join(note for note in old.get("notes", []) if note.startswith(prefix))
+
+
+def _one_call(functions: Mapping[str, Json], package: SavedPackage, notes: str) -> Json:
     ((function, signature),) = functions.items()
     inputs, outputs = {}, dict[str, Json]()
     for port in signature["inputs"]:
         if image := port.get("image"):
-            inputs[port["name"]] = {"kind": "Picture", "stretched": image.get("stretched", False)}
+            inputs[port["name"]] = _picture(image, notes)
         elif (rate := signature.get("sample_rate")) and port["dtype"].startswith("float"):
             inputs[port["name"]] = {"kind": "Audio", "rate": rate}
     if classifier := signature.get("classifier"):
         (op,) = (op for op in package.program.functions[function].ops if op.type == "classify")
         listed, activation = op.inputs["classes"][0].literal, "softmax" if classifier["softmax"] else "none"
         labels = [item.elements()[0] for item in (listed and listed.items) or ()]
-        outputs[classifier["scores"]] = {"kind": "ClassScores", "labels": labels, "activation": activation}
-    if signature.get("detector"):
-        outputs[signature["outputs"][0]["name"]] = {"kind": "Boxes"}
+        outputs[classifier["scores"]] = {"kind": "ClassScores", "labels": _repeated(labels), "activation": activation}
+    if (detector := signature.get("detector")) and (suppression := suppression_of(package.spec)) is not None:
+        scores, is_detr = signature["outputs"][0], "The task is object-detection." in notes
+        top_k = scores["shape"][0] if is_detr and detector["scoring"] == "sigmoid" else None
+        outputs[scores["name"]] = {"kind": "Boxes", "labels": labels_of(suppression), "suppressed": not is_detr}
+        outputs[scores["name"]]["top_k"] = top_k if isinstance(top_k, int) else None
+    if "feature-extraction." in notes and any(port.get("image") for port in signature["inputs"]):
+        outputs.setdefault(signature["outputs"][0]["name"], {"kind": "PictureFeatures"})
+    outputs |= {port["name"]: {"kind": "NewPicture"} for port in signature["outputs"] if port.get("image")}
     return {"stages": [{"kind": "Call", "function": function}], "inputs": inputs, "outputs": outputs}
+
+
+def _picture(image: Json, notes: str) -> Json:
+    """Only the summary's note told how a checkpoint's processor frames a picture, and it did not name the filter."""
+    is_stretched = image.get("stretched") or any(words in notes for words in _STRETCHED)
+    picture = {"kind": "Picture", "fit": "stretch" if is_stretched else "crop", "layout": image["layout"]}
+    if trimmed := _TRIMMED.search(notes):
+        percent = int(trimmed[1])
+        picture["share"] = [224 / 256 if percent in (87, 88) else percent / 100] * 2  # The usual share, before rounding.
+    if "cut a picture to its centre" in notes:
+        picture = {"share": [1.0, 1.0]} | picture | {"fit": "crop"}
+    return picture
+
+
+def _repeated(labels: list[str]) -> list[str]:
+    """As the model had them: the second "crane" was stored as "crane (2)"."""
+    numbered = (re.fullmatch(r"(.*) \([1-9]\d*\)", label) for label in labels)
+    return [n[1] if n and n[1] in labels[:at] else labels[at] for at, n in enumerate(numbered)]
 
 
 def _generating(facts: Json, stages: list[Json], inputs: Json) -> Json:

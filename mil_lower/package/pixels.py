@@ -42,12 +42,18 @@ class Pixels:
     scale: float
     mean: list[float]
     std: list[float]
+    default_side: int | None = None  # For an input with a range of sizes, if its default is not the smallest.
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS or not len(self.mean) == len(self.std) == CHANNELS[self.order]:
             raise ValueError("the layout or the number of channels is wrong")
         if not all(number > 0 for number in (self.scale, *self.std)) or not np.isfinite(self.gain_and_bias).all():
             raise ValueError("the scale, mean or std is wrong")
+
+    @property
+    def mode(self) -> str:
+        """Pillow's, for a picture."""
+        return "L" if self.order == "GRAY" else "RGB"
 
     @property
     def gain_and_bias(self) -> tuple[Array, Array]:
@@ -76,13 +82,12 @@ class Pixels:
 
     def planes(self, picture: Any, name: str) -> Array:
         """From a picture or a PIL image."""
-        mode = "L" if self.order == "GRAY" else "RGB"
         if isinstance(picture, Image.Image):
             with about(f"input '{name}'"):
-                picture = flatten(picture).convert(mode)
+                picture = flatten(picture).convert(self.mode)
         array = np.asarray(picture)
-        if array.ndim < 2 or array.shape[2:] != (() if mode == "L" else (3,)):
-            wanted = "[height, width]" if mode == "L" else "[height, width, 3] in RGB order"
+        if array.ndim < 2 or array.shape[2:] != (() if self.mode == "L" else (3,)):
+            wanted = "[height, width]" if self.mode == "L" else "[height, width, 3] in RGB order"
             raise InvalidError(f"input '{name}' has pixels of shape {list(array.shape)}, expected {wanted}")
         return np.atleast_3d(array).transpose(2, 0, 1)[None, :: -1 if self.order == "BGR" else 1]
 

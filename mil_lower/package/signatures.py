@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from mil_lower.apple import Model_pb2
@@ -13,7 +14,7 @@ from mil_lower.package.reading import SavedPackage
 from mil_lower.package.records import Record
 from mil_lower.package.stages import suppression_of
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.picture import Fit, Picture
 from mil_lower.workflow.stages import Call
 
 _ARRAY, _IMAGE = Model_pb2.ArrayFeatureType, Model_pb2.ImageFeatureType
@@ -25,8 +26,20 @@ def record_of(package: SavedPackage, function: str | None = None) -> Record:
     name, _ = package.program.describe(function)
     if package.manifest:
         return package.manifest.record_of(name)
-    picture = Picture(stretched=suppression_of(package.spec) is not None)
-    return Record(Workflow([Call(name)], {p.name: picture for p in signature_of(package, name).inputs if p.image}))
+    fit: Fit = "crop" if suppression_of(package.spec) is None else "stretch"
+    images = {port.name: port.image for port in signature_of(package, name).inputs if port.image}
+    return Record(Workflow([Call(name)], {key: Picture(fit, layout=image.layout) for key, image in images.items()}))
+
+
+def framings_of(package: SavedPackage) -> dict[tuple[str, str], Picture]:
+    """By function, and by the package's name for the input."""
+    found = {}
+    for function in package.program.descriptions:
+        with suppress(UnsupportedError):  # Another tool's package, with an input that is no array or image.
+            media = record_of(package, function).workflow.media(Picture)
+            inputs = signature_of(package, function).inputs
+            found |= {(function, port.feature): media[port.name] for port in inputs if port.name in media}
+    return found
 
 
 def signature_of(package: SavedPackage, function: str | None = None) -> Signature:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from mil_lower.apple import Model_pb2
 from mil_lower.package.stages import suppression_of
 from mil_lower.package.targets import oldest_systems
+from mil_lower.package.swift_framing import framing_function, vision_option
+from mil_lower.workflow.data import SOLE_FUNCTION
+from mil_lower.workflow.picture import Picture
+
+Place: TypeAlias = tuple[str, str]  # A function, and one of its image inputs.
+Options: TypeAlias = Mapping[Place, str]  # What frames it: Vision's option, with its dot, or a Swift function's name.
 
 _ARRAY = Model_pb2.ArrayFeatureType
 _DATA_TYPES = {_ARRAY.FLOAT16: "float16", _ARRAY.DOUBLE: "double", _ARRAY.INT8: "int8", _ARRAY.INT32: "int32"}
@@ -34,29 +41,40 @@ _OBJECTS = (
 )
 
 
-def swift_example(path: Path, spec: Any) -> str:
+def swift_example(path: Path, spec: Any, framings: Mapping[Place, Picture] | None = None) -> str:
     """A function that loads the package and calls it: through Vision if it classifies or detects in a picture."""
     entries = list(spec.description.functions) or [spec.description]
-    takes_image = any(feature.type.HasField("imageType") for entry in entries for feature in entry.input)
-    by_vision = _vision_request(spec)
+    framers: dict[Place, list[str]] = {}
+    options: dict[Place, str] = {}
+    for entry in entries:
+        for feature in (feature for feature in entry.input if feature.type.HasField("imageType")):
+            place = getattr(entry, "name", SOLE_FUNCTION), feature.name
+            picture = (framings or {}).get(place, Picture("crop" if suppression_of(spec) is None else "stretch"))
+            options[place] = vision_option(picture, feature.type.imageType) or f"framed{len(framers) or ''}"
+            if not options[place].startswith("."):
+                framers[place] = framing_function(options[place], picture, feature.type.imageType)
+    by_vision = _vision_request(spec, options)
+    body = by_vision or _calls(entries, bool(spec.description.functions), options)
     return "\n".join(
         [
+            *(["import CoreImage"] if framers else []),
             "import CoreML",
-            *["import Vision"] * bool(by_vision),
+            *(["import Vision"] if options else []),
             "",
+            *(line for lines in framers.values() for line in (*lines, "")),
             "// Add the package to the app's target, and Xcode compiles it. It needs {} or {}.".format(
                 *oldest_systems(spec.specificationVersion)
             ),
-            f"func predict({'imageURL: URL' * takes_image}) throws {{",
+            f"func predict({'imageURL: URL' if options else ''}) throws {{",
             f'    let url = Bundle.main.url(forResource: {literal(path.resolve().stem)}, withExtension: "mlmodelc")!',
-            *(f"    {line}".rstrip() for line in by_vision or _calls(entries, bool(spec.description.functions))),
+            *(f"    {line}".rstrip() for line in body),
             "}",
         ]
     )
 
 
-def _vision_request(spec: Any) -> list[str]:
-    """Empty unless the package labels a picture and needs nothing else. Vision fits the picture as `run` does."""
+def _vision_request(spec: Any, options: Options) -> list[str]:
+    """Empty unless the package labels a picture and needs nothing else."""
     suppression, description = suppression_of(spec), spec.description
     thresholds = {}
     if suppression is not None:
@@ -66,18 +84,20 @@ def _vision_request(spec: Any) -> list[str]:
     kinds = [feature.type.WhichOneof("Type") for feature in description.input if feature.name not in given]
     if kinds != ["imageType"] or description.state or (suppression is None and not description.predictedFeatureName):
         return []
+    option = next(iter(options.values()))
+    by_vision = option.startswith(".")
     entries = ", ".join(f"{literal(name)}: {value}" for name, value in given.items())
     return [
         "let model = try VNCoreMLModel(for: MLModel(contentsOf: url))  // Keep it from call to call.",
         *[f"model.featureProvider = try MLDictionaryFeatureProvider(dictionary: [{entries}])"] * bool(given),
         "let request = VNCoreMLRequest(model: model)",
-        f"request.imageCropAndScaleOption = .{'centerCrop' if suppression is None else 'scaleFill'}",
-        "try VNImageRequestHandler(url: imageURL).perform([request])",
+        f"request.imageCropAndScaleOption = {option if by_vision else '.scaleFill'}",
+        f"try VNImageRequestHandler({'url: imageURL' if by_vision else f'cgImage: {option}(imageURL)'}).perform([request])",
         *(_CLASSES if suppression is None else _OBJECTS),
     ]
 
 
-def _calls(entries: list[Any], several: bool) -> list[str]:
+def _calls(entries: list[Any], several: bool, options: Options) -> list[str]:
     """Calls each function once."""
     has_state = any(entry.state for entry in entries)  # See rule C11.
     lines = []
@@ -95,17 +115,26 @@ def _calls(entries: list[Any], several: bool) -> list[str]:
         if key and key not in states:
             states[key] = f"state{tag}"
             lines.append(f"let state{tag} = model{tag}.makeState()  // Keep it from call to call.")
-        lines += _call(entry, tag, states.get(key))
+        lines += _call(entry, tag, states.get(key), options)
     return lines
 
 
-def _call(entry: Any, tag: str, state: str | None) -> list[str]:
+def _call(entry: Any, tag: str, state: str | None, options: Options) -> list[str]:
     lines = [f"var inputs{tag}: [String: Any] = [:]"]
     for feature in entry.input:
         name, array = literal(feature.name), feature.type.multiArrayType
         if feature.type.HasField("imageType"):
             constraint = f"model{tag}.modelDescription.inputDescriptionsByName[{name}]!.imageConstraint!"
-            lines += [f"inputs{tag}[{name}] = try MLFeatureValue(", f"    imageAt: imageURL, constraint: {constraint})"]
+            option = options[getattr(entry, "name", SOLE_FUNCTION), feature.name]
+            lines.append(f"inputs{tag}[{name}] = try MLFeatureValue(")
+            if option.startswith("."):
+                lines.append(f"    imageAt: imageURL, constraint: {constraint},")
+                lines.append(f"    options: [.cropAndScale: VNImageCropAndScaleOption{option}.rawValue])")
+            else:
+                image = f"image{tag}_{len(lines)}"
+                lines.insert(-1, f"let {image} = {option}(imageURL)")
+                lines.append(f"    cgImage: {image}, pixelsWide: {image}.width, pixelsHigh: {image}.height,")
+                lines.append(f"    pixelFormatType: {constraint}.pixelFormatType)")
         else:
             value = f"MLMultiArray(shape: {list(array.shape)}, dataType: .{_DATA_TYPES.get(array.dataType, 'float32')})"
             lines.append(f"inputs{tag}[{name}] = try {value}  // Fill it: it starts undefined.")

@@ -95,7 +95,7 @@ def _is_same(given: Any, fixed: Any) -> bool:
 
 def read_text(path: Path) -> str:
     """As much of it as calibration can use."""
-    _require_file(path)
+    require_file(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
             return file.read(_MOST_CHARACTERS)
@@ -129,7 +129,7 @@ def _by_name(given: Any, types: Mapping[str, Type], images: Mapping[str, Pixels]
 
 
 def _only_taker(path: Path, free: Mapping[str, Type], images: Mapping[str, Pixels]) -> str:
-    _require_file(path)
+    require_file(path)
     takers = list(free)
     if _suffix(path) in pictures.PICTURE_SUFFIXES:
         takers = [name for name in free if name in images] or takers
@@ -142,14 +142,15 @@ def _only_taker(path: Path, free: Mapping[str, Type], images: Mapping[str, Pixel
 
 
 def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, medium: Medium | None) -> Array:
-    _require_file(path)
+    require_file(path)
     if _suffix(path) in (".npy", ".npz"):
         arrays = _read_arrays(path)
         if name not in arrays and len(arrays) != 1:
             raise InvalidError(f"it has no array '{name}': it holds {', '.join(map(repr, arrays)) or 'none'}")
         return arrays[name] if name in arrays else arrays.popitem()[1]
     if type and pixels:
-        return pictures.read_picture(path, type, pixels, medium if isinstance(medium, Picture) else Picture())
+        picture = medium if isinstance(medium, Picture) else Picture(layout=pixels.layout)
+        return pictures.read_picture(path, type, pixels, picture)
     if _suffix(path) in pictures.PICTURE_SUFFIXES:
         raise InvalidError(
             f"it is a picture, but input '{name}' is an array, and how to scale the pixels is not known: "
@@ -161,7 +162,7 @@ def _read_file(path: Path, name: str, type: Type | None, pixels: Pixels | None, 
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
-    _require_file(path)
+    require_file(path)
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
@@ -175,7 +176,7 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         ) from None
 
 
-def _require_file(path: Path) -> None:
+def require_file(path: Path) -> None:
     if not os.path.isfile(path):
         raise InvalidError("it is not a file" if os.path.exists(path) else "there is no such file")
     if not os.access(path, os.R_OK):

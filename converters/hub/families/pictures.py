@@ -6,6 +6,9 @@ on test pictures, work out from its results what it does, and refuse it if an im
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,8 @@ import torch
 from PIL import Image
 
 from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.hub import tasks
+from mil_lower.converters.hub.framing import SIDE, Framing, find_framing
 from mil_lower.converters.hub.heads import TaskModule
 from mil_lower.converters.hub.loading import blaming, load_processor, refuse_own_code
 from mil_lower.converters.hub.recipe import Recipe, Size
@@ -20,9 +25,11 @@ from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import FLOAT32, Array
+from mil_lower.workflow.data import Meaning, Workflow
+from mil_lower.workflow.picture import Boxes, PictureFeatures
 
 PROCESSOR = "preprocessor_config.json"
-_SIDE = 512  # Of the test pictures.
+_WIDEST = 4  # A picture up to this many times as wide as it is high, or the reverse, keeps its proportions.
 _DIGITS = 6  # The processor computes in float32.
 _TOLERANCE = 0.05  # In levels of a pixel.
 _NOT_LINEAR = "it pads the picture, or does more to a pixel than scale and shift it"
@@ -39,14 +46,38 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     refuse_own_code(files, PROCESSOR)
     processor = _Processor(load_processor("AutoImageProcessor", files.folder, "image processor"), model.config)
     channels, height, width = processor.flat(0).shape
+    settings, (picture, is_exact) = processor.image_settings(), processor.framing()
+    sizes = {"height": Size(height), "width": Size(width)}
+    if picture.shortest and picture.longest:
+        least = min(picture.own_size((_WIDEST * SIDE, SIDE)))
+        sizes = dict.fromkeys(sizes, Size(height, others=range(least, picture.longest + 1)))
     found = Recipe(
         PictureModule(model, task),
         {"pixel_values": (FLOAT32, (1, channels, "height", "width"))},
-        {"height": Size(height), "width": Size(width)},
+        sizes,
+        Workflow(inputs={"pixel_values": picture}, outputs=_meanings(model, task, processor.processor)),
     )
-    found.presets.images["pixel_values"] = processor.image_settings()
-    found.presets.notes.append(processor.framing())
+    found.presets.images["pixel_values"] = settings
+    if not is_exact:
+        found.presets.notes.append(
+            f"Warning: {processor.name} frames a picture in a way of its own. The nearest framing was recorded."
+        )
     return found
+
+
+def _meanings(model: Any, task: Task, processor: Any) -> dict[str, Meaning]:
+    if task is tasks.OBJECTS:
+        return {"logits": Boxes(suppressed=False, top_k=_top_k(processor, model.config))}
+    return {} if task is tasks.IMAGE_CLASSES else {task.outputs[0]: PictureFeatures()}
+
+
+def _top_k(processor: Any, config: Any) -> int | None:
+    """How many objects the processor finds if every class of every box is sure. Under a softmax, none can be."""
+    queries, classes = getattr(config, "num_queries", 1), max(config.num_labels, 2)
+    sure = SimpleNamespace(logits=torch.full((1, queries, classes), 9.0), pred_boxes=torch.full((1, queries, 4), 0.5))
+    with suppress(AttributeError):  # The checkpoint has a processor that is not a detector's.
+        return len(processor.post_process_object_detection(sure, 0.9, [(1, 1)])[0]["scores"]) or None
+    return None
 
 
 class _Processor:
@@ -65,7 +96,7 @@ class _Processor:
             raise self.refusal(f"it gives {', '.join(results)}, and not just one picture")
         return np.asarray(tensor[0])
 
-    def flat(self, colour: Any, height: int = _SIDE, width: int = _SIDE) -> Array:
+    def flat(self, colour: Any, height: int = SIDE, width: int = SIDE) -> Array:
         return self.run(np.broadcast_to(colour, (height, width, 3)))
 
     def refusal(self, reason: str) -> UnsupportedError:
@@ -74,41 +105,35 @@ class _Processor:
             "Load the model yourself and give the module to mil_lower.convert"
         )
 
+    @cached_property
+    def black_and_white(self) -> tuple[Array, Array]:
+        return self.flat(0)[:, 0, 0], self.flat(255)[:, 0, 0]
+
     def levels(self, tensor: Array) -> Array:
         """The processor's result, back in 0..255."""
-        black, white = (self.flat(level)[:, :1, :1] for level in (0, 255))
+        black, white = (level[:, None, None] for level in self.black_and_white)
         return np.asarray(255 * (tensor - black) / (white - black))
 
     def image_settings(self) -> dict[str, Any]:
         """The colour order, and the mean and std with which the result is (pixel / 255 − mean) / std."""
-        black, white = (self.flat(level)[:, 0, 0] for level in (0, 255))
+        black, white = self.black_and_white
         if not (white > black).all():
             raise self.refusal(_NOT_LINEAR)
         colour = np.array([200, 90, 30] if self.mode == "RGB" else [90, 90, 90])
         orders = {"RGB": colour, "BGR": colour[::-1]} if len(black) == 3 else {"GRAY": colour[:1]}
         # A wide picture shows any padding.
-        found = self.levels(self.flat(colour, width=2 * _SIDE))
+        found = self.levels(self.flat(colour, width=2 * SIDE))
         fitting = [order for order, want in orders.items() if np.abs(found.T - want).max() < _TOLERANCE]
         if not fitting:
             raise self.refusal(_NOT_LINEAR)
         std = 1 / (white - black)
         return {"order": fitting[0], "scale": 1 / 255, "mean": _rounded(-black * std), "std": _rounded(std)}
 
-    def framing(self) -> str:
-        """How the processor fits a picture to the model's size, which is left to the app."""
-        _, height, width = self.flat(0).shape
-        if self.flat(0, width=2 * _SIDE).shape[1:] != (height, width):
-            return f"The checkpoint's processor keeps a picture's proportions. It makes a square one {width}x{height}."
-        square, wide = self._kept_share(_SIDE), self._kept_share(2 * _SIDE)
-        fit = "stretch a picture" if wide > 0.75 * square else "cut a picture to its centre, and scale that"
-        margin = f" It first trims the edges, to keep the middle {square:.0%} of each side." * (square < 0.98)
-        return f"To match the checkpoint's processor, {fit} to {width}x{height}.{margin}"
+    def framing(self) -> Framing:
+        def process(grey: Image.Image) -> Array:
+            return np.asarray(self.levels(self.run(np.asarray(grey.convert("RGB"))))[0])
 
-    def _kept_share(self, width: int) -> float:
-        """How much of its width is left of a picture that brightens from left to right."""
-        ramp = np.broadcast_to(np.linspace(0, 255, width).round()[:, None], (_SIDE, width, 3))
-        row = self.levels(self.run(ramp))[0].mean(0)
-        return float(np.polyfit(np.arange(len(row)) / len(row), row, 1)[0] / 255)
+        return find_framing(process, getattr(self.processor, "size", None))
 
 
 def _rounded(numbers: Array) -> list[float]:
