@@ -35,7 +35,9 @@ def find_framing(process: Process, sizes: Any) -> Framing:
 
     def error(picture: Picture) -> float:
         framed = (picture.frame(image, size) for image, size in zip(images, wanted, strict=True))
-        return max(float(np.abs(np.asarray(ours) - theirs).mean()) for ours, theirs in zip(framed, results, strict=True))
+        return max(
+            float(np.abs(np.asarray(ours) - theirs).mean()) for ours, theirs in zip(framed, results, strict=True)
+        )
 
     def size_error(picture: Picture) -> int:
         return int(np.abs(np.subtract([picture.own_size(size) for size in _SIZES], wanted)).max())

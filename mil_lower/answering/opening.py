@@ -50,4 +50,4 @@ def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
     # A text fills its mask and its token types too. Any other input would be left without a value.
     is_filled = workflow.generate or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1
     kind = _TASKS[type(media[0])].get(type(meaning)) if len(media) == 1 and is_filled else None
-    return kind(model, function) if kind else None
+    return task if kind and (task := kind(model, function)).applies else None

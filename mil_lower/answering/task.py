@@ -32,6 +32,11 @@ class Task(Generic[In, Out]):
     def _ends(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
         return self.workflow.inputs, self.workflow.outputs
 
+    @property
+    def applies(self) -> bool:
+        """False if the meaning was a guess, and the output's shape does not bear it out."""
+        return True
+
     def __repr__(self) -> str:
         return f"<mil_lower {type(self).__name__} of {str(self.model.package.path)!r}, runtime {self.model.runtime!r}>"
 

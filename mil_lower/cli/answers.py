@@ -7,10 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from PIL import Image
+
 from mil_lower.answering.opening import task_of
+from mil_lower.cli.briefs import brief_of
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.stored_json import plain
 from mil_lower.runtime.model import Model
+from mil_lower.workflow.text import Text
 
 _FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label"}
 
@@ -19,6 +23,7 @@ class Answered(NamedTuple):
     data: Any  # For --json.
     lines: list[str]
     outputs: Mapping[str, Any]  # Of the first call.
+    shown: list[str]  # Those that are printed in brief, below the answer.
 
 
 def answer_of(
@@ -28,7 +33,7 @@ def answer_of(
     given = {name: value for name, value in options.items() if value is not None}
     are_arrays = len(inputs) > 1 or any(Path(file).suffix.lower() in (".npz", ".npy") for file in inputs)
     if are_arrays or not (texts or inputs) or (task := task_of(model, function)) is None:
-        if flags := ["--text"] * bool(texts) + [flag for name, flag in _FLAGS.items() if name in given]:
+        if flags := (["--text"] if texts else []) + [flag for name, flag in _FLAGS.items() if name in given]:
             why = "the --inputs are arrays" if are_arrays else "this package does not say how it reads a text"
             raise InvalidError(
                 f"{flags[0]} does not apply, since {why}" if texts or inputs else "give --text or --inputs"
@@ -36,4 +41,7 @@ def answer_of(
         return None
     file = next((file if os.path.exists(file) else file.removeprefix(f"{task.input}=") for file in inputs), None)
     answer = task.from_command(texts, file, **given)
-    return Answered(plain(answer), task.lines(answer), task.first_outputs)
+    # Pixels would swamp the JSON, so it only describes a picture. -o saves it.
+    data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(answer)
+    shown = [] if isinstance(task.medium, Text) else list(task.first_outputs)
+    return Answered(data, task.lines(answer), task.first_outputs, shown)

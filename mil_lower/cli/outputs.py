@@ -6,6 +6,7 @@ import os
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,19 +16,23 @@ from mil_lower.graph.types import Array
 from mil_lower.package.destination import scratch_beside
 from mil_lower.package.names import Namer
 
-PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+
+
+def is_picture_file(path: Path) -> bool:
+    return path.suffix.lower() in _PICTURE_FORMATS
 
 
 def check_output_file(path: Path, inputs: Iterable[str]) -> None:
-    if path.suffix.lower() not in (".npz", *PICTURE_FORMATS) or path.is_dir():
+    if path.suffix.lower() not in (".npz", *_PICTURE_FORMATS) or path.is_dir():
         raise InvalidError(f"{path}: the outputs need a file whose name ends in .npz, or for a picture in .png or .jpg")
     if path.exists() and any(os.path.exists(given) and path.samefile(given) for given in inputs):
         raise InvalidError(f"{path} holds the inputs: save the outputs under another name")
 
 
-def save_pictures(path: Path, pictures: Mapping[str, Image.Image], inputs: Sequence[str]) -> list[str]:
+def save_pictures(path: Path, outputs: Mapping[str, Any], inputs: Sequence[str]) -> list[str]:
     """One picture goes to `path`, and several to files like it that end in their names. Returns the files."""
-    if not pictures:
+    if not (pictures := {name: one for name, one in outputs.items() if isinstance(one, Image.Image)}):
         raise InvalidError(f"{path}: the package gives no picture. Save an .npz, or convert with --image OUTPUT")
     namer = Namer()
     files = [path.with_stem(f"{path.stem}-{namer.claim(name)}") for name in pictures] if len(pictures) > 1 else [path]
@@ -36,16 +41,22 @@ def save_pictures(path: Path, pictures: Mapping[str, Image.Image], inputs: Seque
     for file, picture in zip(files, pictures.values(), strict=True):
         with scratch_beside(file) as scratch:
             picture = picture.convert("L") if picture.mode == "F" else picture
-            picture.save(scratch / "new", PICTURE_FORMATS[path.suffix.lower()], quality=95)
+            picture.save(scratch / "new", _PICTURE_FORMATS[path.suffix.lower()], quality=95)
             (scratch / "new").replace(file)
     return list(map(str, files))
 
 
-def save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def save_arrays(path: Path, outputs: Mapping[str, Any]) -> None:
     """Write a whole .npz or none. `numpy.savez` would take arrays named "file" or "allow_pickle" for its options."""
     with scratch_beside(path) as scratch:
         with zipfile.ZipFile(scratch / "new", "w") as archive:
-            for name, array in arrays.items():
+            for name, output in outputs.items():
                 with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
+                    np.lib.format.write_array(member, _as_array(output), allow_pickle=False)
         (scratch / "new").replace(path)
+
+
+def _as_array(output: Any) -> Array:
+    if isinstance(output, dict):
+        return np.array(list(output.items()), [("label", np.array(list(output)).dtype), ("value", float)])
+    return np.asarray(output)

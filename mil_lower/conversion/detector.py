@@ -82,7 +82,7 @@ def as_detector(source: Source, interface: Interface, asked: Any) -> tuple[Sourc
     )
     notes = _doubts(detector, read_candidates(detector, outputs, photo.shape), interface)
     presets = replace(source.presets, notes=[*source.presets.notes, *notes])
-    # DETR's kin suppress nothing. Those that score each class by its own sigmoid keep as many objects as they have boxes.
+    # DETR's kin suppress nothing. Those with a sigmoid for each class keep as many objects as they have boxes.
     is_detr = settings.get("layout") == "detr"
     usual = Boxes(suppressed=not is_detr, top_k=len(boxes.rows) if is_detr and scoring == "sigmoid" else None)
     meaning = next((own for own in source.workflow.outputs.values() if isinstance(own, Boxes)), usual)

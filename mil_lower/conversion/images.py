@@ -43,7 +43,7 @@ def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
 
 
 def read_framing(name: str, settings: Any, own: Picture) -> Picture:
-    """An input's settings in `convert`'s argument, over the model's `own` framing. Another fit keeps only its filter."""
+    """The user's settings for an input, over the model's `own` framing. Another fit keeps only its filter."""
     given = {key: settings[key] for key in _FRAMING if isinstance(settings, Mapping) and settings.get(key) is not None}
     with located(Origin("input", name)):
         for key, choices in (("fit", FITS), ("filter", FILTERS), ("anchor", ("centre", "top-left"))):

@@ -74,7 +74,9 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
         meaning = ClassScores(activation="softmax" if classifier.softmax else "none")
         # A multi-label checkpoint's classifier reads the sigmoid of its logits, but the answer is made of the logits.
         if scores == source.presets.classifier:
-            scores, meaning = next(((k, m) for k, m in outputs.items() if isinstance(m, ClassScores)), (scores, meaning))
+            scores, meaning = next(
+                ((k, m) for k, m in outputs.items() if isinstance(m, ClassScores)), (scores, meaning)
+            )
         first[scores] = replace(meaning, labels=list(interface.labels))
     outputs = first | outputs | first | {port.name: NewPicture() for port in signature.outputs if port.image}
     workflow = with_guessed_meanings(replace(source.workflow, inputs=inputs, outputs=outputs), source.functions)

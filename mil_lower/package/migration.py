@@ -94,7 +94,11 @@ def _one_call(functions: Mapping[str, Json], package: SavedPackage, notes: str) 
         (op,) = (op for op in package.program.functions[function].ops if op.type == "classify")
         listed, activation = op.inputs["classes"][0].literal, "softmax" if classifier["softmax"] else "none"
         labels = [item.elements()[0] for item in (listed and listed.items) or ()]
-        outputs[classifier["scores"]] = {"kind": "ClassScores", "labels": _repeated(labels), "activation": activation}
+        outputs[classifier["scores"]] = {
+            "kind": "ClassScores",
+            "labels": _repeated(list(map(str, labels))),
+            "activation": activation,
+        }
     if (detector := signature.get("detector")) and (suppression := suppression_of(package.spec)) is not None:
         scores, is_detr = signature["outputs"][0], "The task is object-detection." in notes
         top_k = scores["shape"][0] if is_detr and detector["scoring"] == "sigmoid" else None
@@ -112,7 +116,9 @@ def _picture(image: Json, notes: str) -> Json:
     picture = {"kind": "Picture", "fit": "stretch" if is_stretched else "crop", "layout": image["layout"]}
     if trimmed := _TRIMMED.search(notes):
         percent = int(trimmed[1])
-        picture["share"] = [224 / 256 if percent in (87, 88) else percent / 100] * 2  # The usual share, before rounding.
+        picture["share"] = [
+            224 / 256 if percent in (87, 88) else percent / 100
+        ] * 2  # The usual share, before rounding.
     if "cut a picture to its centre" in notes:
         picture = {"share": [1.0, 1.0]} | picture | {"fit": "crop"}
     return picture

@@ -33,7 +33,7 @@ def record_of(package: SavedPackage, function: str | None = None) -> Record:
 
 def framings_of(package: SavedPackage) -> dict[tuple[str, str], Picture]:
     """By function, and by the package's name for the input."""
-    found = {}
+    found: dict[tuple[str, str], Picture] = {}
     for function in package.program.descriptions:
         with suppress(UnsupportedError):  # Another tool's package, with an input that is no array or image.
             media = record_of(package, function).workflow.media(Picture)

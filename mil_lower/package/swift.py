@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 from mil_lower.apple import Model_pb2
 from mil_lower.package.stages import suppression_of
-from mil_lower.package.targets import oldest_systems
 from mil_lower.package.swift_framing import framing_function, vision_option
+from mil_lower.package.targets import oldest_systems
 from mil_lower.workflow.data import SOLE_FUNCTION
 from mil_lower.workflow.picture import Picture
 
@@ -86,13 +86,14 @@ def _vision_request(spec: Any, options: Options) -> list[str]:
         return []
     option = next(iter(options.values()))
     by_vision = option.startswith(".")
+    image = "url: imageURL" if by_vision else f"cgImage: {option}(imageURL)"
     entries = ", ".join(f"{literal(name)}: {value}" for name, value in given.items())
     return [
         "let model = try VNCoreMLModel(for: MLModel(contentsOf: url))  // Keep it from call to call.",
         *[f"model.featureProvider = try MLDictionaryFeatureProvider(dictionary: [{entries}])"] * bool(given),
         "let request = VNCoreMLRequest(model: model)",
         f"request.imageCropAndScaleOption = {option if by_vision else '.scaleFill'}",
-        f"try VNImageRequestHandler({'url: imageURL' if by_vision else f'cgImage: {option}(imageURL)'}).perform([request])",
+        f"try VNImageRequestHandler({image}).perform([request])",
         *(_CLASSES if suppression is None else _OBJECTS),
     ]
 

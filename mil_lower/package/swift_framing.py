@@ -1,4 +1,4 @@
-"""The Swift that frames a picture as the package records. Apple's filters are not Pillow's, so pixels differ a little."""
+"""The Swift that frames a picture as the package records. Apple's filters differ a little from Pillow's."""
 
 from __future__ import annotations
 
@@ -44,7 +44,12 @@ def framing_function(name: str, picture: Picture, image: Any) -> list[str]:
         "context.draw(photo, in: CGRect(origin: origin, size: CGSize(width: across, height: down)))",
         "return context.makeImage()!",
     ]
-    return [f"// The model needs this: {picture}.", f"func {name}(_ url: URL) -> CGImage {{", *(f"    {line}" for line in body), "}"]
+    return [
+        f"// The model needs this: {picture}.",
+        f"func {name}(_ url: URL) -> CGImage {{",
+        *(f"    {line}" for line in body),
+        "}",
+    ]
 
 
 def _follows_picture(picture: Picture, image: Any) -> bool:
@@ -63,5 +68,7 @@ def _own_size(picture: Picture, image: Any) -> list[str]:
         if listed:
             lines.append(f"let {name} = {list(map(float, allowed))}.min {{ abs($0 - {side}) < abs($1 - {side}) }}!")
         else:
-            lines.append(f"let {name} = Double(max(Int({side} + 0.001) / {picture.multiple} * {picture.multiple}, {allowed[0]}))")
+            lines.append(
+                f"let {name} = Double(max(Int({side} + 0.001) / {picture.multiple} * {picture.multiple}, {allowed[0]}))"
+            )
     return lines

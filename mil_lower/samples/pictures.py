@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from mil_lower.graph import dims
-from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array, Type
 from mil_lower.package.pixels import Pixels, flatten

@@ -1,0 +1,79 @@
+"""Framings and answers for pictures, against transformers."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mil_lower
+from mil_lower.samples import recordings
+from tests.converters.hub import tiny
+
+pytestmark = pytest.mark.torch
+
+SQUARE = {"height": 48, "width": 48}
+PROCESSORS = [
+    ("ViT", {}),
+    ("ViT", {"size": {"height": 40, "width": 72}, "resample": 1}),
+    ("ViT", {"do_resize": False}),
+    ("DeiT", {}),
+    ("Beit", {}),
+    ("Bit", {"size": {"shortest_edge": 256}}),
+    ("CLIP", {}),
+    ("CLIP", {"size": {"shortest_edge": 75}, "crop_size": {"height": 40, "width": 61}}),
+    ("Siglip", {}),
+    ("ConvNext", {"size": {"shortest_edge": 224}, "crop_pct": 0.95}),
+    ("ConvNext", {}),
+    ("Levit", {}),
+    ("PoolFormer", {}),
+    ("EfficientNet", {"resample": 0}),
+    ("MobileNetV2", {}),
+    ("MobileViT", {"size": {"shortest_edge": 288}}),
+    ("MobileViT", {"do_resize": False, "crop_size": 200}),
+    ("Segformer", {}),
+    ("GLPN", {}),
+    ("Detr", {}),
+    ("Yolos", {"size": {"shortest_edge": 512, "longest_edge": 864}}),
+    ("RTDetr", {}),
+]
+
+
+def photo(width, height):
+    return Image.fromarray(recordings.photo(height, width, 3))
+
+
+@pytest.mark.parametrize(("kind", "settings"), PROCESSORS)
+def test_our_pixels_are_the_processors(kind, settings):
+    from mil_lower.converters.hub.families.pictures import _Processor
+    from mil_lower.package.pixels import Pixels
+
+    processor = getattr(tiny.library(), f"{kind}ImageProcessorPil")(**settings)
+    measured = _Processor(processor, None)
+    pixels, (picture, is_exact) = Pixels(layout="NCHW", **measured.image_settings()), measured.framing()
+    assert is_exact
+    for size in ((451, 300), (301, 640), (224, 224), (97, 61), (1334, 300)):
+        want, image = np.asarray(processor(photo(*size))["pixel_values"]), photo(*size)
+        framed = picture.frame(image, picture.own_size(size) if picture.fit == "keep" else want.shape[:1:-1])
+        np.testing.assert_allclose(pixels.tensor(pixels.planes(framed, ""), np.float32), want, atol=1e-4)
+
+
+def both(task, folder):
+    summary, _ = tiny.converted(folder)
+    return mil_lower.pipeline(summary.package, runtime="simulator"), tiny.library().pipeline(task, str(folder))
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])
+def test_classes(tmp_path, problem):
+    processor = tiny.library().DeiTImageProcessorPil(size=SQUARE, crop_size=16)
+    settings = {"image_size": 16, "patch_size": 8, "id2label": tiny.LABELS | {2: "ant"}, "problem_type": problem}
+    ours, theirs = both("image-classification", tiny.save(tmp_path, "ViTForImageClassification", processor, **settings))
+    for options in ({}, {"top_k": 2, "function_to_apply": "none"}):
+        want = [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in theirs(photo(90, 50), **options)]
+        assert ours(photo(90, 50), **options) == want
+
+
+def test_features(tmp_path):
+    processor = tiny.library().BitImageProcessorPil(size={"shortest_edge": 20}, crop_size=16)
+    tiny.save(tmp_path, "Dinov2Model", processor, image_size=16, patch_size=8)
+    ours, theirs = both("image-feature-extraction", tmp_path)
+    for pool in (False, True):
+        np.testing.assert_allclose(ours(photo(50, 77), pool=pool), theirs(photo(50, 77), pool=pool), atol=1e-4)
