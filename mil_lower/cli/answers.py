@@ -23,7 +23,7 @@ class Answered(NamedTuple):
     data: Any  # For --json.
     lines: list[str]
     outputs: Mapping[str, Any]  # Of the first call.
-    shown: list[str]  # Those that are printed in brief, below the answer.
+    shows_outputs: bool  # They are printed in brief too.
 
 
 def answer_of(
@@ -43,5 +43,4 @@ def answer_of(
     answer = task.from_command(texts, file, **given)
     # Pixels would swamp the JSON, so it only describes a picture. -o saves it.
     data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(answer)
-    shown = [] if isinstance(task.medium, Text) else list(task.first_outputs)
-    return Answered(data, task.lines(answer), task.first_outputs, shown)
+    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text))

@@ -98,9 +98,12 @@ def run(
     data: dict[str, Any] = {"runtime": model.runtime, "compute_units": model.compute_units}
     data |= {"outputs": {name: brief.data for name, brief in briefs.items()}, "saved": output}
     lines = [line for brief in briefs.values() for line in brief.lines]
-    if answered:  # The answer takes the place of a classifier's dictionary.
-        others = [line for name in answered.shown if not isinstance(results[name], dict) for line in briefs[name].lines]
-        data["answer"], lines = answered.data, [*answered.lines, *others]
+    if answered:
+        data["answer"] = answered.data
+        if not answered.shows_outputs:
+            lines = answered.lines
+        elif not any(isinstance(result, dict) for result in results.values()):  # A dictionary's brief is the answer.
+            lines = [*answered.lines, *lines]
     if seen := find_objects(saved, results, files, given):
         data["objects"] = [found._asdict() for found in seen.objects]
         lines = object_lines(seen.objects, answered.lines if answered else None, confidence)

@@ -52,6 +52,13 @@ def from_format_1(old: Json, package: SavedPackage) -> Json:
         for found in filter(None, map(_DEFAULT_LENGTH.match, old.get("notes", []))):
             if found[1] == name:  # The defaults have changed since.
                 reading.setdefault("dims", {})[found[2]] = int(found[3])
+        if "The task is" in _notes_of(name, old) and not reading.get("shapes"):  # A picture's had no note.
+            for port in (
+                port for one in functions.values() for port in one["inputs"] if port["name"] == "pixel_values"
+            ):
+                reading["dims"] = dict(zip(("height", "width"), port["shape"][2:], strict=True)) | reading.get(
+                    "dims", {}
+                )
         models.append({"workflow": workflow, "reading": reading, "aim": aim, "name": name, "arguments": own})
     for signature in old["functions"].values():
         signature.pop("sample_rate", None)

@@ -48,9 +48,10 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     channels, height, width = processor.flat(0).shape
     settings, (picture, is_exact) = processor.image_settings(), processor.framing()
     sizes = {"height": Size(height), "width": Size(width)}
+    # Listed sizes would suit the Neural Engine, but 30 pixels more of width already change what DETR finds.
     if picture.shortest and picture.longest:
         least = min(picture.own_size((_WIDEST * SIDE, SIDE)))
-        sizes = dict.fromkeys(sizes, Size(height, others=range(least, picture.longest + 1)))
+        sizes = dict.fromkeys(sizes, Size(height, unit="pixels", others=range(least, picture.longest + 1)))
     found = Recipe(
         PictureModule(model, task),
         {"pixel_values": (FLOAT32, (1, channels, "height", "width"))},

@@ -77,3 +77,15 @@ def test_features(tmp_path):
     ours, theirs = both("image-feature-extraction", tmp_path)
     for pool in (False, True):
         np.testing.assert_allclose(ours(photo(50, 77), pool=pool), theirs(photo(50, 77), pool=pool), atol=1e-4)
+
+
+def test_a_detector_sees_a_photo_in_its_own_proportions(tmp_path):
+    processor = tiny.library().YolosImageProcessorPil(size={"shortest_edge": 64, "longest_edge": 112})
+    settings = {"image_size": [64, 112], "num_detection_tokens": 4, "id2label": tiny.LABELS}
+    ours, theirs = both("object-detection", tiny.save(tmp_path, "YolosForObjectDetection", processor, **settings))
+    for size in ((451, 300), (200, 640)):
+        want = sorted(theirs(photo(*size), threshold=0.01), key=lambda one: -one["score"])
+        want = [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in want]
+        assert want and ours(photo(*size), threshold=0.01) == want
+    default = ours.model.package.spec.description.input[0].type.imageType
+    assert (default.width, default.height) == (64, 64)

@@ -131,7 +131,7 @@ def test_image_features_and_how_to_frame_a_picture(tmp_path):
     summary, predict = tiny.converted(tmp_path)
     want = pipeline("image-feature-extraction", tmp_path)(tiny.picture(20))
     close(predict({"pixel_values": tiny.picture(20).crop((2, 2, 18, 18))})["last_hidden_state"], want)
-    assert "cut a picture to its centre" in str(summary) and "middle 80%" in str(summary)
+    assert "cut it to its centre" in str(summary) and "middle 80%" in str(summary)
 
 
 def test_speech_to_letters(tmp_path):
