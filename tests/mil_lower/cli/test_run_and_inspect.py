@@ -66,7 +66,7 @@ def test_an_image_classifier_from_flags_to_swift(tmp_path):
     spec = read_package("m.mlpackage").spec
     spec.description.input.add(name="extra").type.multiArrayType.shape.append(1)  # Vision would not fill it.
     swift = swift_example(tmp_path / "m.mlpackage", spec)
-    assert parse_swift(swift) and "Vision" not in swift
+    assert parse_swift(swift) and "VNCoreMLRequest" not in swift and "Option.centerCrop" in swift
     assert 'inputDescriptionsByName["x"]!.imageConstraint!' in swift
     assert 'featureValue(for: "classLabel")!.stringValue' in swift
     assert "--image NAME too" in command("convert", "m.onnx", "--mean", "1", status=2).stderr
