@@ -73,6 +73,9 @@ class Source:
     flaws: list[str] = field(default_factory=list)  # Where whole graphs are known to differ from the model.
     as_samples: Callable[[Any], Any] = lambda inputs: inputs  # Brings a framework's own form of `inputs` to ours.
     presets: Presets = field(default_factory=Presets)
+    default_dims: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Those that the user left to us, as `dims=` has them.
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # For the package to hold, by name.
 
     @property

@@ -88,6 +88,7 @@ def _part(source: Source, options: Options, inputs: Any, name: str | None = None
     check_goal(source.workflow, options.aim)
     given = read_given(inputs, source, signatures, options.fix)
     aim = replace(options.aim, calibrated=options.aim.compresses and bool(given.runs))
+    options = replace(options, dims={**source.default_dims, **options.dims})  # So that `verify` needs no defaults.
     record = options.record(replace(source.workflow, memories=laid_out.memories), aim, name)
     return Part(source, interface, record, graphs, signatures, given)
 
