@@ -23,13 +23,13 @@ _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE = "special_tokens_map.json", "chat_template
 _VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bpe.codes"]
 
 
-def with_tokenizer_files(source: Source, files: Files) -> Source:
+def with_tokenizer_files(source: Source, files: Files, loaded: Any = None) -> Source:
     """A model is of use without its tokenizer, so one that cannot be read gives a note and no error."""
     settings = generation_settings(files)
     kept, notes = settings_to_keep(settings) if source.workflow.generate else {}, []
     advice = "`generate` will need --tokenizer or --ids." if source.workflow.generate else "It takes token ids."
     try:
-        kept |= tokenizer_files(files)
+        kept |= tokenizer_files(files, loaded)
     except Error as error:
         notes.append(f"The package holds no tokenizer: {error}. {advice}")
         if settings.get("stop_strings"):
@@ -42,18 +42,24 @@ def with_tokenizer_files(source: Source, files: Files) -> Source:
     )
 
 
-def tokenizer_files(files: Files) -> dict[str, bytes]:
-    """The contents of a tokenizer's folder, by file name. There is a tokenizer.json if one can be had."""
+def tokenizer_files(files: Files, loaded: Any = None) -> dict[str, bytes]:
+    """The contents of a tokenizer's folder, by file name. There is a tokenizer.json if one can be had.
+
+    transformers rebuilds most tokenizers from their class and settings, so one that it has `loaded` may differ from the
+    checkpoint's tokenizer.json, and takes its place.
+    """
     files.fetch([TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE])
     config = files.read_json(TOKENIZER_CONFIG) or {}
     if "added_tokens_decoder" not in config:  # Older checkpoints name their special tokens in a file apart.
         config |= files.read_json(_SPECIAL_TOKENS) or {}
     template = _chat_template(files, config.pop("chat_template", None))
     arguments: list[str]
-    if (files.folder / TOKENIZER).is_file():
+    if loaded is not None:
+        kept, arguments = _from_loaded(loaded, files, config)
+    elif (files.folder / TOKENIZER).is_file():
         kept, arguments = {TOKENIZER: _with_added_tokens((files.folder / TOKENIZER).read_bytes(), config)}, []
     else:
-        kept, arguments = _from_vocabulary(files, config)
+        kept, arguments = _from_loaded(_from_vocabulary(files, config), files, config)
     kept[TOKENIZER_CONFIG] = needed_settings(config, template, arguments)
     return without_credentials(kept, config, template) | ({CHAT_TEMPLATE: template} if template else {})
 
@@ -78,17 +84,23 @@ def load_with_transformers(folder: Path) -> Any:
         raise InvalidError(f"transformers cannot load the tokenizer ({type(error).__name__}: {reason})") from error
 
 
-def _from_vocabulary(files: Files, config: dict[str, Any]) -> tuple[dict[str, bytes], list[str]]:
-    """The files, and the settings that only this tokenizer's class needs. Adds to `config` what that leaves unsaid."""
+def _from_vocabulary(files: Files, config: dict[str, Any]) -> Any:
     files.fetch([*_VOCABULARIES, "added_tokens.json"])
     if not any(any(files.folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise InvalidError(f"the checkpoint has no {TOKENIZER} and no vocabulary")
     if config.get("auto_map"):
         raise UnsupportedError(f"{TOKENIZER_CONFIG} names code of the checkpoint's own, which is never run")
-    tokenizer = load_with_transformers(files.folder)
+    return load_with_transformers(files.folder)
+
+
+def _from_loaded(tokenizer: Any, files: Files, config: dict[str, Any]) -> tuple[dict[str, bytes], list[str]]:
+    """The files, and the settings that only this tokenizer's class needs. Adds to `config` what that leaves unsaid."""
     config |= {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
     if hasattr(tokenizer, "backend_tokenizer"):
-        return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}, []
+        try:
+            return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}, []
+        except Exception as error:  # The library raises nothing narrower, for a step that is written in Python.
+            raise UnsupportedError(f"its tokenizer cannot be saved ({error})") from None
     # This one is written in Python, as Marian's is. Only transformers can run it, from the files that it came in.
     paths = [files.folder / name for name in (*tokenizer.vocab_files_names.values(), "added_tokens.json")]
     kept = {path.name: path.read_bytes() for path in paths if path.is_file()}

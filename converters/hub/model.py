@@ -11,12 +11,14 @@ from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.hub.families.table import ONE_CALL
 from mil_lower.converters.hub.heads import add_labels
 from mil_lower.converters.hub.loading import load_model, quietly
+from mil_lower.converters.hub.recipe import Recipe
 from mil_lower.converters.hub.sentences import transformer_files
 from mil_lower.converters.hub.sizes import as_bindings, choose_shapes, examples
 from mil_lower.converters.hub.tasks import Task
-from mil_lower.converters.source import Request, Source
+from mil_lower.converters.source import Presets, Request, Source
 from mil_lower.converters.torch_import.source import read_module
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.dims import Shape
+from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
 
 def read_for_task(files: Files, task: Task, request: Request) -> Source:
@@ -31,17 +33,33 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
                 "Load the model yourself and give the module to mil_lower.convert"
             )
         recipe = ONE_CALL[reads](model, task, files, request)
-        shapes, notes = choose_shapes(recipe, request)
-        bindings = as_bindings(shapes, request.bindings.fix)
+    is_flexible = any(size.others and name not in request.bindings.dims for name, size in recipe.sizes.items())
+    try:
+        source, shapes = _trace(recipe, request)
+        fault = next(iter(source.unsupported), None)
+    except Error as error:
+        if not is_flexible:
+            raise
+        fault = str(error)
+    if fault and is_flexible:
+        recipe.sizes = {name: size._replace(others=()) for name, size in recipe.sizes.items()}
+        recipe.presets.notes.append(f"The model cannot be traced for several sizes: {fault.splitlines()[0]}")
+        source, shapes = _trace(recipe, request)
+    add_labels(recipe, model.config, task, one_row=all(shape[0] == 1 for shape in shapes.values()))
+    presets = replace(recipe.presets, notes=[f"The task is {task.name}.", *source.presets.notes, *recipe.presets.notes])
+    source = replace(source, workflow=recipe.workflow, presets=presets)
+    return with_tokenizer_files(source, recipe.tokenizer, recipe.loaded_tokenizer) if recipe.tokenizer else source
+
+
+def _trace(recipe: Recipe, request: Request) -> tuple[Source, dict[str, Shape]]:
+    shapes, defaults, notes = choose_shapes(recipe, request)
+    bindings = as_bindings(shapes, request.bindings.fix)
 
     def read(module: torch.nn.Module) -> Source:
         with quietly():
             return read_module(module.eval(), examples(recipe, shapes), Request(bindings, verifying=request.verifying))
 
-    source = read(recipe.module)
+    source = replace(read(recipe.module), default_dims=defaults, presets=Presets(notes=notes))
     if (unrepaired := recipe.unrepaired) is not None:
         source.open_unrepaired_reference = lambda: read(unrepaired).open_reference()
-    add_labels(recipe, model.config, task, one_row=all(shape[0] == 1 for shape in shapes.values()))
-    presets = replace(recipe.presets, notes=[f"The task is {task.name}.", *notes, *recipe.presets.notes])
-    source = replace(source, workflow=recipe.workflow, presets=presets)
-    return with_tokenizer_files(source, recipe.tokenizer) if recipe.tokenizer else source
+    return source, shapes

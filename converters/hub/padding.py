@@ -1,4 +1,4 @@
-"""Making a classifier give a padded text the answer that it gives the text alone.
+"""Whether a model gives a padded text the answer that it gives the text alone, and making a classifier do so.
 
 A decoder's head does not look at the mask. It takes the last token that is not the pad id, or with no pad id the last
 slot, and its positions count the padding before a text. XLNet's head always takes the last slot.
@@ -6,6 +6,7 @@ slot, and its positions count the padding before a text. XLNet's head always tak
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,16 +49,12 @@ def hide_padding(model: Any, run: Callable[..., Any], most_tokens: int | None) -
         return None
     length = min(_LENGTH, most_tokens or _LENGTH)
     real = length // 2
-    slots = torch.arange(length)[None]
     with blaming("transformers cannot run it"):
-        size = getattr(config, "vocab_size", 256)  # A model that reads characters has none.
-        inputs = {"input_ids": (slots + size // 2) % size, "attention_mask": (slots < real).long()}
-        if type(end := getattr(config, "eos_token_id", None)) is int and 0 <= end < size:
-            inputs["input_ids"][0, real - 1] = end  # Some heads need one.
+        inputs = _trial(config, length, real)
         want = run(**{name: rows[:, :real] for name, rows in inputs.items()})["logits"]
 
         def agrees(given: dict[str, Tensor]) -> bool:
-            return bool((run(**given)["logits"] - want).norm() <= _LARGEST_CHANGE * want.norm())
+            return _is_close(run(**given)["logits"], want)
 
         if agrees(inputs):
             return None
@@ -68,3 +65,31 @@ def hide_padding(model: Any, run: Callable[..., Any], most_tokens: int | None) -
         ways = [Repadding(config.pad_token_id, to_end) for to_end in (False, True)]
         # If padding leaks from either side, the first way is what the tokenizer would do.
         return next((way for way in ways if agrees(way(inputs))), ways[0])
+
+
+def feels_padding(module: torch.nn.Module, config: Any, pad: int, most_tokens: int | None) -> bool:
+    """Whether padding after a text changes its results, as in a model that convolves or pools along the tokens."""
+    length = min(4 * _LENGTH, most_tokens or 4 * _LENGTH)
+    real = length // 3 + 1
+    ids, mask = _trial(config.get_text_config(), length, real).values()
+    try:
+        # A copy that shares the weights, since a short text makes BigBird give up its sparse attention for good.
+        module = copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+        alone, padded = module(ids[:, :real], mask[:, :real]), module(ids.masked_fill(mask == 0, pad), mask)
+    except Exception:  # Some models take only certain lengths. Tracing reports any other fault.
+        return False
+    return not all(_is_close(padded[name][:, : want.shape[1]], want) for name, want in alone.items())
+
+
+def _trial(config: Any, length: int, real: int) -> dict[str, Tensor]:
+    """A text of `real` tokens, with other tokens after it."""
+    slots = torch.arange(length)[None]
+    size = getattr(config, "vocab_size", 256)  # A model that reads characters has none.
+    inputs = {"input_ids": (slots + size // 2) % size, "attention_mask": (slots < real).long()}
+    if type(end := getattr(config, "eos_token_id", None)) is int and 0 <= end < size:
+        inputs["input_ids"][0, real - 1] = end  # Some heads need one.
+    return inputs
+
+
+def _is_close(got: Tensor, want: Tensor) -> bool:
+    return bool((got - want).norm() <= _LARGEST_CHANGE * want.norm())

@@ -26,6 +26,7 @@ class Size(NamedTuple):
     most: int | None = None
     unit: str = ""  # If it has one, the summary says that the default was chosen.
     others: Sequence[int] = ()  # Further sizes that the package takes by default: a rising list, or a `range`.
+    why: str = ""  # A sentence for the summary, if those were taken.
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Recipe:
     workflow: Workflow = field(default_factory=Workflow)
     presets: Presets = field(default_factory=Presets)
     tokenizer: Files | None = None  # Where it is, if the package is to hold one.
+    loaded_tokenizer: Any = None  # What transformers made of those files.
     unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.pooling import MODES, pool
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.workflow.text import Wording
 
 _MODEL_CONFIG, _TRANSFORMER_CONFIGS = "config_sentence_transformers.json", "sentence_*_config.json"
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
@@ -41,6 +42,7 @@ class Sentences:
     embed: Embed
     most_tokens: int | None  # Where sentence-transformers cuts a text.
     notes: list[str]
+    wording: Wording = field(default_factory=Wording)
 
 
 class _Listed(NamedTuple):
@@ -70,16 +72,37 @@ def read_sentences(files: Files) -> Sentences:
     wanted = [module.prefix + pattern for module in listed if module.prefix for pattern in patterns]
     files.fetch([_MODEL_CONFIG, first.prefix + _TRANSFORMER_CONFIGS, *wanted])
     transformer = Files(files.folder / first.prefix) if first.prefix else files
-    most_tokens, notes = _read_transformer(transformer)
+    most_tokens, wording = _read_transformer(transformer)
     whole = _settings(files, _MODEL_CONFIG)
     whole.expect("model_type", "SentenceTransformer")
     modes = _read_pooling(_settings(files, pooling.prefix + CONFIG))
     width = whole.count("truncate_dim") if whole.get("truncate_dim") else None
     steps = " and ".join(modes) + " pooling" + "".join(f", then {module.kind}" for module in rest)
-    notes.insert(0, f"sentence_embedding is {steps}{f', cut to {width} numbers' * bool(width)}.")
-    if isinstance(prompts := whole.get("prompts"), dict) and (used := {k: v for k, v in prompts.items() if v}):
-        notes.append(f"Start each text with the checkpoint's prompt for its use: {json.dumps(used)}.")
-    return Sentences(transformer, Embed(modes, [_read_step(files, m) for m in rest], width), most_tokens, notes)
+    cut = f", cut to {width} numbers" if width else ""
+    wording = _with_prompts(wording, whole)
+    embed = Embed(modes, [_read_step(files, module) for module in rest], width)
+    return Sentences(
+        transformer, embed, most_tokens, [f"sentence_embedding is {steps}{cut}.", *_notes(wording)], wording
+    )
+
+
+def _with_prompts(wording: Wording, settings: Settings) -> Wording:
+    listed = settings.get("prompts") or {}
+    if not isinstance(listed, dict) or not all(isinstance(prompt or "", str) for prompt in listed.values()):
+        raise InvalidError(f"'prompts' in {settings.where} must map names to texts")
+    prompts = {name: prompt or "" for name, prompt in listed.items()}
+    return replace(wording, prompts=prompts, default_prompt=prompts.get(str(settings.get("default_prompt_name")), ""))
+
+
+def _notes(wording: Wording) -> list[str]:
+    used = {name: prompt for name, prompt in wording.prompts.items() if prompt}
+    steps = {
+        "put the text in lower case": wording.lowers,
+        "apply the chat template": wording.chat,
+        f"start with the prompt for its use (prompt_name=), of {json.dumps(used)}": used,
+    }
+    needed = ", and ".join(step for step, is_needed in steps.items() if is_needed)
+    return [f"An app that tokenizes for itself must do as `pipeline` does: {needed}."] if needed else []
 
 
 def _listed_modules(files: Files) -> list[_Listed] | None:
@@ -107,7 +130,7 @@ def _refuse_unread(settings: Settings) -> None:
             raise settings.unsupported(name, "its effect on the embedding is not implemented")
 
 
-def _read_transformer(files: Files) -> tuple[int | None, list[str]]:
+def _read_transformer(files: Files) -> tuple[int | None, Wording]:
     found = sorted(files.folder.glob(_TRANSFORMER_CONFIGS))
     settings = _settings(files, found[0].name) if found else Settings({}, "")
     settings.expect("transformer_task", "feature-extraction")
@@ -115,12 +138,19 @@ def _read_transformer(files: Files) -> tuple[int | None, list[str]]:
     text = {"method": "forward", "method_output_name": "last_hidden_state"}
     if not isinstance(kinds := settings.get("modality_config", {"text": text}), dict) or kinds.get("text") != text:
         raise settings.unsupported("modality_config", "the tokens must be the text model's last_hidden_state")
-    notes = ["Put each text in lower case before tokenizing it."] * settings.flag("do_lower_case")
-    notes += ["Apply the checkpoint's chat template to each text."] * ("message" in kinds)
+    chat: Any = None
+    if "message" in kinds:
+        chat = (
+            "structured"
+            if isinstance(form := kinds["message"], dict) and form.get("format") == "structured"
+            else "flat"
+        )
+    # The versions of the library from before modality_config stripped each text, and trained the model so.
+    wording = Wording(strips="modality_config" not in settings.values, lowers=settings.flag("do_lower_case"), chat=chat)
     most_tokens = settings.count("max_seq_length") if settings.get("max_seq_length") else None
     settings.get("unpad_inputs")  # It only changes the speed.
     _refuse_unread(settings)
-    return most_tokens, notes
+    return most_tokens, wording
 
 
 def _read_pooling(settings: Settings) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from mil_lower.graph.types import Array
 _SEVERAL_LISTS_SINCE = 18  # Before this iOS, only one input may list its shapes (rule A4).
 
 
-def choose_shapes(recipe: Recipe, request: Request) -> tuple[dict[str, Shape], list[str]]:
-    """The shape of each input, and a note for each length that the user left to us."""
+def choose_shapes(recipe: Recipe, request: Request) -> tuple[dict[str, Shape], dict[str, Any], list[str]]:
+    """The shape of each input. And for the dims that the user left to us, what would ask for them again, and notes."""
     symbols = {name: Symbol(name, 1, dims.UNBOUNDED, ()) for name in recipe.sizes}
     declared = {
         name: (dtype, tuple(symbols[size] if isinstance(size, str) else size for size in shape))
@@ -34,14 +35,15 @@ def choose_shapes(recipe: Recipe, request: Request) -> tuple[dict[str, Shape], l
     # A model has lists or ranges, but not both (rule A4).
     has_list, has_range = any(s.choices for s in flexible), any(not s.choices for s in flexible)
     is_old = len(declared) - len(request.bindings.fix) > 1 and (request.ios or math.inf) < _SEVERAL_LISTS_SINCE
-    notes = []
+    defaults, notes = {}, []
     for symbol in left:
-        size = recipe.sizes[symbol.name]
+        size, users_name = recipe.sizes[symbol.name], chosen[symbol].name
         chosen[symbol] = _default(symbol.name, size, may_list=not (has_range or is_old), may_range=not has_list)
+        defaults[users_name] = _as_argument(chosen[symbol])
         notes += [_default_note(symbol.name, size, chosen[symbol])] if size.unit else []
     for name, size in recipe.sizes.items():
         _check(name, chosen[symbols[name]], size)
-    return {name: dims.substitute(shape, chosen) for name, (_, shape) in declared.items()}, notes
+    return {name: dims.substitute(shape, chosen) for name, (_, shape) in declared.items()}, defaults, notes
 
 
 def as_bindings(shapes: Mapping[str, Shape], fix: Mapping[str, object]) -> Bindings:
@@ -49,7 +51,7 @@ def as_bindings(shapes: Mapping[str, Shape], fix: Mapping[str, object]) -> Bindi
     flexible = {name: shape for name, shape in shapes.items() if not dims.is_static(*shape)}
     return Bindings(
         {name: [size if isinstance(size, int) else size.name for size in shape] for name, shape in flexible.items()},
-        {s.name: s.choices or f"{s.low}..{s.high}" for s in dims.symbols(tuple(flexible.values()))},
+        {s.name: _as_argument(s) for s in dims.symbols(tuple(flexible.values()))},
         fix,
     )
 
@@ -70,6 +72,10 @@ def examples(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Array]:
     }
 
 
+def _as_argument(size: Dim) -> Any:
+    return size if isinstance(size, int) else size.choices or f"{size.low}..{size.high}"
+
+
 def _default(name: str, size: Size, *, may_list: bool, may_range: bool) -> Dim:
     if not size.others:
         return size.default
@@ -83,8 +89,9 @@ def _default_note(name: str, size: Size, chosen: Dim) -> str:
     low, high = dims.bounds(chosen)
     listed = ", ".join(map(str, sorted(getattr(chosen, "choices", ()))))
     what = f"fixed at {high}" if low == high else f"one of {listed}" if listed else f"from {low} to {high}"
+    why = f" {size.why}" if size.why and low < high else ""
     return (
-        f"No --dim was given for '{name}', so it is {what} {size.unit}. To change that, pass "
+        f"No --dim was given for '{name}', so it is {what} {size.unit}.{why} To change that, pass "
         f"--dim {name}=N, a list such as {name}={max(size.default // 2, size.least)},{size.default}, "
         f"or a range such as {name}={size.least}..{size.default}."
     )

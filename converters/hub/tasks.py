@@ -42,6 +42,7 @@ TASKS = {
 }
 GENERATION = "text-generation"
 _ALIASES = {"sentiment-analysis": TEXT_CLASSES.name, "ner": TOKEN_CLASSES.name}  # As transformers' pipelines have.
+_ALIASES |= {"zero-shot-classification": TEXT_CLASSES.name}
 _ALIASES |= dict.fromkeys(("text2text-generation", "translation", "summarization"), GENERATION)
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|EncoderDecoderModel|MTModel")
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mil_lower.converters.checkpoint.files import TOKENIZER, Files, download, is_hub_id, parse_json
 from mil_lower.converters.checkpoint.tokenizer_files import (
@@ -15,12 +17,27 @@ from mil_lower.converters.checkpoint.tokenizer_files import (
     parse_tokenizer,
     tokenizer_files,
 )
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import record_of
 from mil_lower.workflow.text import Text
 
 _ADVICE = f"pass --tokenizer with a {TOKENIZER}, its folder or a Hugging Face id, or give the prompt as --ids"
+
+
+class Token(NamedTuple):
+    id: int
+    type: int
+    text: int | None  # Which text of a pair it is from. None if the tokenizer added it.
+    word: int | None = None  # Its number in that text.
+    start: int = 0  # In that text's code points.
+    end: int = 0
+
+
+def checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise InvalidError(f"this pipeline reads a text, not {type(text).__name__}")
+    return text
 
 
 class Tokenizer:
@@ -36,31 +53,86 @@ class Tokenizer:
             # The file may hold settings for batches, which would cut or pad a prompt.
             self._backend.no_truncation()
             self._backend.no_padding()
+            self._backend.encode_special_tokens = self.config.get("split_special_tokens") is True
         else:
             with tempfile.TemporaryDirectory() as folder:
                 for name, data in files.items():
                     (Path(folder) / name).write_bytes(data)
                 self._backend = load_with_transformers(Path(folder))
 
+    @property
+    def has_offsets(self) -> bool:
+        """Whether its tokens tell their word, start and end."""
+        return TOKENIZER in self.files
+
+    def require_offsets(self, purpose: str) -> None:
+        if not self.has_offsets:
+            raise UnsupportedError(f"{purpose} needs each token's place in the text, which only a {TOKENIZER} tells")
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            encoded = self._backend.encode(text.encode().decode(), add_special_tokens=add_special_tokens)
-        except UnicodeError:
-            raise InvalidError("the prompt is not UTF-8 text") from None
-        except Exception as error:  # The library raises nothing narrower.
-            raise InvalidError(f"the tokenizer cannot encode the prompt: {error}") from None
+        with _encoding("prompt", text):
+            encoded = self._backend.encode(text, add_special_tokens=add_special_tokens)
         return list(getattr(encoded, "ids", encoded))
+
+    def tokens(self, text: Any, pair: Any = None, add_special_tokens: bool = True) -> list[Token]:
+        """Of one text or two, uncut."""
+        texts = [checked_text(text), *([checked_text(pair)] if pair not in (None, "") else [])]
+        with _encoding("text", *texts):
+            if self.has_offsets:
+                return _tokens(self._backend.encode(*texts, add_special_tokens=add_special_tokens))
+            asked = {"return_special_tokens_mask": True, "return_token_type_ids": True, "verbose": False}
+            found = self._backend(*texts, add_special_tokens=add_special_tokens, **asked)
+            in_first = len(self._backend.tokenize(text))
+        added = found["special_tokens_mask"]
+        rows = zip(found["input_ids"], found["token_type_ids"], added, accumulate(1 - a for a in added), strict=True)
+        return [Token(id, type, None if is_added else int(seen > in_first)) for id, type, is_added, seen in rows]
+
+    def tokens_of_words(self, words: Sequence[str]) -> list[Token]:
+        """Each token's start and end are within its word."""
+        with _encoding("text", *words):
+            return _tokens(self._backend.encode(list(words), is_pretokenized=True))
+
+    def spelling(self, token: int) -> str:
+        """As the vocabulary has it, with any marks such as ##."""
+        return str(self._backend.id_to_token(token) if self.has_offsets else self._backend.convert_ids_to_tokens(token))
+
+    def id_of(self, spelling: str) -> int | None:
+        with _encoding("token", spelling):
+            token = self._backend.token_to_id(spelling) if self.has_offsets else self._backend.get_vocab().get(spelling)
+        return None if token is None else int(token)
+
+    def join(self, spellings: list[str]) -> str:
+        """The text of some tokens."""
+        if not self.has_offsets:
+            return str(self._backend.convert_tokens_to_string(spellings))
+        return str(self._backend.decoder.decode(spellings)) if self._backend.decoder else " ".join(spellings)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
     def special_token(self, name: str) -> int | None:
-        backend = self._backend
-        token = backend.token_to_id(name) if TOKENIZER in self.files else backend.get_vocab().get(name)
+        token = self.id_of(name)
         return token if token is not None and self.is_special(token) else None
 
     def is_special(self, token: int) -> bool:
         return self.decode([token]) != self.decode([token], skip_special_tokens=False)
+
+
+@contextmanager
+def _encoding(what: str, *texts: str) -> Iterator[None]:
+    try:
+        "".join(texts).encode()
+        yield
+    except UnicodeError:
+        raise InvalidError(f"the {what} is not UTF-8 text") from None
+    except Exception as error:  # The library raises nothing narrower.
+        raise InvalidError(f"the tokenizer cannot encode the {what}: {error}") from None
+
+
+def _tokens(found: Any) -> list[Token]:
+    texts = [None if added else text for added, text in zip(found.special_tokens_mask, found.sequence_ids, strict=True)]
+    rows = zip(found.ids, found.type_ids, texts, found.word_ids, found.offsets, strict=True)
+    return [Token(id, type, text, word, *offsets) for id, type, text, word, offsets in rows]
 
 
 def find_tokenizer(

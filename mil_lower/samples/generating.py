@@ -20,6 +20,7 @@ from mil_lower.samples.guessing import Kind, channel_axis
 from mil_lower.samples.indices import index_limits
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.text import Text
 
 _SPEECH_PEAK = 0.9
 _PIXEL_MEAN, _PIXEL_STD = 0.45, 0.225  # About ImageNet's, by which most vision models normalise.
@@ -57,6 +58,8 @@ class Generator:
             count = max(min(tables[port.name], np.iinfo(dtype).max), 1) if port.name in tables else 0
             if kind is Kind.TOKENS:
                 array = _padded_tokens(style, shape, padding, count, self.tokenizer, rng)
+                if text := self.workflow.media(Text).get(port.name):
+                    array[..., _unpadded(shape[-1], padding) :] = text.pad
             elif kind is Kind.INDICES:
                 array = _indices(port.name, style, shape, count, rng)
             elif kind is Kind.MASK:

@@ -11,17 +11,20 @@ import numpy as np
 
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
+from mil_lower.package.packing import input_types
 from mil_lower.samples.audio import AUDIO_SUFFIXES
-from mil_lower.samples.files import read_sample
+from mil_lower.samples.files import read_sample, read_text
 from mil_lower.samples.indices import index_limits
 from mil_lower.samples.pictures import PICTURE_SUFFIXES
 from mil_lower.samples.probes import STATE_STEPS
+from mil_lower.samples.recordings import encoded
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.samples.token_samples import given_run, is_text
+from mil_lower.workflow.rows import longest
 from mil_lower.workflow.text import Text
 
 _ARRAY_SUFFIXES = (".npz", ".npy")
@@ -57,6 +60,8 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
         return Given(runs, tokens, notes)
     steps: Spooled[Step] = spool.hold()
     for number, sample in enumerate(samples, 1):
+        if is_text(sample) and source.workflow.media(Text):
+            sample = _tokenized(Path(sample), source, signatures[function])
         if source.traced and isinstance(sample, Mapping):
             sample = _with_nearest_pictures(sample, signatures[function])
         states = {name: value.type for name, value in graph.states.items()}
@@ -74,7 +79,7 @@ def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list
     """The files that are samples, and a note on the others, such as those that phones and file browsers leave."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
     pictures, audio = ([p for p in files if p.suffix.lower() in kind] for kind in (PICTURE_SUFFIXES, AUDIO_SUFFIXES))
-    if source.workflow.generate and source.workflow.media(Text):
+    if source.workflow.media(Text):
         media = list(filter(is_text, files))
     else:
         media = pictures if any(port.image for port in signature.inputs) or not audio else audio
@@ -84,13 +89,27 @@ def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list
     samples = sorted(arrays + ([] if arrays and is_unusable else media))
     if not samples:
         found = f"only files such as {files[0].name}" if files else "no files"
-        raise InvalidError(f"the folder {folder} has {found}: put one sample in each, such as a picture or an .npz")
+        usual = "a .txt" if source.workflow.media(Text) else "a picture"
+        raise InvalidError(f"the folder {folder} has {found}: put one sample in each, such as {usual} or an .npz")
     if not (strays := sorted(set(files) - set(samples))):
         return samples, []
     count = (
         f"{len(strays):,} files that are not samples, such as" if len(strays) > 1 else "1 file that is not a sample:"
     )
     return samples, [f"Skipped {count} {strays[0].name}."]
+
+
+def _tokenized(path: Path, source: Source, signature: Signature) -> dict[str, Array]:
+    """The inputs for as much of a file's text as the model takes."""
+    (name, medium), types = next(iter(source.workflow.media(Text).items())), input_types(signature)
+    with about(path):
+        text, most = read_text(path), longest(types[name])
+        if not text.strip():
+            raise InvalidError("it has no text")
+        found = encoded(source.tokenizer, text, min(most, medium.limit or most)) if source.tokenizer else None
+        if found is None:
+            raise InvalidError("the checkpoint has no usable tokenizer.json: pass token ids, as input_ids in an .npz")
+        return medium.tensors(name, {name: found.ids} | ({medium.types: found.type_ids} if medium.types else {}), types)
 
 
 def _with_nearest_pictures(sample: Mapping[str, Any], signature: Signature) -> dict[str, Any]:

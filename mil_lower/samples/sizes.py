@@ -39,7 +39,9 @@ def usual_sizes(graph: Graph, kinds: Mapping[str, Kind]) -> Sizes:
     for name, value in graph.inputs.items():
         for symbol in dims.symbols(value.shape):
             wanted = _USUAL_BATCH if symbol in batches else _USUAL.get(kinds[name], _USUAL_LENGTH + 2 * len(found))
-            if symbol.choices:
+            if symbol.choices and kinds[name] is Kind.TOKENS and symbol not in batches:
+                found.setdefault(symbol, symbol.choices[0])  # The default. The shortest would leave little to judge.
+            elif symbol.choices:
                 found.setdefault(symbol, min(symbol.choices, key=lambda choice: abs(choice - wanted)))
             else:
                 middle = (symbol.low + symbol.high + 1) // 2

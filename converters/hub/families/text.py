@@ -10,18 +10,22 @@ import torch
 
 from mil_lower.converters.checkpoint.files import TOKENIZER, Files
 from mil_lower.converters.hub import tasks
-from mil_lower.converters.hub.heads import TaskModule
+from mil_lower.converters.hub.heads import TaskModule, labels_of
+from mil_lower.converters.hub.lengths import lengths, own_limit, positions
 from mil_lower.converters.hub.loading import blaming, load_processor
-from mil_lower.converters.hub.padding import Repadding, hide_padding
+from mil_lower.converters.hub.padding import Repadding, feels_padding, hide_padding
 from mil_lower.converters.hub.pooling import pool
 from mil_lower.converters.hub.recipe import Recipe, Size
 from mil_lower.converters.hub.senses import refuse_other_senses
 from mil_lower.converters.hub.sentences import read_sentences
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
+from mil_lower.workflow.data import Meaning, Workflow
+from mil_lower.workflow.meanings import Embedding
+from mil_lower.workflow.text import AnswerStarts, MaskedWords, Text, TokenClasses, TokenFeatures, Wording
 
 _TYPES = "token_type_ids"
-_DEFAULT_TOKENS, _DEFAULT_TOKENS_WITH_CONTEXT = 128, 384  # The second is SQuAD's usual window.
+_USUAL_TOKENS, _ANSWER_WINDOW = 128, 384  # The second is SQuAD's usual window.
 _TAKES_PAIRS = (tasks.TEXT_CLASSES, tasks.ANSWERS)
 
 
@@ -60,22 +64,64 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     tokenizer = _load_tokenizer(files)
     takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
     module = TextModule(model, task, sentences.embed if sentences else None, separator)
-    most = _most_tokens(model)
+    most, cut_at = positions(model), sentences.most_tokens if sentences else None
+    vocab_size, pad = _vocabulary(model.config.get_text_config(), tokenizer)
     if task is tasks.TEXT_CLASSES:
         module.repad = hide_padding(model, module.run_model, most)
-    default = _DEFAULT_TOKENS_WITH_CONTEXT if task is tasks.ANSWERS else _DEFAULT_TOKENS
-    default = min(default, most or default, (sentences and sentences.most_tokens) or default)
-    names = ["input_ids", "attention_mask", *[_TYPES] * takes_types]
+    usual = min(filter(None, (_ANSWER_WINDOW if task is tasks.ANSWERS else _USUAL_TOKENS, most, cut_at)))
+    limit = own_limit(model, tokenizer, cut_at)
+    is_felt = feels_padding(module, model.config, pad, most)
+    text = Text(
+        None if module.repad else vocab_size,  # Repadding takes any id as padding, even one that the model lacks.
+        pad,
+        "attention_mask",
+        types=_TYPES if takes_types and _TYPES not in bindings.fix else None,
+        limit=limit,
+        keeps_end=getattr(tokenizer, "truncation_side", None) == "left",
+        feels_padding=is_felt,
+        wording=sentences.wording if sentences else Wording(),
+    )
+    names = ["input_ids", "attention_mask", *([_TYPES] if takes_types else [])]
     found = Recipe(
         module,
         dict.fromkeys(names, (np.dtype(np.int64), ("batch", "sequence"))),
-        {"batch": Size(1), "sequence": Size(default, 1, most, "tokens, with padding hidden by attention_mask")},
+        {"batch": Size(1), "sequence": lengths(model, usual, limit, exact=is_felt)},
+        Workflow(inputs={"input_ids": text}, outputs=_meanings(task, model.config, tokenizer, limit)),
         tokenizer=files,
+        loaded_tokenizer=tokenizer,
     )
     if module.repad and module.repad.pad >= 0:
         found.unrepaired = TextModule(model, task, module.embed, separator)
     found.presets.notes += notes + (sentences.notes if sentences else [])
     return found
+
+
+def _meanings(task: Task, config: Any, tokenizer: Any, limit: int | None) -> dict[str, Meaning]:
+    """Those of a classifier come with its labels."""
+    unknown, mask, start = (getattr(tokenizer, f"{name}_token_id", None) for name in ("unk", "mask", "cls"))
+    algorithm = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    if task is tasks.TOKEN_CLASSES:
+        marks_subwords = bool(getattr(algorithm, "continuing_subword_prefix", None))
+        return {"logits": TokenClasses(labels_of(config), unknown, marks_subwords)}
+    if task is tasks.MASKED_WORDS:
+        tidies = getattr(tokenizer, "clean_up_tokenization_spaces", False) and type(algorithm).__name__ != "BPE"
+        return {"logits": MaskedWords(mask, bool(tidies))}
+    if task is tasks.ANSWERS:
+        window, pads_left = (
+            min(_ANSWER_WINDOW, limit or _ANSWER_WINDOW),
+            getattr(tokenizer, "padding_side", "") == "left",
+        )
+        return {"start_logits": AnswerStarts("end_logits", window, start, context_first=pads_left)}
+    if task is tasks.EMBEDDING:
+        return {"sentence_embedding": Embedding()}
+    return {"last_hidden_state": TokenFeatures()} if task is tasks.FEATURES else {}
+
+
+def _vocabulary(config: Any, tokenizer: Any) -> tuple[int | None, int]:
+    """Its size, and a token to pad with. The mask hides any, but RoBERTa's positions skip only its own."""
+    size = getattr(config, "vocab_size", None)
+    pads = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
+    return size, next((pad for pad in pads if type(pad) is int and 0 <= pad < (size or pad + 1)), 0)
 
 
 def _second_text(input_ids: torch.Tensor, attention_mask: torch.Tensor, separator: int) -> torch.Tensor:
@@ -106,14 +152,6 @@ def _token_types(model: Any, task: Task, tokenizer: Any, asked: bool) -> tuple[b
         note = f"The package computes {_TYPES}: a second text starts after the first {tokenizer.sep_token}."
         return False, tokenizer.sep_token_id, [f"{note} {how_to_ask}"]
     return True, None, [f"{_TYPES} is an input, because the tokenizer's do not follow from its separators."]
-
-
-def _most_tokens(model: Any) -> int | None:
-    for name, table in model.named_modules():
-        if name.endswith("embeddings.position_embeddings") and getattr(table, "padding_idx", None) is not None:
-            return int(table.num_embeddings - table.padding_idx - 1)  # RoBERTa counts positions from after that row.
-    most = getattr(model.config, "max_position_embeddings", None)
-    return most if isinstance(most, int) and most > 0 else None
 
 
 def _load_tokenizer(files: Files) -> Any:
