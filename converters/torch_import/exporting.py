@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from mil_lower.converters.torch_import.decisions import Decision, noting_decisions
 from mil_lower.converters.torch_import.eval_mode import EvalMode
@@ -91,12 +94,23 @@ def traced_sizes(call: Call, shapes: Mapping[str, Shape]) -> dict[Symbol, int]:
     return sizes
 
 
+def _lenient_solver() -> AbstractContextManager[object]:
+    """PyTorch solves its guards only to word advice, and trips on an equality that holds for every size."""
+    solve = DimConstraints.solve
+
+    def lenient(constraints: DimConstraints) -> None:
+        with suppress(AssertionError):
+            solve(constraints)
+
+    return patch.object(DimConstraints, "solve", lenient)
+
+
 def export(flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int] | None = None) -> Trace:
     """Flexible axes are left to PyTorch to reason about. `guards.py` then checks what it assumed of them."""
     sizes = sizes or traced_sizes(flat.call, shapes)
     blanks = {name: t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()}
     axes = tuple([Dim.STATIC if isinstance(n, int) else Dim.AUTO for n in shapes[name]] for name in blanks)
-    with flat.mode.entered(), reported("PyTorch cannot export the module"), quietly():
+    with flat.mode.entered(), reported("PyTorch cannot export the module"), quietly(), _lenient_solver():
         program = torch.export.export(
             flat, tuple(blanks.values()), dynamic_shapes=(axes,) if sizes else None, strict=False
         )
