@@ -3,19 +3,77 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mil_lower.graph.errors import about
+from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import FLOAT32, Array
-from mil_lower.samples.audio import read_recording
+from mil_lower.samples.audio import read_recording, resample
+from mil_lower.workflow.audio import SAMPLE_RATES
+
+_FORMS = "a file's path or bytes, an array of samples, or {'raw': samples, 'sampling_rate': rate}"
+_PCM = {"uint8": (128, 2**7), "int8": (0, 2**7), "int16": (0, 2**15), "int32": (0, 2**31)}  # Silence, and full scale.
 
 
 def samples_of(given: Any, rate: int) -> Array:
-    """One channel at `rate` Hz."""
+    """One channel at `rate` Hz. An array that comes without a rate is taken to have that one."""
+    if isinstance(given, str) and given.lower().startswith(("http://", "https://")):
+        raise InvalidError(f"{given} is a URL, and those are not fetched: download it, and pass the file")
     if isinstance(given, str | os.PathLike):
         with about(given):
-            return read_recording(Path(given).expanduser(), rate)
-    return np.asarray(given, FLOAT32)
+            return read_recording(Path(os.path.expanduser(given)), rate)
+    if isinstance(given, bytes | bytearray | memoryview):
+        with about("the audio"):
+            return read_recording(bytes(given), rate)
+    if hasattr(given, "get_all_samples"):  # torchcodec's decoder, which the datasets library gives.
+        decoded = given.get_all_samples()
+        given = {"raw": decoded.data, "sampling_rate": decoded.sample_rate}
+    samples, recorded_rate = _unpacked(given) if isinstance(given, Mapping) else (given, rate)
+    if not len(samples := resample(_one_channel(_floats(samples)), recorded_rate, rate)):
+        raise InvalidError("the audio has no samples")
+    return samples
+
+
+def _unpacked(given: Mapping[str, Any]) -> tuple[Any, int]:
+    samples, rate = given.get("array") if given.get("raw") is None else given["raw"], given.get("sampling_rate")
+    if samples is None or rate is None:
+        raise InvalidError("audio as a dict needs its samples as 'raw' or 'array', and their 'sampling_rate'")
+    if not isinstance(rate, Real) or not SAMPLE_RATES[0] <= float(rate) <= SAMPLE_RATES[-1]:
+        raise InvalidError(f"sampling_rate is {rate!r}, not a number from {SAMPLE_RATES[0]} to {SAMPLE_RATES[-1]:,}")
+    if given.get("stride") is not None:
+        raise InvalidError("a 'stride' in the audio is not supported: pass the whole recording, and stride_length_s")
+    return samples, round(float(rate))
+
+
+def _floats(given: Any) -> Array:
+    if hasattr(given, "detach"):  # A PyTorch tensor. NumPy has no bfloat16.
+        given = (given.float() if given.is_floating_point() else given).detach().cpu()
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise InvalidError("the audio's channels differ in length") from None
+    if not array.ndim or array.dtype.kind not in "fiu":
+        raise InvalidError(f"the audio must be {_FORMS}, not {array.dtype if array.ndim else type(given).__name__}")
+    if array.dtype.kind != "f" and array.dtype.name not in _PCM:
+        raise InvalidError(f"the full scale of {array.dtype} samples is not known: pass floats in -1..1, or int16")
+    silence, full_scale = _PCM.get(array.dtype.name, (0, 1))
+    with np.errstate(over="ignore"):
+        floats: Array = (array.astype(FLOAT32) - silence) / full_scale
+    if not np.isfinite(floats).all():
+        raise InvalidError("the audio has samples that are NaN or infinite")
+    return floats
+
+
+def _one_channel(samples: Array) -> Array:
+    if not samples.size:
+        raise InvalidError("the audio has no samples")
+    if samples.ndim > 2 or (samples.ndim == 2 and min(samples.shape) > 2):
+        raise InvalidError(
+            f"the audio has the shape {list(samples.shape)}, which is not one channel or two: "
+            "mix its channels, or pass several recordings as a list"
+        )
+    return samples if samples.ndim == 1 else np.asarray(samples.mean(np.argmin(samples.shape)))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +37,7 @@ def time_axis(type: Type) -> int | None:
 
 
 def _decode(
-    path: Path, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
+    source: Path | bytes, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
 ) -> tuple[Array, int, bool]:
     """Float32 [frames, channels], their rate, and whether that is the whole file.
 
@@ -46,7 +48,8 @@ def _decode(
     blocks, frames, rate, damaged, is_whole = [], 0, 0, 0, True
     to_floats = av.AudioResampler(format="flt")
     try:
-        with path.open("rb") as stream, av.open(stream, "r", options=_AUDIO_FORMATS, metadata_errors="ignore") as file:
+        stream = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
+        with stream, av.open(stream, "r", options=_AUDIO_FORMATS, metadata_errors="ignore") as file:
             track = file.streams.audio[0]
             if track.codec_context.name == "alac":  # It has no padding, but in a CAF file FFmpeg would trim its end.
                 track.codec_context.options = {"flags2": "+skip_manual"}
@@ -70,7 +73,8 @@ def _decode(
     if not np.isfinite(samples := np.concatenate(blocks)).all():
         raise InvalidError("it holds samples that are NaN or infinite")
     if damaged:
-        _log.warning("%s: %d of its packets could not be decoded, and were skipped", path, damaged)
+        name = source if isinstance(source, Path) else "the audio"
+        _log.warning("%s: %d of its packets could not be decoded, and were skipped", name, damaged)
     return samples, rate, is_whole
 
 
@@ -82,11 +86,11 @@ def resample(samples: Array, rate: int, wanted: int) -> Array:
     return samples if rate == wanted else np.asarray(soxr.resample(samples, rate, wanted))
 
 
-def read_recording(path: Path, rate: int | None) -> Array:
+def read_recording(file: Path | bytes, rate: int | None) -> Array:
     """The whole file, as the average of its channels, at `rate` Hz or else the file's own."""
-    if not path.is_file():
-        raise InvalidError("it is not a file" if path.exists() else "there is no such file")
-    samples, recorded_rate, _ = _decode(path, mono=True)
+    if isinstance(file, Path) and not os.path.isfile(file):
+        raise InvalidError("it is not a file" if os.path.exists(file) else "there is no such file")
+    samples, recorded_rate, _ = _decode(file, mono=True)
     if not len(samples := resample(samples[:, 0], recorded_rate, rate or recorded_rate)):
         raise InvalidError("it holds no samples")
     return samples

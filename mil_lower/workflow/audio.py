@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array, Type
-from mil_lower.workflow.meanings import ClassScores
+from mil_lower.workflow.meanings import JudgedAs
 from mil_lower.workflow.rows import longest, padded
 
 SAMPLE_RATES = range(100, 1_000_001)
+_FAINTEST = 2.0**-24  # The smallest number that is not 0 in fp16.
+
+
+def time_last(type: Type) -> Type:
+    """Without the axis of one channel that some models have after the samples."""
+    return Type(type.dtype, type.shape[:-1]) if len(type.shape) > 1 and type.shape[-1] == 1 else type
 
 
 @dataclass(frozen=True)
@@ -19,18 +25,48 @@ class Audio:
     """Samples in -1..1."""
 
     rate: int
+    least: int = 1  # The fewest samples of which the model makes something.
+    zeros_are_padding: bool = False  # The package ignores those at the end, unless there is nothing else.
 
     def __post_init__(self) -> None:
         if self.rate not in SAMPLE_RATES:
             raise ValueError(f"the sample rate is {self.rate}")
 
-    def tensors(self, name: str, given: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, Array]:
-        samples, most = given[name], longest(types[name])
+    def check(self, samples: Array) -> None:
         if not len(samples):
             raise InvalidError("the audio has no samples")
-        if len(samples) > most:
+        if len(samples) < self.least:
+            needed = f"{self.least} ({1000 * self.least / self.rate:.3g} ms)"
+            raise InvalidError(f"the audio has {len(samples)} samples, but the model needs at least {needed}")
+
+    def tensors(self, name: str, given: Mapping[str, Any], types: Mapping[str, Type]) -> dict[str, Array]:
+        samples, type = given[name], time_last(types[name])
+        self.check(samples)
+        if len(samples) > (most := longest(type)):
             raise InvalidError(f"the audio has {len(samples)} samples, but a window holds {most}")
-        return {name: padded(samples, types[name])}
+        rows = padded(samples, type)
+        if self.zeros_are_padding and abs(samples[-1]) < _FAINTEST:
+            rows[..., len(samples) - 1] = _FAINTEST  # The recording's own silence is no padding.
+        return {name: rows.reshape(rows.shape + types[name].shape[rows.ndim :])}
 
 
-AudioMeaning: TypeAlias = ClassScores
+@dataclass(frozen=True)
+class Letters:
+    """CTC's scores, as [batch, frames, classes]. A run of frames with the same best class writes its letter once."""
+
+    judged_as: ClassVar[JudgedAs] = "classes"
+    letters: list[str] = field(default_factory=list)  # By class, with "" for the blank. Empty if they are not known.
+    space: str = " "  # The letter between two words.
+    separator: str = ""  # What the text has between two letters.
+    lower: bool = False  # The text is put in lower case.
+    tidies: bool = False  # The text loses its spaces before punctuation and English contractions.
+
+
+@dataclass(frozen=True)
+class FrameFeatures:
+    """A vector for each frame, as [batch, frames, width]."""
+
+    judged_as: ClassVar[JudgedAs] = "embedding"
+
+
+AudioMeaning: TypeAlias = Letters | FrameFeatures

@@ -119,11 +119,35 @@ class Timestamps:
 
 
 @dataclass(frozen=True)
+class Frames:
+    """Where in a recording the rows of an output [batch, frames, width] lie."""
+
+    span: int  # The samples that the first frame needs.
+    step: int  # From one to the next.
+
+    def __post_init__(self) -> None:
+        if self.step < 1:
+            raise ValueError(f"frames are {self.step} samples apart")
+
+    def count(self, samples: int) -> int:
+        return max((samples - self.span) // self.step + 1, 0)
+
+
+@dataclass(frozen=True)
 class Windows:
-    """The stages, for one stretch of a recording after another. Each is as long as the input allows."""
+    """The stages, for one stretch of a recording after another. Each is as long as the input allows.
+
+    With neither timestamps nor frames, the first output is of the whole window, and the windows' mean is taken.
+    """
 
     stages: list[Call | Generate]
     timestamps: Timestamps | None = None  # They say where the next window starts.
+    frames: Frames | None = None  # Those of the first output. The windows' frames are joined.
+    overlap: float = 0.0  # The share at each end of a window whose frames are taken from its neighbour.
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.overlap < 0.5:
+            raise ValueError(f"the windows' overlap is {self.overlap}")
 
 
 Stage: TypeAlias = Call | Generate | Windows
