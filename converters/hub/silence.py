@@ -45,7 +45,7 @@ def strided_convolutions(model: Any) -> list[nn.Conv1d]:
 
 def first_span(conv: nn.Conv1d) -> int:
     """How many steps a convolution needs for its first result."""
-    return conv.dilation[0] * (conv.kernel_size[0] - 1) + 1 - 2 * int(conv.padding[0])
+    return int(conv.dilation[0] * (conv.kernel_size[0] - 1) + 1 - 2 * int(conv.padding[0]))
 
 
 class Masks:
@@ -115,7 +115,7 @@ class Masks:
             return None
         if self._row is None:
             real = is_real(self._in_whole_groups // self._group, given[0].shape[1])[:, None, None]
-            self._row = torch.where(real, 0.0, torch.finfo(torch.float32).min)
+            self._row = real if mask.dtype == torch.bool else torch.where(real, 0.0, torch.finfo(mask.dtype).min)
         return given, named | {"attention_mask": self._row}
 
     def _ungrouped(self, upsample: nn.Module, given: Any, x: Tensor) -> Tensor:
