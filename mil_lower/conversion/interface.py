@@ -67,7 +67,8 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
             picture = read_framing(port.name, interface.images[port.name], own)
             inputs[port.name] = replace(picture, layout=port.image.layout)
         elif interface.sample_rate and time_axis(graph.inputs[port.name].type) is not None:
-            inputs[port.name] = Audio(int(interface.sample_rate))
+            rate = int(interface.sample_rate)
+            inputs[port.name] = replace(source.workflow.media(Audio).get(port.name, Audio(rate)), rate=rate)
     outputs = dict(source.workflow.outputs)
     if classifier := signature.classifier:
         scores = classifier.scores
