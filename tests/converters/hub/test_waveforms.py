@@ -128,9 +128,10 @@ def test_bad_calls(speller, length, options, message):
 @pytest.mark.parametrize("problem", [None, "multi_label_classification"])
 def test_classes(tmp_path, problem):
     checkpoint(tmp_path, "HubertForSequenceClassification", problem_type=problem)
-    ours, theirs = pipelines(tmp_path, "audio-classification", dims={"samples": 600})
+    ours, theirs = pipelines(tmp_path, "audio-classification", dims={"samples": 600}, sample_rate=100)
+    audio = clip(250, silence=90)
     for options in ({}, {"top_k": 2}, {"function_to_apply": "none"}):
-        got, want = ours(clip(250), **options), theirs(clip(250), **options)
+        got, want = ours(audio, **options), theirs(audio, **options)
         assert got == [one | {"score": pytest.approx(one["score"], abs=1e-4)} for one in want]
 
 
