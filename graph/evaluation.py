@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.core import Node, Region, Value
 from mil_lower.graph.dims import Symbol
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.interpreter import Apply, Interpreter
 from mil_lower.graph.readers import Readers
-from mil_lower.graph.types import FLOAT16, FLOAT32, Array
+from mil_lower.graph.types import FLOAT16, FLOAT32, Array, DType
 from mil_lower.graph.weights import Weight
 
+T = TypeVar("T")
 Observer = Callable[[Value, Array], None]
 
+INPUT_ERRORS = (Error, IndexError, ValueError)  # What running a model raises on inputs that it does not take.
 _MOST_STEPS = 650_000  # More than a graph without loops can have.
 
 
@@ -28,12 +30,26 @@ def compute(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Arra
 
 
 def compute_without_fp16(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
-    """The same, but fp16 results stay in fp32. Only an explicit cast to fp16 rounds."""
-    return node.op.compute(arrays, attrs, [FLOAT32 if v.dtype == FLOAT16 else v.dtype for v in node.outputs])
+    """A node's results, with fp16 ones left in fp32. Only an explicit cast to fp16 rounds."""
+    return node.op.compute(arrays, attrs, [without_fp16(value.dtype) for value in node.outputs])
+
+
+def without_fp16(dtype: DType) -> DType:
+    return FLOAT32 if dtype == FLOAT16 else dtype
+
+
+def widened(array: Array) -> Array:
+    """The array, as float32 if it is float16."""
+    return np.asarray(array, without_fp16(array.dtype))
+
+
+def compute_seeded(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
+    """`compute_without_fp16` with a fixed seed, so that two runs that are compared draw the same random numbers."""
+    return compute_without_fp16(node, arrays, attrs if node.op.pure else attrs | {"seed": 0})
 
 
 def countdown() -> Callable[[], None]:
-    """A function to call for each node that is run. Generated inputs, or rounding, can keep a loop from ever ending."""
+    """Returns a function to call for each node that is run. It raises once a loop seems to be endless."""
     steps = itertools.count()
 
     def step() -> None:
@@ -43,8 +59,22 @@ def countdown() -> Callable[[], None]:
     return step
 
 
+class Memo:
+    """Caches results under keys that hold the ids of arrays."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, tuple[object, Any]] = {}
+
+    def __call__(self, key: Hashable, keep: object, make: Callable[[], T]) -> T:
+        """`keep` holds the arrays whose ids are in the key, so that no other array can get one of those ids."""
+        if key not in self.entries:
+            self.entries[key] = keep, make()
+        found: T = self.entries[key][1]
+        return found
+
+
 class Evaluator(Interpreter[Array]):
-    """Takes an array for each parameter. Their shapes give the flexible dims their sizes.
+    """Runs nodes on an array for each parameter. The arrays' shapes give the flexible dims their sizes.
 
     `apply` gets each dim as an int, and each region as a function from arrays to a list of arrays.
     """
@@ -66,6 +96,11 @@ class Evaluator(Interpreter[Array]):
             for value in node.outputs if observe else ():
                 observe(value, self[value])  # type: ignore[misc]
         return [self[value] for value in results]
+
+    def finish(self, readers: Readers) -> None:
+        """Runs all the nodes that `readers` covers. Their results can then be looked up."""
+        for _ in self.steps(readers):
+            pass
 
     def steps(self, readers: Readers) -> Iterator[Node]:
         """Runs the nodes that `readers` covers, and yields each, so that several evaluators can go side by side.
