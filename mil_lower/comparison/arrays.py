@@ -19,7 +19,7 @@ _CHUNK = 2**16  # Elements that are widened to float64 at a time.
 
 @dataclass(frozen=True)
 class Figures:
-    """One output in one case."""
+    """How one output compares with its reference in one case."""
 
     name: str
     case: str
@@ -39,15 +39,12 @@ class Figures:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """Sorts the worst first."""
-        return self.passed, self._or_verdict(self.margin_db)
+        """A key that sorts the worst first: whether it passed, and the margin in dB."""
+        return self.passed, self.margin_db if self.margin_db is not None else math.inf if self.passed else -math.inf
 
     @property
     def room(self) -> float:
-        return min(self._or_verdict(self.room_db), self.rank[1]) if self.room_db is not None else self.rank[1]
-
-    def _or_verdict(self, margin: float | None) -> float:
-        return margin if margin is not None else math.inf if self.passed else -math.inf
+        return self.rank[1] if self.room_db is None else min(self.room_db, self.rank[1])
 
     def __str__(self) -> str:
         if self.snr_db is None:
@@ -57,11 +54,11 @@ class Figures:
         figures = f"SNR {self.snr_db:.1f} dB, largest error {self.max_error:.3g}, {self.nans:,} NaN or infinite"
         figures = figures if self.kl is None else f"mean KL divergence {self.kl:.3g}, {figures}"
         figures = figures if self.cosine is None else f"mean cosine {self.cosine:.4f}, {figures}"
-        return figures + f": {self.problem}" * (not self.passed)
+        return figures if self.passed else f"{figures}: {self.problem}"
 
 
 class Difference(NamedTuple):
-    """Between two arrays of floats. The first three cover the elements that are finite in both."""
+    """How two arrays of floats differ. `power`, `noise` and `largest` cover the elements that are finite in both."""
 
     power: float = 0.0  # Sums of squares.
     noise: float = 0.0
@@ -92,7 +89,7 @@ def difference(got: Array, want: Array) -> Difference:
 
 
 def mean_square(array: Array) -> float:
-    """Masks and NaNs count as 0."""
+    """The mean square of the elements, where masks and NaNs count as 0."""
     sizes = (np.abs(chunk) for chunk in _chunks(array))
     return sum(_squares(size if size.max() < MASK else size[size < MASK]) for size in sizes) / max(array.size, 1)
 
@@ -157,7 +154,7 @@ def divergences(got: Array, want: Array) -> Array:
 
 
 def cosines(got: Array, want: Array) -> Array:
-    """Of each row. Two rows of zeros are alike."""
+    """The cosine between each pair of rows. It is 1 for two rows of zeros."""
     with np.errstate(all="ignore"):
         lengths = np.linalg.norm(got, axis=-1) * np.linalg.norm(want, axis=-1)
         return np.where(lengths == 0, ~(got - want).any(-1), np.vecdot(got, want).real / lengths)

@@ -30,9 +30,9 @@ USUAL_SNR = 35.0
 ROUGH_SLACK = 15  # In dB below the goal.
 LEAST_SNR = 1.5  # No goal is lower. An output of zeros scores 0 dB.
 TOGETHER = "all ordinary cases together"
-UNSEEN = 3  # In dB. Real inputs may do this much worse than generated ones.
+GENERATED_SPARE = 3  # In dB. Real inputs may do this much worse than generated ones.
 _NEGLIGIBLE = 1e-3  # Of the usual power. An output that is fainter than this is judged as if it were this loud.
-_FEW = 16  # So few numbers can all be near zero by chance.
+_FEW = 16  # An output with fewer elements can be all near zero by chance.
 _TIE = 3  # In units of the error that the goal allows.
 _COARSE_TIE = 0.25  # Of the best class's lead, for a compressed model.
 _MISRANKED = -6.0  # The margin in dB that a wrong order counts as.
@@ -61,15 +61,15 @@ class Goal:
 
     @property
     def min_cosine(self) -> float:
-        """What unrelated noise of that SNR leaves."""
+        """The cosine between a signal and the same signal with unrelated noise at `min_snr`."""
         return round(1 / math.sqrt(1 + 10 ** (-self.min_snr / 10)), 3)
 
     def describe(self, kind: Kind) -> str:
         if kind == "tokens" and self.max_kl is not None:
-            return f"{self.min_snr:g} dB and " * (not self.is_coarse) + f"a mean KL divergence of {self.max_kl:g}"
-        return (
-            f"a mean cosine of {self.min_cosine}" if self.is_coarse and kind == "embedding" else f"{self.min_snr:g} dB"
-        )
+            divergence = f"a mean KL divergence of {self.max_kl:g}"
+            return divergence if self.is_coarse else f"{self.min_snr:g} dB and {divergence}"
+        by_cosine = self.is_coarse and kind == "embedding"
+        return f"a mean cosine of {self.min_cosine}" if by_cosine else f"{self.min_snr:g} dB"
 
 
 class Case(NamedTuple):
@@ -79,7 +79,7 @@ class Case(NamedTuple):
     demand: Demand = Demand.FULL
     is_random: bool = False
     calls: int = 1  # In a long run, the results of this many calls are stacked.
-    noise: float = 0  # How far the source's own result moves for no good reason, as `distance` gives it.
+    noise: float = 0  # The `distance` by which rounding or near ties move the source's own result.
 
 
 def near_tie(min_snr: float) -> float:
@@ -94,7 +94,7 @@ def distance(got: Array, want: Array) -> float:
     return difference(got, want).noise if want.dtype.kind in "fc" else float(np.count_nonzero(got != want))
 
 
-def is_drowned(case: Case) -> bool:
+def is_mostly_noise(case: Case) -> bool:
     """Whether the source's own noise is so large that a result within it could be anything."""
     return _OWN_NOISE * case.noise > _most_noise(case.want)
 
@@ -114,7 +114,7 @@ def _most_noise(want: Array) -> float:
 
 @dataclass
 class Judge:
-    """Call it on each case. Then `count` the cases, and ask what they come to `together`."""
+    """Judges one output. Call it on each case, `count` the ordinary ones, and then judge them `together`."""
 
     name: str
     goal: Goal = Goal()
@@ -136,18 +136,18 @@ class Judge:
         is_excused = distance(case.got, case.want) <= min(_OWN_NOISE * case.noise, _most_noise(case.want))
         if is_excused and case.want.dtype.kind in "fc":  # Noise in one part is no excuse for losing another.
             is_excused = Judge(self.name, Goal(LEAST_SNR), usual=self.usual)(case._replace(noise=0)).passed
-        is_excused = is_excused or (is_drowned(case) and self._is_reordered(case))
+        is_excused = is_excused or (is_mostly_noise(case) and self._is_reordered(case))
         return replace(figures, problem=None, margin_db=0.0) if is_excused else figures
 
     def _is_reordered(self, case: Case) -> bool:
-        """Whether it has the same values along some axis, as when near ties make rows change places.
+        """Whether the result has the reference's values in another order along some axis, as near ties can cause.
 
-        Some stay where they were, unless the source's own length changes too, and then there are about as many.
+        Some rows must stay in place. If the source's own length varies, the lengths must be about equal instead.
         """
         got, want = (np.atleast_1d(array.astype(np.result_type(array, np.float32))) for array in (case.got, case.want))
         axes = [axis for axis, (a, b) in enumerate(zip(got.shape, want.shape, strict=False)) if a != b]
         if got.shape == want.shape:
-            is_near = np.abs(got - want) <= near_tie(USUAL_SNR) * np.abs(want) * (case.want.dtype.kind in "fc")
+            is_near = np.abs(got - want) <= (near_tie(USUAL_SNR) if case.want.dtype.kind in "fc" else 0) * np.abs(want)
             if np.count_nonzero(is_near & (want != 0)) < _IN_PLACE * np.count_nonzero(want):
                 return False
         elif case.noise < math.inf or got.ndim != want.ndim or len(axes) > 1:
@@ -167,7 +167,7 @@ class Judge:
 
     @property
     def _level(self) -> float:
-        """What one ordinary case must reach."""
+        """The SNR that one ordinary case must reach."""
         return LEAST_SNR if self.goal.is_coarse else self.goal.min_snr
 
     def _counts(self, case: Case) -> bool:
@@ -176,7 +176,7 @@ class Judge:
         return bool(is_whole) and case.demand is Demand.FULL and not case.is_random
 
     def _by_shape(self, case: Case) -> Figures:
-        """Compression promises nothing for one case, except that it stays finite. Decisions are replayed."""
+        """Judges one case of a compressed model: only its shape, NaNs and integers are checked."""
         figures = compare(self.name, case.label, case.got, case.want, -math.inf)
         is_excused = figures.passed or (case.demand is not Demand.FULL and figures.snr_db is None)
         return replace(figures, problem=None, margin_db=None) if is_excused else figures
@@ -185,11 +185,11 @@ class Judge:
         full, is_few = case.demand is Demand.FULL, case.want.size < _FEW * case.calls
         least = self.usual if is_few else 0 if full else self.usual * _NEGLIGIBLE
         got, want = self._compared(case)
-        figures = compare(self.name, case.label, got, want, self._level - ROUGH_SLACK * (not full), least)
+        figures = compare(self.name, case.label, got, want, self._level if full else self._level - ROUGH_SLACK, least)
         if not full or not figures.passed or figures.snr_db in (None, math.inf):
             return figures
         want, error = _real(got, want)
-        spare, power = UNSEEN * self.is_generated, mean_square(want)
+        spare, power = GENERATED_SPARE if self.is_generated else 0, mean_square(want)
         room = figures.rank[1] - spare
         # A decoder's rows are its tokens. Some always do worse, above all the first, whose huge values the last
         # layers cancel. Holding each to the goal would take whole models off the Neural Engine.
@@ -205,7 +205,7 @@ class Judge:
         return replace(figures, room_db=room)
 
     def _compared(self, case: Case) -> tuple[Array, Array]:
-        """A compressed model's probabilities are judged by their roots, whose error follows the KL divergence."""
+        """The arrays to compare. A compressed model's probabilities become roots, whose error follows the KL."""
         got, want = case.got, case.want
         if self.goal.is_coarse and self.kind == "classes" and want.dtype.kind == "f" and want.size and want.ndim:
             with np.errstate(invalid="ignore"):
@@ -217,7 +217,7 @@ class Judge:
         return max(self._level - part.slack, -math.inf if part.is_minor else min(LEAST_SNR, self._level))
 
     def _margin(self, part: Part, whole_power: float) -> float:
-        """An error is no fault if it is small in absolute terms too, or is what fp32's own rounding leaves."""
+        """A part's margin in dB. An error that is tiny in absolute terms, or within fp32's rounding, also passes."""
         small = 10 ** (-(max(self._level, 20) + ROUGH_SLACK) / 10)
         harmless = max(small * min(whole_power, 1), 2.0**-42 * min(whole_power, 1e8))
         return max(decibels_of(part.signal, part.error) - self._needed(part), decibels_of(harmless, part.error))
@@ -226,10 +226,10 @@ class Judge:
         if (margin := self._margin(part, whole_power)) >= figures.rank[1]:
             return figures
         problem = f"{part.name}: {decibels_of(part.signal, part.error):.1f} dB, needs {self._needed(part):g}"
-        return replace(figures, margin_db=margin, problem=problem if margin < 0 else None)
+        return _with_margin(figures, margin, problem)
 
     def _by_divergence(self, case: Case, figures: Figures) -> Figures:
-        """One broken function has too few tokens to move the mean."""
+        """Limits the KL divergence of one call, since one broken function has too few tokens to move the mean."""
         if self.kind != "tokens" or self.goal.max_kl is None:
             return figures
         kl, most = float(_divergences(case).mean()), _ONE_CALL * self.goal.max_kl
@@ -247,8 +247,8 @@ class Judge:
             thinned = (array.flat[:: array.size // _KEPT_ELEMENTS | 1] for array in (got, want))
             self._kept.append((want.shape, *_real(*thinned)))
         # One token says little, and a language model's cache shows in its logits.
-        is_telling = math.prod(want.shape[:-1]) >= _FEW if self.kind == "tokens" else not self.goal.max_kl
-        if self.goal.is_coarse and is_telling and want.size >= _FEW * case.calls:
+        is_enough = math.prod(want.shape[:-1]) >= _FEW if self.kind == "tokens" else not self.goal.max_kl
+        if self.goal.is_coarse and is_enough and want.size >= _FEW * case.calls:
             self._alone.append(self._by_noise(case))
         terms = {"rows": want.size / (want.shape or (1,))[-1]}
         if self.kind == "tokens" and self.goal.max_kl is not None:
@@ -260,27 +260,29 @@ class Judge:
         self._sums |= {key: self._sums.get(key, 0) + float(term) for key, term in terms.items()}
 
     def together(self) -> Figures | None:
-        """What only all the cases show. None if that is nothing."""
+        """The figures for all counted cases together. None if they add nothing to those of the single cases."""
         if not (rows := self._sums.get("rows")):
             return None
         goal, found = self.goal, self._difference
-        if len(ruined := [figures for figures in self._alone if not figures.passed]) > len(self._alone) / 2:
-            return ruined[0]
+        if len(failed := [figures for figures in self._alone if not figures.passed]) > len(self._alone) / 2:
+            return failed[0]
         figures = Figures(self.name, TOGETHER, decibels_of(found.power, found.noise), found.largest, 0)
         if "kl" in self._sums and goal.max_kl is not None:
             kl = self._sums["kl"] / rows
-            figures = _held_to(replace(figures, kl=kl), decibels_of(goal.max_kl, kl), f"needs at most {goal.max_kl:g}")
+            figures = _with_margin(
+                replace(figures, kl=kl), decibels_of(goal.max_kl, kl), f"needs at most {goal.max_kl:g}"
+            )
         elif "cosine" in self._sums:
             cosine = self._sums["cosine"] / rows
             margin = decibels_of(1 - goal.min_cosine, max(1 - cosine, 0))
-            figures = _held_to(replace(figures, cosine=cosine), margin, f"needs a mean cosine of {goal.min_cosine}")
+            figures = _with_margin(replace(figures, cosine=cosine), margin, f"needs a mean cosine of {goal.min_cosine}")
         elif goal.is_coarse and goal.max_kl is None:
             # One odd case can hold most of the error.
             middle = np.median([one.snr_db or 0 for one in self._alone]) if self._alone else -math.inf
             margin = max(decibels_of(found.power, found.noise), float(middle)) - goal.min_snr
-            figures = _held_to(figures, margin, f"needs {goal.min_snr:g} dB")
+            figures = _with_margin(figures, margin, f"needs {goal.min_snr:g} dB")
             if figures.passed and (count := int(self._sums.get("misranked", 0))) > max(rows / 2, 2):
-                figures = _held_to(figures, _MISRANKED, f"another class is best in {count:,} of {rows:,.0f} rows")
+                figures = _with_margin(figures, _MISRANKED, f"another class is best in {count:,} of {rows:,.0f} rows")
         alike = [arrays for shape, *arrays in self._kept if shape == self._kept[0][0]]
         if len(alike) > 1 and not (goal.is_coarse and goal.max_kl and self.kind != "tokens"):
             want, error = (np.stack(side) for side in zip(*alike, strict=True))
@@ -292,7 +294,7 @@ class Judge:
         return None if figures.margin_db is None else figures
 
 
-def _held_to(figures: Figures, margin: float, problem: str) -> Figures:
+def _with_margin(figures: Figures, margin: float, problem: str) -> Figures:
     return replace(figures, margin_db=margin, problem=problem if margin < 0 else None)
 
 
@@ -300,8 +302,8 @@ def _divergences(case: Case) -> Array:
     return divergences(log_softmax(case.got), log_softmax(case.want))
 
 
-def is_stirred(want: Array) -> bool:
-    """Whether there is anything to compare. A few integers that are 0, such as a class, are an answer all the same."""
+def has_signal(want: Array) -> bool:
+    """Whether the array has anything to compare. A few integers count even if they are 0, as a class may be."""
     if want.dtype.kind in "fc":
         return bool((np.isfinite(want) & (want != 0)).any())
     return bool(want.any()) or 0 < want.size < _FEW

@@ -9,6 +9,7 @@ import numpy as np
 
 from mil_lower.comparison.arrays import MASK, MOST_NATS, Array, cosines, decibels_of, divergences, log_softmax
 from mil_lower.comparison.judging import Kind
+from mil_lower.graph.phrases import counted
 
 _MOST_DB = 200.0  # Figures are kept finite, for JSON.
 
@@ -52,7 +53,7 @@ class Tally:
     _sums: dict[str, float] = field(default_factory=dict)
 
     def add(self, got: Array, want: Array, following: Array | None = None) -> None:
-        """For tokens, `following` holds the one that really came after each row."""
+        """Adds one call. For logits, `following` holds the token that really came after each row."""
         if got.shape != want.shape:
             self._count(reshaped=1)
         elif want.size and want.dtype.kind not in "fc":
@@ -83,7 +84,7 @@ class Tally:
         self._sums |= {key: self._sums.get(key, 0) + float(term) for key, term in terms.items()}
 
     @property
-    def harm(self) -> float:
+    def distortion(self) -> float:
         """A figure in which small, independent errors add up: the KL divergence, or else noise over signal."""
         loss = self.loss()
         return loss.kl if loss.kl is not None else 0 if loss.snr_db is None else 10 ** (-loss.snr_db / 10)
@@ -99,6 +100,6 @@ class Tally:
 
         snr = bounded_decibels(sums["power"], sums["noise"]) if sums.get("power") or sums.get("noise") else None
         reshaped = int(sums.get("reshaped", 0))
-        problem = f"another shape in {reshaped} call{'s' * (reshaped > 1)}" if reshaped else None
+        problem = f"another shape in {counted(reshaped, 'call')}" if reshaped else None
         figures = perplexity("ours"), perplexity("theirs"), mean("same"), mean("cosine")
         return Loss(self.name, rows, snr, mean("kl"), *figures, problem)

@@ -6,24 +6,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from mil_lower.comparison.arrays import Figures
 from mil_lower.comparison.results import Coverage, Verification
 
 T = TypeVar("T")
 
 
 def merge_verifications(found: Mapping[str, Verification], functions: int) -> Verification:
-    """`functions` is how many models the package has. With one, its result stays as it is."""
+    """One result from that of each model. If the package has only one of these `functions`, it stays as it is."""
     first = next(iter(found.values()))
     if functions == 1:
         return first
+    outputs = _marked_keys({name: one.outputs for name, one in found.items()})
     return replace(
         first,
         passed=all(found.values()),
         reference=" and ".join(dict.fromkeys(one.reference for one in found.values())),
         goal=" and ".join(dict.fromkeys(one.goal for one in found.values())),
         cases=_marked({name: one.cases for name, one in found.items()}),
-        outputs=_outputs({name: one.outputs for name, one in found.items()}),
+        outputs={name: replace(figures, name=name) for name, figures in outputs.items()},
         first_bad_node=next((one.first_bad_node for one in found.values() if one.first_bad_node), None),
         notes=_marked({name: one.notes for name, one in found.items()}),
         coverage=_coverage({name: one.coverage for name, one in found.items()}),
@@ -39,12 +39,8 @@ def _marked_keys(tables: Mapping[str, Mapping[str, T]]) -> dict[str, T]:
     return {f"{function}: {key}": item for function, table in tables.items() for key, item in table.items()}
 
 
-def _outputs(tables: Mapping[str, Mapping[str, Figures]]) -> dict[str, Figures]:
-    return {name: replace(figures, name=name) for name, figures in _marked_keys(tables).items()}
-
-
 def _coverage(found: Mapping[str, Coverage]) -> Coverage:
-    """It held for what all of them held for."""
+    """The models' coverages as one. The limits on the inputs' magnitude are the lowest of any model."""
     return Coverage(
         "yours" if any(one.inputs == "yours" for one in found.values()) else "generated",
         list(dict.fromkeys(kind for one in found.values() for kind in one.kinds)),

@@ -29,12 +29,12 @@ class Part(NamedTuple):
     signal: float  # Mean squares.
     error: float
     slack: float
-    is_essential: bool = False  # All that the output says is in it, so fp16's loss there is worth mending in full.
+    is_essential: bool = False  # It holds all of the output's information, so precision is chosen with no slack.
     is_minor: bool = False  # It is so little of the output that a coarse model may lose it.
 
 
 def parts_of(want: Array, error: Array) -> Iterator[Part]:
-    """Both arrays are finite and real."""
+    """The parts to judge separately. Both arrays are finite and real."""
     if not (shown := unmasked(want)).all():
         yield Part("the values that are not masked", _power(want[shown]), _power(error[shown]), 0)
         want, error = np.where(shown, want, want[shown].mean()), np.where(shown, error, 0)
@@ -62,7 +62,7 @@ def _powers_along(array: Array, axis: int) -> Array:
 
 
 def unmasked(want: Array) -> Array:
-    """False for a cluster of values that are far larger than all others."""
+    """A bool for each element. It is False for masks: a cluster of values that are far larger than all others."""
     if max(want.max(initial=0), -want.min(initial=0)) >= _MASK:
         size = np.abs(want)
         used = np.flatnonzero(np.bincount(np.frexp(size[size >= 1])[1]))
@@ -82,7 +82,7 @@ def _slices(axis: int, signals: Array, errors: Array, each: int) -> Iterator[Par
 
 
 def _other_scales(name: str, signals: Array, errors: Array, each: int) -> Iterator[Part]:
-    """All the slices below the highest gap in size."""
+    """A part for each of the three highest gaps in the slices' sizes, with all the slices below that gap."""
     ordered = np.sort(signals)
     gaps = np.flatnonzero((ordered[1:] > _SCALE_GAP**2 * ordered[:-1]) & (ordered[:-1] > 0))
     for gap in gaps[-3:]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from mil_lower.comparison.arrays import Figures
 from mil_lower.compute_units import describe_run
+from mil_lower.graph.phrases import counted, first_few
 
-_MOST_DIMS = 6  # That are printed.
+_MOST_DIMS = 6  # How many flexible dims are printed.
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,7 @@ class Divergence:
     fused_with: list[str] = field(default_factory=list)  # Source nodes that the package computes together with it.
 
     def __str__(self) -> str:
-        others = ", ".join(self.fused_with[:3]) + f" and {len(self.fused_with) - 3} more" * (len(self.fused_with) > 3)
-        together = f" (computed together with {others})" * bool(others)
+        together = f" (computed together with {first_few(self.fused_with, 3)})" if self.fused_with else ""
         return f"{self.op_type} '{self.node}'{together}. Likely cause: {self.cause}. {self.detail}"
 
 
@@ -40,14 +40,14 @@ class Coverage:
     failing_input: float | None  # The least larger magnitude that was tried and did not hold.
 
     def __str__(self) -> str:
-        generated = [f"generated inputs ({', '.join(self.kinds)})"] * bool(self.kinds)
-        return " and ".join(["your inputs"] * (self.inputs == "yours") + generated)
+        generated = [f"generated inputs ({', '.join(self.kinds)})"] if self.kinds else []
+        return " and ".join(["your inputs", *generated] if self.inputs == "yours" else generated)
 
     @property
     def lines(self) -> list[str]:
         tried = [f"{name}={','.join(map(str, n))} of {self.allowed_sizes[name]}" for name, n in self.sizes.items()]
-        more = f"; and {len(tried) - _MOST_DIMS} more" * (len(tried) > _MOST_DIMS)
-        lines = [f"Sizes tried: {'; '.join(tried[:_MOST_DIMS])}{more}."] * bool(tried)
+        more = f"; and {len(tried) - _MOST_DIMS} more" if len(tried) > _MOST_DIMS else ""
+        lines = [f"Sizes tried: {'; '.join(tried[:_MOST_DIMS])}{more}."] if tried else []
         if self.largest_input is not None:
             beyond = "Nothing larger was tried"
             if self.failing_input is not None:
@@ -58,7 +58,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Measurement:
-    """What choosing the precision came to: the package's figures, and notes on how it was mended."""
+    """The outcome of choosing the precision: the package's figures, and notes on what was scaled or kept in fp32."""
 
     passed: bool | None  # None if the package was not run.
     outputs: dict[str, Figures] = field(default_factory=dict)  # Each in its worst case.
@@ -98,9 +98,9 @@ class Verification:
 
     def __str__(self) -> str:
         width = max(map(len, self.outputs), default=0)
-        several = len(self.cases) > 1
-        lines = [f"{'PASS' if self.passed else 'FAIL'}  {self.verdict} ({len(self.cases)} case{'s' * several})."]
-        lines += [f"  {name:<{width}}  {found}" + f"  [{found.case}]" * several for name, found in self.outputs.items()]
+        lines = [f"{'PASS' if self.passed else 'FAIL'}  {self.verdict} ({counted(len(self.cases), 'case')})."]
+        for name, found in self.outputs.items():
+            lines.append(f"  {name:<{width}}  {found}" + (f"  [{found.case}]" if len(self.cases) > 1 else ""))
         if self.first_bad_node:
             lines.append(f"First node to diverge: {self.first_bad_node}")
         return "\n".join([*lines, *self.coverage.lines, *self.notes])

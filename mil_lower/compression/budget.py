@@ -12,7 +12,7 @@ from typing import NamedTuple
 from mil_lower.compression.record import UNCOMPRESSED
 from mil_lower.graph.errors import InvalidError
 
-# From the smallest, with the error's power beside that of the first. A bit divides it by about four.
+# The formats from the smallest, each with its error power relative to the first's. A bit divides that by about four.
 LADDER = {"palette4": 1.0, "palette6": 1 / 14, "int8": 1 / 120, UNCOMPRESSED: 0.0}
 _UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -35,13 +35,13 @@ def parse_size(size: object) -> int:
 
 
 def spelled_upward(size: int) -> str:
-    """As `parse_size` takes it, and no less than `size`."""
+    """The size as text that `parse_size` takes, rounded up."""
     unit, name = (1e6, "MB") if size >= 1e6 else (1e3, "kB")
     return f"{math.ceil(size / unit * 10) / 10:.1f}{name}"
 
 
 def allot(candidates: Sequence[Candidate], spare: int) -> list[str]:
-    """A format for each. The `spare` bytes, beyond the first format's, go wherever one removes the most loss."""
+    """A format for each weight. The `spare` bytes go wherever a byte removes the most loss."""
     names, chosen = list(LADDER), [0] * len(candidates)
     offers: list[tuple[float, int, int]] = []
 

@@ -51,7 +51,7 @@ def calibrate(
             for layer, use in due[node]:
                 key = (id(use.input), node.op, use.index, use.layout, *node.attrs.items(), use.shape[2:], use.parts)
                 if key != last[0]:
-                    last = key, _total(_moments(use, lane) for lane in together.lanes)
+                    last = key, _total(_moments(use, evaluator) for evaluator in together.evaluators)
                 gathered[layer.weight] = _total([gathered.get(layer.weight), last[1]])
                 left[layer.weight] -= 1
                 if not left[layer.weight]:
@@ -65,9 +65,9 @@ def _can_measure(layer: Layer, use: Use) -> bool:
     return rows * (layer.weight.size // layer.channels) ** 2 // columns <= _MOST_MOMENTS
 
 
-def _moments(use: Use, lane: Evaluator) -> Moments | None:
+def _moments(use: Use, evaluator: Evaluator) -> Moments | None:
     assert use.input is not None
-    vectors = use.vectors(x) if (x := array_of(lane[use.input])).size else None
+    vectors = use.vectors(x) if (x := array_of(evaluator[use.input])).size else None
     with np.errstate(all="ignore"):
         found = None if vectors is None else Moments.of(vectors)
     return found if found and found.is_sound else None

@@ -14,7 +14,7 @@ from mil_lower.compression.schemes import Form
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array
 
 _CHUNK = 2**22  # Elements worked on at a time, which bounds the temporaries.
-_MOST_POINTS = 2**18  # From which one palette is found.
+_MOST_POINTS = 2**18  # The most numbers that one palette is fitted to.
 _JUDGED_ROWS = 128
 _EVENING = 0.7  # To what power the columns' differences in size are taken out.
 _PANEL = 64  # Columns whose errors are passed on together.
@@ -45,7 +45,7 @@ class Codes(NamedTuple):
 
 
 def encode(matrix: Array, form: Form, moments: Moments | None = None) -> Codes:
-    """With `moments`, each rounding error is made up for in the columns still to be rounded (GPTQ: Frantar, 2022)."""
+    """The codes for a matrix. With `moments`, later columns make up for each rounding error (GPTQ: Frantar, 2022)."""
     matrix = matrix.astype(FLOAT32, copy=False)
     columns = _column_factors(matrix, form) if form.column_factors else None
     widths = np.ones(matrix.shape[1], FLOAT32) if columns is None else form.by_column(columns)
@@ -69,7 +69,7 @@ def encode(matrix: Array, form: Form, moments: Moments | None = None) -> Codes:
 
 
 def snr_of(codes: Codes, matrix: Array, form: Form, moments: Moments | None) -> float:
-    """In dB: of the layer's result if its inputs are known, and else of its weights. Some of the rows tell that."""
+    """The SNR in dB of the layer's result if `moments` is given, and else of its weights. Rows are sampled."""
     rows = slice(None, None, max(len(matrix) // _JUDGED_ROWS, 1) if form.parts[0] == 1 else 1)
     exact = matrix[rows].astype(FLOAT32)
     signal, noise = (
@@ -85,7 +85,7 @@ def _chunks(matrix: Array, multiple: int = 1) -> Iterator[slice]:
 
 
 def _in_parts(matrix: Array, parts: tuple[int, int]) -> Array:
-    """As [parts, rows, columns]."""
+    """The matrix as [parts, rows, columns]."""
     split = matrix.reshape(parts[0], len(matrix) // parts[0], parts[1], -1).swapaxes(1, 2)
     return split.reshape(-1, *split.shape[2:])
 
@@ -107,7 +107,7 @@ def _column_factors(matrix: Array, form: Form) -> Array:
 
 
 def _row_factors(matrix: Array, widths: Array, importance: Array, form: Form) -> Array:
-    """A row's size is its 4-norm, which heeds the largest numbers without being ruled by one."""
+    """Factors that bring the rows to one 4-norm, which heeds the largest numbers without being ruled by one."""
     sizes = np.empty(len(matrix))
     for part in _chunks(matrix):
         block = np.abs(matrix[part] / widths)
@@ -117,7 +117,7 @@ def _row_factors(matrix: Array, widths: Array, importance: Array, form: Form) ->
 
 
 def _near_one(sizes: Array, widest: float) -> Array:
-    """Each row of `sizes` over a middling one of its own."""
+    """Each row of `sizes` divided by its median, and kept within a factor of `widest` from 1."""
     usual = np.maximum(np.median(sizes, 1, keepdims=True), sizes.max(1, keepdims=True) / widest)
     return _as_half(np.maximum(sizes / np.where(usual > 0, usual, 1), 1 / widest))
 
@@ -143,7 +143,7 @@ def _code_range(bits: int) -> tuple[int, int]:
 
 
 def _scales(matrix: Array, widths: Array, importance: Array, form: Form) -> Array:
-    """With 8 bits, the least at which nothing is clipped. With 4, clipping a few numbers is often worth it."""
+    """Each block's scale. With 8 bits nothing is clipped. With 4, the clipping with the least error is chosen."""
     least, most = _code_range(form.bits)
     scales = np.empty((len(matrix), form.blocks), FLOAT32)
     for part in _chunks(matrix):
@@ -164,7 +164,7 @@ def _scales(matrix: Array, widths: Array, importance: Array, form: Form) -> Arra
 
 
 def _as_half(numbers: Array, *, upward: bool = False) -> Array:
-    """Rounded to fp16 if they are in its range, so that fp16 and fp32 packages hold the same weights."""
+    """The numbers rounded to fp16 if they fit it, so that fp16 and fp32 packages hold the same weights."""
     if not 2**-17 <= np.abs(numbers).max() <= np.finfo(FLOAT16).max:
         return numbers.astype(FLOAT32)
     half = numbers.astype(FLOAT16)
@@ -199,7 +199,7 @@ def _round(block: Array, step: Array, form: Form, table: Array, rows: Array, fee
 
 
 def _with_feedback(exact: Array, step: Array, lower: Array, nearest: Callable[[Array], tuple[Array, Array]]) -> Array:
-    """The arrays are [parts, columns, rows]. A column aims at its own numbers plus its share of the errors so far."""
+    """GPTQ's rounding of [parts, columns, rows]. Each column is rounded with its share of the errors so far added."""
     codes, errors = np.empty(exact.shape, np.int16), np.ascontiguousarray(exact)
     step, shares = np.ascontiguousarray(step), np.ascontiguousarray(lower.mT)
     for end in range(exact.shape[1], 0, -_PANEL):

@@ -13,15 +13,16 @@ from mil_lower.comparison.losses import Loss
 from mil_lower.compression.budget import LADDER, Candidate, allot
 from mil_lower.compression.calibration import calibrate
 from mil_lower.compression.coding import encode, snr_of
-from mil_lower.compression.data import Model, Supply, supply_for
+from mil_lower.compression.data import DataSource, Model, data_source_for
 from mil_lower.compression.layers import Layer
-from mil_lower.compression.measuring import Meter
+from mil_lower.compression.measuring import LossMeter
 from mil_lower.compression.moments import Moments
 from mil_lower.compression.record import UNCOMPRESSED, Compression, StoredLayer
-from mil_lower.compression.running.sessions import FAULTS, starts
+from mil_lower.compression.running.sessions import call_arguments
 from mil_lower.compression.schemes import SCHEMES, form_of
 from mil_lower.compression.selection import find_layers, named_weights, with_equal_weights_merged
-from mil_lower.compression.weights import Coded, Shelf, stand_in, with_codes
+from mil_lower.compression.weights import Coded, CodeStore, stand_in, with_codes
+from mil_lower.graph.evaluation import INPUT_ERRORS
 from mil_lower.graph.function import Graph
 from mil_lower.graph.weights import Weight
 
@@ -36,7 +37,7 @@ class Compressed(NamedTuple):
 
 
 class Compressor:
-    """`graphs` are the simplified functions of the `models`. A list of formats has one for each of `layers`."""
+    """Compresses `graphs`, the simplified functions of the `models`. `formats` always has one for each of `layers`."""
 
     def __init__(
         self,
@@ -51,12 +52,12 @@ class Compressor:
         spared = named_weights([graph for model in models for graph in model.source.functions.values()], uncompressed)
         self._graphs = with_equal_weights_merged(graphs, find_layers(graphs.values(), spared))
         self.layers = find_layers(self._graphs.values(), spared)
-        self._models, self._ios, self._float_bytes, self._shelf = models, ios, float_bytes, Shelf(scratch)
+        self._models, self._ios, self._float_bytes, self._store = models, ios, float_bytes, CodeStore(scratch)
         widest = max((layer.weight.size // layer.channels for layer in self.layers), default=0)
-        self._supplies = [supply_for(model, self._graphs, widest) for model in models]
+        self._data_sources = [data_source_for(model, self._graphs, widest) for model in models]
 
     def stand_in(self, formats: Sequence[str]) -> Compressed:
-        """Takes as much room as the result of `compress`, or a little more, and is ready at once."""
+        """A quick dummy for measuring size. It takes as much room as the result of `compress`, or a little more."""
         pairs = list(zip(self.layers, formats, strict=True))
         coded = {x.weight: stand_in(x, form_of(x, name, self._ios), n) for n, (x, name) in enumerate(pairs)}
         stored = [StoredLayer(layer.name, name, self._size(layer, name), -100.1, 1.234e-05) for layer, name in pairs]
@@ -73,16 +74,14 @@ class Compressor:
         chosen = {x.weight: name for x, name in zip(self.layers, formats, strict=True) if name != UNCOMPRESSED}
         # Eight bits lose so little that generated inputs are not worth the wait.
         is_coarse = any(SCHEMES[name].bits < 8 for name in chosen.values())
-        pairs = zip(self._supplies, self._models, strict=True)
-        supplies = [supply for supply, model in pairs if is_coarse or (chosen and model.samples)]
-        coded, snrs, sources = self._coded(chosen, supplies, share=1)
-        weighed = self._sensitivities if "_sensitivities" in vars(self) else [None] * len(formats)
-        stored = [
-            StoredLayer(
-                x.name, name, self._size(x, name), snrs.get(x.weight), own and float(f"{own * LADDER[name]:.4g}")
-            )
-            for x, name, own in zip(self.layers, formats, weighed, strict=True)
-        ]
+        pairs = zip(self._data_sources, self._models, strict=True)
+        data_sources = [one for one, model in pairs if is_coarse or (chosen and model.samples)]
+        coded, snrs, sources = self._coded(chosen, data_sources, share=1)
+        sensitivities = vars(self).get("_sensitivities", [None] * len(formats))  # Only a budget measures them.
+        stored = []
+        for layer, name, sensitivity in zip(self.layers, formats, sensitivities, strict=True):
+            loss = sensitivity and float(f"{sensitivity * LADDER[name]:.4g}")
+            stored.append(StoredLayer(layer.name, name, self._size(layer, name), snrs.get(layer.weight), loss))
         measured_on, losses, notes = self._losses(coded) if coded else ([], [], [])
         factors = sum(one.form.factors for one in coded.values()) * self._float_bytes
         record = Compression("; ".join(sources) or None, "; ".join(measured_on) or None, losses, stored, notes, factors)
@@ -94,7 +93,7 @@ class Compressor:
         return form_of(layer, name, self._ios).size(self._float_bytes)
 
     def _coded(
-        self, formats: Mapping[Weight, str], supplies: Sequence[Supply], share: int
+        self, formats: Mapping[Weight, str], data_sources: Sequence[DataSource], share: int
     ) -> tuple[dict[Weight, Coded], dict[Weight, float], list[str]]:
         """The codes, the SNR of each layer, and what they were calibrated on. A `share` above 1 makes a quick draft."""
         coded: dict[Weight, Coded] = {}
@@ -105,31 +104,31 @@ class Compressor:
             matrix = layer.as_matrix(layer.weight.load())
             codes = encode(matrix, form, moments)
             snrs[layer.weight] = snr_of(codes, matrix, form, moments)
-            coded[layer.weight] = self._shelf.put(layer, form, codes)
+            coded[layer.weight] = self._store.put(layer, form, codes)
 
         layers = [layer for layer in self.layers if layer.weight in formats]
         try:
-            data = [supply.calibration for supply in supplies if supply.calibration.runs]
+            data = [one.calibration for one in data_sources if one.calibration.runs]
             runs = [run for one in data for run in one.runs[: -(-len(one.runs) // share)]]
-            calibrate(self._graphs, starts(self._graphs, runs), layers, code)
-        except FAULTS:  # Generated inputs that the model does not take. `_losses` says so.
+            calibrate(self._graphs, call_arguments(self._graphs, runs), layers, code)
+        except INPUT_ERRORS:  # Generated inputs that the model does not take. `_losses` says so.
             data = []
             calibrate(self._graphs, {}, layers, code)
         return coded, snrs, [one.description for one in data]
 
     @cached_property
     def _sensitivities(self) -> list[float]:
-        """A weight that cannot be tried counts as a middling one."""
+        """The loss that each weight causes alone in the smallest format. One that cannot be tried gets the median."""
         first = next(iter(LADDER))
-        coded, *_ = self._coded({layer.weight: first for layer in self.layers}, self._supplies, _TRIAL_SHARE)
+        coded, *_ = self._coded({layer.weight: first for layer in self.layers}, self._data_sources, _TRIAL_SHARE)
         swaps = {weight: one.numbers for weight, one in coded.items()}
         found: dict[Weight, float] = {}
-        for model, supply in zip(self._models, self._supplies, strict=True):
-            with suppress(*FAULTS):
+        for model, data_source in zip(self._models, self._data_sources, strict=True):
+            with suppress(*INPUT_ERRORS):
                 # On average, half of the model lies after a weight.
-                runs = supply.trial(2 * _TRIAL_WORK / len(self.layers))
-                for weight, harm in Meter(model, self._graphs).sensitivities(runs, swaps).items():
-                    found[weight] = found.get(weight, 0) + harm
+                runs = data_source.trial(2 * _TRIAL_WORK / len(self.layers))
+                for weight, distortion in LossMeter(model, self._graphs).sensitivities(runs, swaps).items():
+                    found[weight] = found.get(weight, 0) + distortion
         usual = statistics.median(found.values()) if found else 1.0
         return [found.get(layer.weight, usual) for layer in self.layers]
 
@@ -137,15 +136,15 @@ class Compressor:
         """What was measured on, the losses, and why some are missing."""
         swaps = {weight: one.numbers for weight, one in coded.items()}
         sources, losses, notes = [], [], []
-        for model, supply in zip(self._models, self._supplies, strict=True):
-            prefix = f"{next(iter(model.signatures))}: " * (len(self._models) > 1)
+        for model, data_source in zip(self._models, self._data_sources, strict=True):
+            prefix = f"{next(iter(model.signatures))}: " if len(self._models) > 1 else ""
             try:
-                data = supply.held_out
-                found = Meter(model, self._graphs).losses(data.runs, swaps)
-            except FAULTS as error:
+                data = data_source.held_out
+                found = LossMeter(model, self._graphs).losses(data.runs, swaps)
+            except INPUT_ERRORS as error:
                 notes.append(_NOT_RUN.format(f"does not take the generated inputs ({error})"))
                 continue
-            notes += [_NOT_RUN.format("is too large to run on generated inputs")] * (not data.runs)
-            sources += [data.description] * bool(data.runs)
+            notes += [] if data.runs else [_NOT_RUN.format("is too large to run on generated inputs")]
+            sources += [data.description] if data.runs else []
             losses += [replace(loss, name=prefix + loss.name) for loss in found]
         return sources, losses, notes

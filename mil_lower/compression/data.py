@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from mil_lower.compression.running.language import answered, continued, reading, reads_only_tokens
+from mil_lower.compression.running.language import reads_only_tokens, sample_text, scoring_calls, with_sampled_answers
 from mil_lower.compression.running.sessions import Feed, Run
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
 from mil_lower.graph.function import Graph
+from mil_lower.graph.phrases import counted
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import pack, program_inputs
@@ -51,7 +52,7 @@ class Data(NamedTuple):
     description: str
 
 
-class Supply(Protocol):
+class DataSource(Protocol):
     @property
     def calibration(self) -> Data: ...
 
@@ -62,8 +63,8 @@ class Supply(Protocol):
         """The last of the calibration data, as much as that work allows, and never none."""
 
 
-def supply_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> Supply:
-    """`widest` is the most inputs that a layer has."""
+def data_source_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> DataSource:
+    """The data that suits the model. `widest` is the most inputs that any layer has."""
     source, workflow = model.source, model.workflow
     if workflow.generate and reads_only_tokens(workflow, graphs):
         return Text(workflow, workflow.generate, graphs, source.tokenizer, model.tokens, widest)
@@ -84,7 +85,7 @@ class Samples:
         if not self.given:
             return self._generated(0, _SPLIT, _GENERATED, _CALIBRATION_WORK)
         kept = [steps for number, steps in enumerate(self.given) if number not in self._held_out]
-        return self._data(kept, _CALIBRATION_WORK, f"of your {len(self.given)} sample{'s' * (len(self.given) > 1)}")
+        return self._data(kept, _CALIBRATION_WORK, f"of your {counted(len(self.given), 'sample')}")
 
     @cached_property
     def held_out(self) -> Data:
@@ -97,7 +98,7 @@ class Samples:
 
     @property
     def _held_out(self) -> range:
-        """Samples of one function may all stand together, so these are spread evenly."""
+        """The numbers of the held-out samples. They are spread evenly, since one function's may stand together."""
         count = len(self.given)
         return range(count - 1, 0, -max(4, count // _MOST_HELD_OUT))
 
@@ -110,7 +111,9 @@ class Samples:
     def _data(self, runs: Sequence[Sequence[Step]], most_work: float, what: str) -> Data:
         found = self._within((run for steps in runs for run in self._runs(steps)), most_work)
         if self.source.workflow.calls and self.source.workflow.generate:
-            found = list(answered(self.source.workflow, self.graphs, progress(found, "Sampling answers", "run")))
+            found = list(
+                with_sampled_answers(self.source.workflow, self.graphs, progress(found, "Sampling answers", "run"))
+            )
             what += ", with the model's own answers"
         return Data(found, f"{min(len(found), len(runs))} {what}")
 
@@ -124,7 +127,7 @@ class Samples:
         return runs
 
     def _within(self, runs: Iterable[Run], most_work: float) -> list[Run]:
-        """The first ones, and always one for each function."""
+        """The first runs that fit in `most_work` and in memory, and at least one for each function."""
         found, spent, held, reached = [], 0.0, 0.0, set[str]()
         for run in runs:
             loads = [self._load(feed) for feed in run]
@@ -148,7 +151,7 @@ class Samples:
 
 @dataclass
 class Text:
-    """For a model that continues a text: the user's tokens, and as many of its own as are still needed."""
+    """Data for a language model: the user's tokens, filled up with text that the model samples."""
 
     workflow: Workflow
     stage: Generate
@@ -161,36 +164,36 @@ class Text:
     def calibration(self) -> Data:
         rows, given = self._rows
         runs = [
-            reading(self.workflow, self.graphs, rows[at : at + _ROWS_IN_A_RUN])
+            scoring_calls(self.workflow, self.graphs, rows[at : at + _ROWS_IN_A_RUN])
             for at in range(0, len(rows), _ROWS_IN_A_RUN)
         ]
         own = rows[:, 1:].size - given
-        parts = [f"{given:,} of your tokens"] * bool(given) + [f"{own:,} tokens that the model sampled"] * bool(own)
-        return Data(runs, " and ".join(parts))
+        parts = (given, "of your tokens"), (own, "tokens that the model sampled")
+        return Data(runs, " and ".join(f"{count:,} {what}" for count, what in parts if count))
 
     @cached_property
     def held_out(self) -> Data:
-        ids, what = self._kept_back, "of your text"
+        ids, what = self._held_out_text, "of your text"
         if not ids.size and self._passages:
             ids, what = np.array(self._passages.ids), "of built-in English text"
         length = min(_HELD_OUT_ROW, self.stage.context, ids.size - 1) + 1
-        if length > len(self._opening) + 1:
+        if length > len(self._prefix) + 1:
             rows = np.stack([row for row in self._cut(ids, length) if len(row) == length])
             rows = rows[: _HELD_OUT_TOKENS // (length - 1)]
         else:
             length, what = min(_ROW, self.stage.context) + 1, "that the model sampled"
             count = min(self._tokens, _HELD_OUT_TOKENS) // (length - 1)
-            rows = continued(self.workflow, self.graphs, self._seeds(count, 1), length, 1)
-        return Data([reading(self.workflow, self.graphs, rows)], f"{rows[:, 1:].size:,} tokens {what}")
+            rows = sample_text(self.workflow, self.graphs, self._first_tokens(count, 1), length, 1)
+        return Data([scoring_calls(self.workflow, self.graphs, rows)], f"{rows[:, 1:].size:,} tokens {what}")
 
     def trial(self, most_work: float) -> Sequence[Run]:
         rows, length = self._rows[0], min(_ROW, self.stage.context)
         count = int(most_work / (work(self.graphs[self.stage.functions[0].name], {}) * length / self.stage.chunk))
-        return [reading(self.workflow, self.graphs, rows[-min(max(count, 1), _ROWS_IN_A_RUN) :, : length + 1])]
+        return [scoring_calls(self.workflow, self.graphs, rows[-min(max(count, 1), _ROWS_IN_A_RUN) :, : length + 1])]
 
     @property
     def _tokens(self) -> int:
-        """A small model needs fewer, and a very wide one more: a layer should meet more vectors than it has inputs."""
+        """How many tokens to calibrate on. A layer should meet more vectors than it has inputs."""
         return min(max(min(8 * self.widest, _USUAL_TOKENS), self.widest * 3 // 2, _FEWEST_TOKENS), _MOST_TOKENS)
 
     @cached_property
@@ -199,37 +202,37 @@ class Text:
         return found if found and max(found.ids) < self.stage.vocab_size else None
 
     @cached_property
-    def _opening(self) -> Array:
+    def _prefix(self) -> Array:
         """The tokens that the model expects at the start of any text."""
         if not (found := self._passages):
             return np.zeros(0, int)
         return np.array(found.ids[: min(int(np.argmin(found.special_tokens_mask)), self.stage.context // 2)], int)
 
     @cached_property
-    def _kept_back(self) -> Array:
-        """The start of a long text."""
+    def _held_out_text(self) -> Array:
+        """The start of the user's first text, if that is long enough to spare it for measuring."""
         first = self.prompts[0] if self.prompts else np.zeros(0, int)
-        return first[: (_HELD_OUT_TOKENS + _ROW) * (len(first) > 2 * _HELD_OUT_TOKENS)]
+        return first[: _HELD_OUT_TOKENS + _ROW if len(first) > 2 * _HELD_OUT_TOKENS else 0]
 
     @cached_property
     def _rows(self) -> tuple[Array, int]:
-        """With how many of their tokens are the user's."""
+        """The rows of tokens to calibrate on, and how many of their tokens are the user's."""
         length = min(_ROW, self.stage.context) + 1
         count = -(-self._tokens // (length - 1))
-        texts = [ids[len(self._kept_back) * (number == 0) :] for number, ids in enumerate(self.prompts)]
+        texts = [ids if number else ids[len(self._held_out_text) :] for number, ids in enumerate(self.prompts)]
         given = [row for ids in texts for row in self._cut(ids, length)]
         given = [given[n * len(given) // count] for n in range(count)] if len(given) > count else given
-        rows = continued(self.workflow, self.graphs, [*given, *self._seeds(count - len(given), 0)], length, 0)
+        rows = sample_text(self.workflow, self.graphs, [*given, *self._first_tokens(count - len(given), 0)], length, 0)
         return rows, sum(min(len(row), length - 1) for row in given)
 
     def _cut(self, ids: Array, length: int) -> list[Array]:
         """Rows that each start as a text does. The last may be shorter."""
-        opening = self._opening
+        opening = self._prefix
         ids = ids[len(opening) :] if np.array_equal(ids[: len(opening)], opening) else ids
         step = length - len(opening)
         return [np.concatenate([opening, ids[at : at + step]]) for at in range(0, len(ids), step)]
 
-    def _seeds(self, count: int, seed: int) -> list[Array]:
-        """From one beginning a chat model would always say much the same, so each row starts on a common token."""
+    def _first_tokens(self, count: int, seed: int) -> list[Array]:
+        """A random common token to start each row. From one beginning a chat model would always say much the same."""
         firsts = tokens(Style(), count, self.stage.vocab_size, None, np.random.default_rng(seed))
-        return [np.append(self._opening, token) for token in firsts]
+        return [np.append(self._prefix, token) for token in firsts]

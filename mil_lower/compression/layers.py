@@ -135,7 +135,7 @@ def _of_conv(use: Use, x: Array) -> Array:
 
 
 def _of_conv_transpose(use: Use, x: Array) -> Array:
-    """It is a convolution, by the kernel reversed, of the input spread out with zeros."""
+    """A transposed convolution is a convolution, by the reversed kernel, of the input spread out with zeros."""
     attrs = use.node.attrs
     x = x.reshape(-1, *x.shape[1 - len(use.shape) :])
     margins = [step * (taps - 1) for step, taps in zip(attrs["dilations"], use.shape[2:], strict=True)]

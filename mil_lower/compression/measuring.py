@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mil_lower.comparison.losses import Loss, Tally
 from mil_lower.compression.data import Model
 from mil_lower.compression.running.batches import Held, array_of
-from mil_lower.compression.running.sessions import Feed, Run, Session, Swaps, varied, widened
+from mil_lower.compression.running.sessions import Feed, Run, Session, Swaps, load_widened, run_variants
 from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.weights import Weight
@@ -18,7 +18,7 @@ _AT_ONCE = 12  # Weights that are tried side by side.
 
 
 @dataclass
-class Meter:
+class LossMeter:
     model: Model
     graphs: Mapping[str, Graph]
 
@@ -26,25 +26,26 @@ class Meter:
         tallies: dict[str, Tally] = {}
         for run in progress(runs, "Measuring the loss", "run"):
             exact = Session(self.graphs)
-            coded = Session(self.graphs, lambda weight: swaps[weight]() if weight in swaps else widened(weight))
+            coded = Session(self.graphs, lambda weight: swaps[weight]() if weight in swaps else load_widened(weight))
             for feed in progress(run, "Measuring the loss", "call") if len(runs) == 1 else run:
                 self._add(tallies, feed, coded.run(feed), exact.run(feed))
         return [tally.loss() for tally in tallies.values()]
 
     def sensitivities(self, runs: Sequence[Run], swaps: Swaps) -> dict[Weight, float]:
-        """The harm that each swap does alone. It is missing for a weight that the `runs` do not reach."""
+        """The distortion that each swap does alone. It is missing for a weight that the `runs` do not reach."""
         tallies: dict[Weight, dict[str, Tally]] = {}
         called = dict.fromkeys(feed.function for run in runs for feed in run)
         read = (value.data for name in called for node in nested(self.graphs[name].nodes) for value in node.operands)
         weights = [weight for weight in dict.fromkeys(x for x in read if isinstance(x, Weight)) if weight in swaps]
         for first in progress(range(0, len(weights), _AT_ONCE), "Measuring sensitivity", "round"):
             tried = weights[first : first + _AT_ONCE]
-            lanes: list[Swaps] = [{}, *({weight: swaps[weight]} for weight in tried)]
+            variants: list[Swaps] = [{}, *({weight: swaps[weight]} for weight in tried)]
             for run in runs:
-                for feed, (want, *others) in zip(run, varied(self.graphs, run, lanes, self._judged), strict=True):
+                results = run_variants(self.graphs, run, variants, self._judged)
+                for feed, (want, *others) in zip(run, results, strict=True):
                     for weight, got in zip(tried, others, strict=True):
                         self._add(tallies.setdefault(weight, {}), feed, got, want)
-        return {weight: sum(tally.harm for tally in found.values()) for weight, found in tallies.items()}
+        return {weight: sum(tally.distortion for tally in found.values()) for weight, found in tallies.items()}
 
     def _judged(self, function: str) -> dict[str, str]:
         """The source's name for each feature."""

@@ -32,7 +32,7 @@ class Moments:
 
     @classmethod
     def of(cls, vectors: Array) -> Moments:
-        """From [parts, count, columns]."""
+        """The moments of vectors given as [parts, count, columns]."""
         powers = np.vecdot(vectors, vectors).sum(0)
         limit = _LOUDEST * np.quantile(powers, 0.95)
         scaled = vectors * np.sqrt(limit / np.maximum(powers, limit))[:, None] if limit > 0 else vectors
@@ -46,8 +46,8 @@ class Moments:
         return bool(self.second.any() and np.isfinite(self.second).all())
 
     def feedback(self, steps: Array) -> Feedback:
-        """`steps` is how coarse each column's grid is. The costliest columns come last, and are rounded first."""
-        # H is trusted the less, the fewer vectors it comes from. A column that was never stirred still counts a little.
+        """H factored for GPTQ, given each column's grid step. The costliest columns come last, and round first."""
+        # H is damped more if it comes from few vectors. A column whose input was always zero still counts a little.
         powers = np.einsum("pii->pi", self.second).astype(float)
         powers += (_DAMPING + _DAMPING_IF_FEW * powers.shape[-1] / self.count) * (
             powers + np.median(powers[powers > 0])
@@ -60,5 +60,5 @@ class Moments:
         return Feedback(order, (lower / roots[:, None]).astype(FLOAT32), np.square(roots)[:, np.argsort(order)])
 
     def power(self, weights: Array) -> float:
-        """Of the result that `weights` give."""
+        """The sum of squares of the layer's result with these `weights`."""
         return float(np.vecdot(weights @ self.second, weights, dtype=float).sum())

@@ -58,12 +58,12 @@ class Form(NamedTuple):
 
     @property
     def factors(self) -> int:
-        return self.channels * self.row_factors + (self.column_factors[1] if self.column_factors else 0)
+        return (self.channels if self.row_factors else 0) + (self.column_factors[1] if self.column_factors else 0)
 
     def size(self, float_bytes: int) -> int:
-        """In bytes."""
+        """The stored size in bytes."""
         floats = math.prod(self.table_shape) + self.factors
-        zero_points = self.channels * (self.scheme == "int8")
+        zero_points = self.channels if self.scheme == "int8" else 0
         return math.ceil(self.channels * self.width * self.bits / 8) + floats * float_bytes + zero_points
 
 

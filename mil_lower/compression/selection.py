@@ -51,7 +51,7 @@ def find_layers(graphs: Iterable[Graph], spared: Set[Weight] = frozenset()) -> l
 
 
 def _is_filter_bank(weight: Weight) -> bool:
-    """Mel filters are mostly zeros, and never negative. A logarithm follows, so a leak from a loud band would tell."""
+    """Whether the weight looks like mel filters: sparse and never negative. The log after them magnifies errors."""
     if weight.size > _LARGEST_FILTER_BANK:
         return False
     array = weight.load()
@@ -59,9 +59,9 @@ def _is_filter_bank(weight: Weight) -> bool:
 
 
 def with_equal_weights_merged(graphs: Mapping[str, Graph], layers: Sequence[Layer]) -> dict[str, Graph]:
-    """Equal weights are stored once, but calibration would give each its own codes. This reads and checks them all."""
+    """The graphs with equal weights as one, so that they get the same codes. Raises if a weight is not finite."""
     firsts: dict[Hashable, Weight] = {}
-    twins: dict[Weight, Weight] = {}
+    duplicates: dict[Weight, Weight] = {}
     for layer in progress(layers, "Reading weights", "weight"):
         array = layer.weight.load()
         if not np.isfinite([array.min(), array.max()]).all():
@@ -70,18 +70,18 @@ def with_equal_weights_merged(graphs: Mapping[str, Graph], layers: Sequence[Laye
                 "name it or its node in --uncompressed"
             )
         if (first := firsts.setdefault((array.dtype, array.shape, Weight.of(array).key), layer.weight)) != layer.weight:
-            twins[layer.weight] = first
+            duplicates[layer.weight] = first
 
     def rule(node: Node, readers: Readers) -> Replacement:
-        found = [twins.get(value.data) if isinstance(value.data, Weight) else None for value in node.operands]
-        operands = [constant(twin) if twin else value for twin, value in zip(found, node.operands, strict=True)]
+        found = [duplicates.get(value.data) if isinstance(value.data, Weight) else None for value in node.operands]
+        operands = [constant(first) if first else value for first, value in zip(found, node.operands, strict=True)]
         return node.with_operands(*operands) if any(found) else None
 
-    return {name: rewrite(graph, rule) if twins else graph for name, graph in graphs.items()}
+    return {name: rewrite(graph, rule) if duplicates else graph for name, graph in graphs.items()}
 
 
 def _name(use: Use) -> str:
-    """One that `--uncompressed` takes, if the source gave any."""
+    """A name for the weight: one that `--uncompressed` takes, if the source gave any."""
     origin = use.node.origin
     return (origin and origin.name) or use.node.operands[use.index].name or f"{use.node.op.name} {list(use.shape)}"
 

@@ -48,9 +48,7 @@ class Coded(NamedTuple):
         if form.palettes:
             table = self.table.reshape(*counts, -1) if form.palettes > 1 else self.table[0]
         else:
-            table = (
-                self.table.reshape(form.channels, 1, form.blocks).swapaxes(0, 2 * (inputs < outputs)).reshape(counts)
-            )
+            table = (self.table.T if inputs < outputs else self.table).reshape(counts)
         # Even a small table is a Weight, whose range is checked as it is rounded to fp16.
         parts = self.codes, Weight.of(table.astype(FLOAT16 if dtype == FLOAT16 else FLOAT32))
         codes, numbers = (Value(Type(part.dtype, part.shape), data=part) for part in parts)
@@ -58,8 +56,8 @@ class Coded(NamedTuple):
         return ops.cast(found, dtype)
 
 
-class Shelf:
-    """Codes wait in a scratch file until the package is written."""
+class CodeStore:
+    """Holds codes in a scratch file until the package is written."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._lock = file, threading.Lock()
@@ -81,11 +79,8 @@ class Shelf:
 
 def stand_in(layer: Layer, form: Form, seed: int) -> Coded:
     """Meaningless codes that take as much room as the real ones will. Each seed gives others, which are not merged."""
-    rng, shape, dtype = (
-        np.random.default_rng(seed),
-        layer.weight.shape,
-        np.dtype(np.uint8 if form.palettes else np.int8),
-    )
+    rng, shape = np.random.default_rng(seed), layer.weight.shape
+    dtype = np.dtype(np.uint8 if form.palettes else np.int8)
     codes = Weight(dtype, shape, ("stand-in", seed), lambda: np.random.default_rng(seed).integers(0, 8, shape, dtype))
     rows = rng.uniform(1, 2, form.channels) if form.row_factors else None
     columns = rng.uniform(1, 2, form.column_factors[1]) if form.column_factors else None
@@ -93,7 +88,7 @@ def stand_in(layer: Layer, form: Form, seed: int) -> Coded:
 
 
 def with_codes(graphs: Mapping[str, Graph], coded: Mapping[Weight, Coded]) -> dict[str, Graph]:
-    """A weight's factors become products with its layer's input and result.
+    """The graphs with codes in place of weights. A weight's factors multiply its layer's input and result.
 
     MIL can also scale a palettized weight itself, but such a package is reported not to load (rule C12).
     """

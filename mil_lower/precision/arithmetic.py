@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import Error
-from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
+from mil_lower.graph.evaluation import Evaluator, Memo, compute_seeded, compute_without_fp16, widened, without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.op import AnyOp
@@ -27,29 +27,27 @@ from mil_lower.precision.halving import LARGEST
 from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.simulator.tensors import round_to_fp16
 
-T = TypeVar("T")
-
 
 class Arithmetic:
-    """Remembers its results until `forget`, so work on the same arrays is shared among probes and between the sides."""
+    """Computes nodes exactly or rounded. Results are cached until `forget`, and shared among probes and precisions."""
 
     def __init__(self, graph: Graph, plan: Plan, target: Target) -> None:
         self.plan, self._target = plan, target
         self.halved, self._in_fp16 = halved_nodes(graph, plan)
         self._writes = writes_in_place(graph)
-        self._memory: dict[Hashable, tuple[Any, Any]] = {}
+        self._cached = Memo()
 
     def forget(self) -> None:
-        self._memory.clear()
+        self._cached.entries.clear()
 
     def load(self, weight: Weight) -> Array:
-        return self._once(weight, None, lambda: widened(weight.load()))
+        return self._cached(weight, None, lambda: widened(weight.load()))
 
     def writes_state(self, node: Node) -> bool:
         return node in self._writes
 
     def as_state(self, value: Value, array: Array) -> Array:
-        """An updated state, rounded if it is fp16, in memory of its own. One written in place is both already."""
+        """The array to keep as a state: a copy, rounded if the state is fp16. One written in place needs neither."""
         is_own = array.flags.writeable and (array.flags.owndata or isinstance(array.base, mmap.mmap))
         return array if self._writes and is_own else _stored(value, array).copy()
 
@@ -57,12 +55,12 @@ class Arithmetic:
         if node in self._writes:
             return [write_patch(arrays[0], _stored(node.output, arrays[1]), attrs["starts"])]
         if node.regions or node.symbols:
-            return _compute(node, arrays, attrs)
-        return self._once((node, *map(id, arrays)), arrays, lambda: _compute(node, arrays, attrs))
+            return compute_seeded(node, arrays, attrs)
+        return self._cached((node, *map(id, arrays)), arrays, lambda: compute_seeded(node, arrays, attrs))
 
     def rounded(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         if node not in self.halved and node.op is ops.floor_divide:
-            return self._in_steps(node, arrays, attrs, FLOAT32) or self.exact(node, arrays, attrs)
+            return self._stepwise(node, arrays, attrs, FLOAT32) or self.exact(node, arrays, attrs)
         if node not in self.halved or node in self._writes:
             return self.exact(node, arrays, attrs)
         arrays = self.limited(node, arrays)
@@ -72,14 +70,14 @@ class Arithmetic:
             return [_round(array) for array in results] if whole or node.attrs.get("fill") else results
         arrays = [self._operand(value, array) for value, array in zip(node.operands, arrays, strict=True)]
         if node.has(Role.PICKS):  # Its results are among its operands.
-            return _compute(node, arrays, attrs)
-        if self._is_spelled_out(node) and (stepwise := self._in_steps(node, arrays, attrs, FLOAT16)):
+            return compute_seeded(node, arrays, attrs)
+        if self._is_decomposed(node) and (stepwise := self._stepwise(node, arrays, attrs, FLOAT16)):
             return stepwise
         if node.op.elementwise:  # A slope, say, becomes a constant.
             attrs = {name: float(np.float16(attr)) if isinstance(attr, float) else attr for name, attr in attrs.items()}
         if epsilon := attrs.get("epsilon"):  # The lowering keeps it from rounding to zero.
             attrs = attrs | {"epsilon": float(max(np.float16(epsilon), np.finfo(FLOAT16).smallest_subnormal))}
-        return [_round(array) for array in _compute(node, arrays, attrs)]
+        return [_round(array) for array in compute_seeded(node, arrays, attrs)]
 
     def limited(self, node: Node, arrays: list[Array]) -> list[Array]:
         """The operands, with masks limited as the package limits them."""
@@ -87,41 +85,28 @@ class Arithmetic:
         keeps = self.plan.keeps_infinities_at(node)
         return [limited(a, limit, keeps, np) if limit else a for a, limit in zip(arrays, limits, strict=True)]
 
-    def _is_spelled_out(self, node: Node) -> bool:
+    def _is_decomposed(self, node: Node) -> bool:
         """Whether MIL takes several steps for the node in fp16. Some ops have a sound form only in fp32."""
         if node.op.body is None or not node.op.pure:
             return node.op is ops.floor_divide
         operands = [v if v.is_known or v.dtype.kind != "f" else Value(Type(FLOAT16, v.shape)) for v in node.operands]
         return self._target.rule_for(Node(node.op, operands, node.attrs, [v.type for v in node.outputs])) is None
 
-    def _in_steps(self, node: Node, arrays: list[Array], attrs: dict[str, Any], dtype: DType) -> list[Array] | None:
+    def _stepwise(self, node: Node, arrays: list[Array], attrs: dict[str, Any], dtype: DType) -> list[Array] | None:
         types = tuple(Type(dtype if array.dtype.kind == "f" else array.dtype, array.shape) for array in arrays)
-        if not floats(node.operands) or not (spelled := _spelled_out(node.op, types, self._target, **attrs)):
+        if not floats(node.operands) or not (decomposed := _decomposed(node.op, types, self._target, **attrs)):
             return None
-        steps, readers = spelled
+        steps, readers = decomposed
         evaluator = Evaluator(dict(zip(steps.inputs.values(), arrays, strict=True)), _as_declared)
-        for _ in evaluator.steps(readers):
-            pass
+        evaluator.finish(readers)
         return [widened(evaluator[value]) for value in steps.results]
 
     def _operand(self, value: Value, array: Array) -> Array:
         if value in self._in_fp16 or array.dtype.kind != "f":
             return array
         if isinstance(value.data, np.ndarray):
-            return self._once(id(array), array, lambda: _round(limited(widened(array), LARGEST, True, np)))
-        return self._once(id(array), array, partial(_round, array)) if is_weight(value) else _round(array)
-
-    def _once(self, key: Hashable, keep: object, compute: Callable[[], T]) -> T:
-        """`keep` holds the arrays whose ids are in the key, so that no other array can get one of those ids."""
-        if key not in self._memory:
-            self._memory[key] = keep, compute()
-        found: T = self._memory[key][1]
-        return found
-
-
-def widened(array: Array) -> Array:
-    """In float32 if it is in fp16."""
-    return np.asarray(array, FLOAT32 if array.dtype == FLOAT16 else array.dtype)
+            return self._cached(id(array), array, lambda: _round(limited(widened(array), LARGEST, True, np)))
+        return self._cached(id(array), array, partial(_round, array)) if is_weight(value) else _round(array)
 
 
 def empty_state(value: Value) -> Array:
@@ -129,13 +114,8 @@ def empty_state(value: Value) -> Array:
 
     `np.zeros` asks Linux for huge pages, and one row in each would make them all real.
     """
-    dtype = FLOAT32 if value.dtype == FLOAT16 else value.dtype
+    dtype = without_fp16(value.dtype)
     return np.ndarray(value.shape, dtype, mmap.mmap(-1, max(value.size, 1) * dtype.itemsize, access=mmap.ACCESS_COPY))
-
-
-def _compute(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
-    """Both sides must draw the same random numbers."""
-    return compute_without_fp16(node, arrays, attrs if node.op.pure else attrs | {"seed": 0})
 
 
 def _as_declared(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
@@ -144,8 +124,8 @@ def _as_declared(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list
 
 
 @dims.cached
-def _spelled_out(op: AnyOp, types: tuple[Type, ...], target: Target, /, **attrs: Any) -> tuple[Graph, Readers] | None:
-    """An op as the steps that MIL will take, each of which rounds. None if those depend on its constants."""
+def _decomposed(op: AnyOp, types: tuple[Type, ...], target: Target, /, **attrs: Any) -> tuple[Graph, Readers] | None:
+    """The graph of MIL's steps for an op, each of which rounds. None if they depend on the op's constants."""
     graph = Graph()
     try:
         operands = [graph.input(str(index), *type) for index, type in enumerate(types)]

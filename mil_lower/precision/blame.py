@@ -22,7 +22,7 @@ _SAMPLED = 2**16  # Errors are measured on about this many elements of a tensor.
 
 
 class Noise(NamedTuple):
-    """In one node's result. The first two are parts of the signal's power."""
+    """The error in one node's result. `total` and `own` are fractions of the signal's power."""
 
     total: float
     own: float  # From rounding the node's operands, its steps and its result.
@@ -32,9 +32,9 @@ class Noise(NamedTuple):
 def trace_blame(
     graphs: Sequence[Graph], noises: Mapping[Value, Noise], errors: Mapping[Value, float]
 ) -> dict[Node, float]:
-    """`graphs` are functions in the order of their calls.
+    """Each node's share of the `errors`. `graphs` are the functions in the order of their calls.
 
-    One may read a state that only another writes, as a decoder reads its encoder's. Blame follows it to the writer.
+    Blame follows a state back to the function that wrote it, as from a decoder to its encoder.
     """
     blame, found, carried = defaultdict(float, errors), dict[Node, float](), defaultdict[str, float](float)
     written = {name for graph in graphs for name in graph.updates}
@@ -66,9 +66,9 @@ def _trace(nodes: Sequence[Node], noises: Mapping[Value, Noise], blame: defaultd
         sources = {v: noises[v].total * (noises[v].power if adds else 1) for v in node.needs if v in noises}
         for value in node.outputs:
             if blame[value] and (noise := noises.get(value, Noise(0, 0, 0))):
-                handed = max(noise.total - noise.own, 0) if any(sources.values()) else 0
+                inherited = max(noise.total - noise.own, 0) if any(sources.values()) else 0
                 # With no noise at all, the error lies in elements that were not sampled.
-                kept = noise.own / (handed + noise.own) if noise.own else 0
+                kept = noise.own / (inherited + noise.own) if noise.own else 0
                 found[node] += blame[value] * kept
                 for source, weight in sources.items():
                     blame[source] += blame[value] * (1 - kept) * weight / (sum(sources.values()) or 1)
@@ -76,7 +76,7 @@ def _trace(nodes: Sequence[Node], noises: Mapping[Value, Noise], blame: defaultd
 
 
 def noise_of(got: Array, unrounded: Array, want: Array) -> Noise:
-    """`unrounded` is what fp32 makes of the operands from which fp16 made `got`.
+    """The noise in `got`, an fp16 result. `unrounded` is the fp32 result from the same operands.
 
     A row far larger than most counts as a usual one, since a norm will treat it so.
     """
@@ -93,7 +93,7 @@ def noise_of(got: Array, unrounded: Array, want: Array) -> Noise:
 
 
 def varying_noise_of(got: Array, unrounded: Array, want: Array) -> Noise:
-    """Without an offset that all elements share. Outputs are judged so too, and an error that shifts all is lost."""
+    """The noise after subtracting each array's mean. Outputs are judged in this way too."""
     arrays = got, unrounded, want
     if not want.size or want.dtype.kind != "f" or not all(peak(array) < HUGE for array in arrays):
         return Noise(0, 0, 0)
@@ -113,7 +113,7 @@ def outputs_and_copies(graph: Graph) -> set[Value]:
 
 
 def snr_of(got: Array, want: Array) -> float:
-    """Leaves masks out."""
+    """The SNR in dB, over the elements that are not masked."""
     if got.shape != want.shape or not want.size:
         return np.inf
     ours, signal = _rows(got), _rows(want)

@@ -48,13 +48,13 @@ def apply_plan(graph: Graph, plan: Plan, default: DType = FLOAT16) -> Graph:
 def halved_nodes(graph: Graph, plan: Plan, default: DType = FLOAT16) -> tuple[set[Node], set[Value]]:
     """The nodes that will compute in fp16, and the values that will be held in it.
 
-    A node that only moves data does so in the dtype that the data has, where that is fp16 or is needed whole.
+    A node that only moves data does so in the dtype that the data has, if that is fp16 or a reader needs fp32.
     """
-    nodes, wanted_whole = list(nested(graph.nodes)), set(graph.outputs.values())
-    wanted_whole.update(value for value in graph.updates.values() if value.dtype == FLOAT32)
+    nodes, needs_fp32 = list(nested(graph.nodes)), set(graph.outputs.values())
+    needs_fp32.update(value for value in graph.updates.values() if value.dtype == FLOAT32)
     for node in reversed(nodes):
-        if node in plan.fp32 or node.regions or (_copies(node) and node.outputs[0] in wanted_whole):
-            wanted_whole.update(node.operands)
+        if node in plan.fp32 or node.regions or (_copies(node) and node.outputs[0] in needs_fp32):
+            needs_fp32.update(node.operands)
     found: set[Node] = set()
     held = {v for node in nodes for v in node.operands if v.dtype == FLOAT16 and (v.node is None or is_weight(v))}
     for node in nodes:
@@ -66,9 +66,9 @@ def halved_nodes(graph: Graph, plan: Plan, default: DType = FLOAT16) -> tuple[se
         is_half = node not in plan.fp32 and default == FLOAT16
         if node.op.moves and data:
             computed = [value for value in data if not is_weight(value)]
-            whole = bool(computed) and held.isdisjoint(computed) and node.outputs[0] in wanted_whole
+            stays_fp32 = bool(computed) and held.isdisjoint(computed) and node.outputs[0] in needs_fp32
             needs_its_fill = node in plan.fp32 and bool(node.attrs.get("fill"))
-            is_half = (held.issuperset(data) and not needs_its_fill) or (is_half and not whole)
+            is_half = (held.issuperset(data) and not needs_its_fill) or (is_half and not stays_fp32)
         if is_half:
             found.add(node)
             held.update(results)
@@ -119,7 +119,7 @@ def _copies(node: Node) -> bool:
 
 
 def _limited_mask(mask: Value, limit: float, keep_infinities: bool) -> Value:
-    """In fp16. A mask that only picks among constants is built again from limited ones, and so needs no fp32."""
+    """The mask in fp16, clipped to ±limit. A choice among constants is rebuilt from clipped ones, without fp32."""
     if mask.data is not None:
         array = mask.data.load() if isinstance(mask.data, Weight) else mask.data
         return constant(limited(array, limit, keep_infinities, np), FLOAT16)

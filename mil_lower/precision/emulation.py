@@ -15,8 +15,7 @@ import numpy as np
 from mil_lower.comparison.judging import Demand
 from mil_lower.converters.reference import Step, after_skipping
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.errors import Error
-from mil_lower.graph.evaluation import Evaluator, countdown
+from mil_lower.graph.evaluation import INPUT_ERRORS, Evaluator, countdown, widened
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
@@ -24,28 +23,28 @@ from mil_lower.graph.types import Array
 from mil_lower.lowering.target import Target
 from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import pack, program_inputs
-from mil_lower.precision.arithmetic import Arithmetic, empty_state, widened
+from mil_lower.precision.arithmetic import Arithmetic, empty_state
 from mil_lower.precision.blame import Noise, noise_of, outputs_and_copies, snr_of, varying_noise_of
 from mil_lower.precision.magnitudes import SENTINEL
 from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.precision.ranges import LARGEST_SUM, Range, range_of
 from mil_lower.samples.probes import Probe
 
-_FAULTS = (Error, IndexError, ValueError, MemoryError)  # Of inputs that the model does not take.
+_FAULTS = (*INPUT_ERRORS, MemoryError)
 
 
 class Mode(enum.Enum):
-    RANGES = enum.auto()  # In fp32 alone, to see how large each value is.
+    RANGES = enum.auto()  # Run in fp32 alone, to see how large each value is.
     ROUNDED = enum.auto()
-    TRACED = enum.auto()  # With each node's noise, which costs another run of it.
+    TRACED = enum.auto()  # Also measure each node's noise, which runs it once more.
 
 
 @dataclass
-class Lane:
-    """One probe on its way through the model, and what it shows.
+class Emulation:
+    """The run of one probe in fp32 and in fp16, and what was measured along the way.
 
-    Two things keep one fault from hiding the next. A result that turns NaN or infinite is noted and replaced by fp32's.
-    And so is a decision that differs: a near tie can fall either way, so what counts is the floats that it rests on.
+    So that one fault cannot hide the next, a result that turns NaN or infinite is recorded and replaced by fp32's.
+    So is a decision that differs: a near tie can fall either way, so only the SNR of its operands counts.
     """
 
     probe: Probe
@@ -56,7 +55,7 @@ class Lane:
     broken: list[Node] = field(default_factory=list)
     flips: dict[Node, float] = field(default_factory=dict)  # For decisions that differ, the SNR of their operands.
     noises: dict[Value, Noise] = field(default_factory=dict)
-    refusal: Exception | None = None  # Why the model does not run on this probe even in fp32.
+    is_refused: bool = False  # The model does not run on this probe, even in fp32.
     states: tuple[dict[str, Array], dict[str, Array]] = field(default_factory=lambda: ({}, {}))
 
 
@@ -65,33 +64,33 @@ def emulate(
     plans: Mapping[str, Plan],
     signatures: Mapping[str, Signature],
     target: Target,
-    lanes: Sequence[Lane],
+    emulations: Sequence[Emulation],
 ) -> None:
     shared = {name: (Readers(graphs[name].results), Arithmetic(graphs[name], plans[name], target)) for name in plans}
-    for number in range(max((len(lane.probe.steps) for lane in lanes), default=0)):
-        due = [
-            (lane, lane.probe.steps[number]) for lane in lanes if number < len(lane.probe.steps) and not lane.refusal
-        ]
+    for number in range(max((len(emulation.probe.steps) for emulation in emulations), default=0)):
+        due = [(e, e.probe.steps[number]) for e in emulations if number < len(e.probe.steps) and not e.is_refused]
         for name, (readers, arithmetic) in shared.items():
-            own = ((lane, step) for lane, step in due if step.function == name)
-            runs = [_Run(lane, graphs[name], readers, arithmetic).steps(signatures[name], step) for lane, step in own]
+            own = ((e, step) for e, step in due if step.function == name)
+            runs = [_Call(e, graphs[name], readers, arithmetic).steps(signatures[name], step) for e, step in own]
             with np.errstate(all="ignore"):
                 while runs := [run for run in runs if next(run, None)]:
                     arithmetic.forget()
-    for lane in lanes:
-        lane.states = {}, {}
+    for emulation in emulations:
+        emulation.states = {}, {}
 
 
-class _Run:
-    def __init__(self, lane: Lane, graph: Graph, readers: Readers, arithmetic: Arithmetic) -> None:
-        self._lane, self._graph, self._readers, self._arithmetic = lane, graph, readers, arithmetic
+class _Call:
+    """One call of a function, evaluated node by node in fp32 and in fp16."""
+
+    def __init__(self, emulation: Emulation, graph: Graph, readers: Readers, arithmetic: Arithmetic) -> None:
+        self._emulation, self._graph, self._readers, self._arithmetic = emulation, graph, readers, arithmetic
         self._logits = arithmetic.plan.logits
-        self._judged = outputs_and_copies(graph) if lane.mode is Mode.TRACED else set()
+        self._judged = outputs_and_copies(graph) if emulation.mode is Mode.TRACED else set()
         self._current: Node | None = None
         self._exact_steps, self._rounded_steps = countdown(), countdown()
 
     def steps(self, signature: Signature, step: Step) -> Iterator[Node]:
-        lane, graph = self._lane, self._graph
+        emulation, graph = self._emulation, self._graph
         try:
             inputs = {
                 graph.inputs[name]: widened(array)
@@ -101,10 +100,10 @@ class _Run:
             given = {
                 port.feature: pack(port, step.state[port.name]) for port in signature.states if port.name in step.state
             }
-            applies = [self._compute_exact] + [self._compute_rounded] * (lane.mode is not Mode.RANGES)
+            applies = [self._compute_exact, self._compute_rounded][: 1 if emulation.mode is Mode.RANGES else 2]
             sides = [
                 Evaluator(inputs | self._state(state, given, step), apply, self._arithmetic.load)
-                for state, apply in zip(lane.states, applies, strict=False)
+                for state, apply in zip(emulation.states, applies, strict=False)
             ]
             self._exact, *others = sides
             for value, array in () if others else inputs.items():
@@ -113,11 +112,11 @@ class _Run:
             for node in self._exact.steps(self._readers):
                 self._current = node
                 yield next(in_fp16[0]) if in_fp16 else node
-        except _FAULTS as error:
-            lane.refusal = error
+        except _FAULTS:
+            emulation.is_refused = True
             return
         del self._exact  # It refers back to this run, and its arrays should not wait for the garbage collector.
-        for side, outputs, state in zip(sides, (lane.exact, lane.rounded), lane.states, strict=False):
+        for side, outputs, state in zip(sides, (emulation.exact, emulation.rounded), emulation.states, strict=False):
             outputs.append({name: side[value] for name, value in graph.outputs.items() if others})
             state |= {name: self._arithmetic.as_state(value, side[value]) for name, value in graph.updates.items()}
 
@@ -132,9 +131,9 @@ class _Run:
     def _compute_exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         self._exact_steps()
         results = self._arithmetic.exact(node, arrays, attrs)
-        if self._lane.mode is not Mode.RANGES or is_weight(node.outputs[0]):
+        if self._emulation.mode is not Mode.RANGES or is_weight(node.outputs[0]):
             return results
-        ranges, data = self._lane.ranges, floats(node.operands)
+        ranges, data = self._emulation.ranges, floats(node.operands)
         copies = node.op.moves and len(data) == 1 and data[0] in ranges and not node.attrs.get("fill")
         if copies and (data[0] in self._logits) == (node.outputs[0] in self._logits):
             ranges[node.outputs[0]] = ranges[data[0]]
@@ -147,8 +146,9 @@ class _Run:
 
     def _record(self, value: Value, array: Array) -> None:
         if array.dtype.kind == "f":
-            seen = range_of(array, is_logit=value in self._logits, is_ordinary=self._lane.probe.demand is Demand.FULL)
-            self._lane.ranges[value] = seen.join(self._lane.ranges.get(value, seen))
+            ranges, probe = self._emulation.ranges, self._emulation.probe
+            seen = range_of(array, is_logit=value in self._logits, is_ordinary=probe.demand is Demand.FULL)
+            ranges[value] = seen.join(ranges.get(value, seen))
 
     def _compute_rounded(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         if node is not self._current:  # Inside a branch or a loop, where the two sides do not go in step.
@@ -166,9 +166,9 @@ class _Run:
             elif node.has(Role.ANGLE) and got[index].shape == exact.shape:  # π and -π are the same.
                 got[index] = np.where(np.abs(got[index] - exact) > 6, -got[index], got[index])
         if not got or not all(map(self._is_sound, [node] * len(want), got, want)):
-            self._lane.broken.append(node)
+            self._emulation.broken.append(node)
             got = want
-        if self._lane.mode is Mode.TRACED:
+        if self._emulation.mode is Mode.TRACED:
             self._trace(node, arrays, attrs, got, want)
         return got
 
@@ -182,8 +182,9 @@ class _Run:
 
     def _note_flips(self, node: Node, arrays: Sequence[Array], got: Array, want: Array) -> None:
         if not np.array_equal(got, want):
+            flips = self._emulation.flips
             pairs = [(a, self._exact[v]) for a, v in zip(arrays, node.operands, strict=True) if a.dtype.kind == "f"]
-            self._lane.flips[node] = min([self._lane.flips.get(node, np.inf), *(snr_of(a, b) for a, b in pairs)])
+            flips[node] = min([flips.get(node, np.inf), *(snr_of(a, b) for a, b in pairs)])
 
     def _trace(
         self, node: Node, arrays: list[Array], attrs: dict[str, Any], got: Sequence[Array], want: Sequence[Array]
@@ -197,4 +198,4 @@ class _Run:
             if value in self._judged:
                 noise = max(noise, varying_noise_of(ours, unrounded, exact))
             noise = noise._replace(own=noise.total / 2) if node.regions else noise  # Its steps are not followed.
-            self._lane.noises[value] = max(noise, self._lane.noises.get(value, noise))
+            self._emulation.noises[value] = max(noise, self._emulation.noises.get(value, noise))

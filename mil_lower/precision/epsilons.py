@@ -29,9 +29,9 @@ _LARGEST_EPSILON = 2.0**-6
 class WideValues:
     def __init__(self, nodes: Sequence[Node], readers: Readers) -> None:
         self._readers = readers
-        self._wide: dict[Value, str] = {}  # With the reason.
+        self._wide: dict[Value, str] = {}  # The values that need fp32, each with the reason.
         self._floors: dict[Value, float] = {}  # How small an epsilon lets a wide value be.
-        # On the way to a root, a logarithm or a divisor, with the least epsilon that would get there in fp16.
+        # The values that lead to a root, a logarithm or a divisor, each with the least epsilon that survives fp16.
         self._before_root: dict[Value, float] = {}
         self._before_bank: set[Value] = set()  # The same, by way of one product with constants, such as a filter bank.
         for node in reversed(nodes):
@@ -42,7 +42,8 @@ class WideValues:
                     self._before_bank.add(value)
 
     def _least_epsilon(self, reader: Node, value: Value) -> float:
-        """0 if the reader leads to no root. The square of 1e-4 vanishes, and the reciprocal of 1e-5 overflows."""
+        """The least epsilon in `value` that survives fp16 up to a root after `reader`. 0 if no root follows."""
+        # The square of 1e-4 vanishes, and the reciprocal of 1e-5 overflows.
         least, power = VANISHING if _is_steep_in(reader, value) else 0.0, _power_of(reader)
         if least and power < 0:
             least = max(least, (LARGEST / 2) ** (1 / power))
@@ -84,7 +85,7 @@ class WideValues:
         return (alone and _is_linear(node)) or (result in self._before_bank and floor < 1 and _keeps_small(node))
 
     def _nears_one(self, node: Node) -> bool:
-        """Whether it keeps a value just under 1, by a constant that fp16 rounds to 1 or nearly so."""
+        """Whether the node keeps a value just under 1, by a constant that fp16 rounds to 1 or nearly so."""
         if not (node.has(Role.ADDS) or node.op is ops.multiply) or not any(map(_is_nearly_one, node.operands)):
             return False
         clamps = node.has(Role.PICKS)
@@ -152,7 +153,7 @@ def _is_nearly_one(value: Value) -> bool:
 
 
 def _is_long_sum(node: Node) -> bool:
-    """Weights are made small enough for the length of their sums. Nothing says so of two signals."""
+    """Whether the node sums enough terms to overflow. Products with weights are exempt: training scales those."""
     of_signals = node.op is ops.matmul and not any(map(is_weight, node.operands))
     is_sum = (node.op is ops.reduce_sum or of_signals) and node.output.dtype.kind == "f"
     return is_sum and terms_summed(node)[1] > LARGEST / 4

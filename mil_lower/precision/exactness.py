@@ -48,7 +48,7 @@ def feeding_decisions(nodes: Sequence[Node], readers: Readers, magnitudes: Magni
             yield node
 
 
-def placing(nodes: Sequence[Node], magnitudes: Magnitudes) -> Iterator[Node]:
+def coordinate_nodes(nodes: Sequence[Node], magnitudes: Magnitudes) -> Iterator[Node]:
     """The nodes that read coordinates, and those that make them from grids, offsets and inputs.
 
     fp16 cannot tell neighbouring pixels apart beyond 2048, and is a quarter of a pixel off from 512.
@@ -66,7 +66,7 @@ def placing(nodes: Sequence[Node], magnitudes: Magnitudes) -> Iterator[Node]:
 
 
 def _loop_counters(loop: Node, readers: Readers) -> Iterator[Value]:
-    """The first and the next value of each float that may count turns. One that stops at 2048 would never end it."""
+    """The first and next value of each float that may be a loop's counter. In fp16 it would stall at 2048."""
     test, body = loop.regions
     for parameter, *ends in zip(test.parameters, body.results, loop.operands, strict=True):
         if readers.of(parameter) or parameter.size == 1:
@@ -74,5 +74,5 @@ def _loop_counters(loop: Node, readers: Readers) -> Iterator[Value]:
 
 
 def _is_embedding(node: Node) -> bool:
-    """A table this large would double the package in fp32."""
+    """Whether the node looks up a table so large that keeping it in fp32 would double the package."""
     return node.op.indices == 1 and is_weight(node.operands[0]) and bool(node.operands[0].size > 2**20)

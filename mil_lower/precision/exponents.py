@@ -20,50 +20,50 @@ from mil_lower.precision.ranges import Range
 
 _TOO_LARGE, _LOWERED = 2.0**13, 2.0**12  # A peak that calls for scaling, and the most it then is.
 _TOO_SMALL, _ENOUGH = 2.0**-13, 2.0**-8  # The same for a typical magnitude.
-# The most that a peak is raised to. What was faint in every probe may be far larger on another input, as a decay is.
+# The most that a peak is raised to. A value that is small in every probe, such as a decay, may be large elsewhere.
 _RAISED, _RAISED_ATTENTION = 2.0**6, 2.0**10
-_HOPELESS = 8  # If a value's peak takes it this many octaves below that, no factor serves both ends.
+_MOST_SHORTFALL = 8  # In octaves. If a value's peak keeps it this far below _ENOUGH, no factor suits it.
 _MANY_KEYS, _ATTENTION_GAIN = 1024, 6  # Rule N6.
-_MOST = 60
+_MAX_OCTAVES = 60
 
 
 def choose_exponents(graph: Graph, ranges: Mapping[Value, Range], pinned: Collection[Node]) -> dict[Value, int]:
-    """Only for the values that should be scaled. The `pinned` nodes will be in fp32, and need nothing."""
+    """The exponent for each value that should be scaled. The `pinned` nodes will be in fp32, and need none."""
     readers = Readers(graph.results)
     nodes = [node for node in nested(readers.nodes) if node not in pinned]
     values = dict.fromkeys(v for node in nodes for v in (*node.operands, *node.outputs) if v in ranges)
-    calls = [v for v in values if ranges[v].peak > _TOO_LARGE or _is_faint(v, ranges, readers) or _has_many_keys(v)]
-    if not calls:
+    at_risk = {v for v in values if ranges[v].peak > _TOO_LARGE or _underflows(v, ranges, readers) or _has_many_keys(v)}
+    if not at_risk:
         return {}
-    exponents, calling = dict[Value, int](), set(calls)
-    ties = [(a, b) for node in nodes for a, b in _ties(node) if a in values and b in values]
+    exponents: dict[Value, int] = {}
+    ties = [(a, b) for node in nodes for a, b in _shared_factors(node) if a in values and b in values]
     for stream in groups_of(values, ties):
         if any(ranges[value].peak > _TOO_LARGE for value in stream):
             exponents |= _lowered(stream, ranges)
         else:
-            exponents |= dict.fromkeys(stream, _raised(stream, calling, ranges))
-    return {value: exponent for value, exponent in exponents.items() if 0 < abs(exponent) < _MOST}
+            exponents |= dict.fromkeys(stream, _raised(stream, at_risk, ranges))
+    return {value: exponent for value, exponent in exponents.items() if 0 < abs(exponent) < _MAX_OCTAVES}
 
 
 def _lowered(stream: Sequence[Value], ranges: Mapping[Value, Range]) -> dict[Value, int]:
-    """Each value goes as far down as the largest, unless that would cost it precision, or an op for nothing."""
-    most = {value: _most(ranges[value], _LOWERED) for value in stream}
-    if any(most[value] < _octaves(ranges[value].typical, _ENOUGH) - _HOPELESS for value in stream):
+    """Exponents that scale a stream down. Each value follows the largest, unless that costs precision or an op."""
+    most = {value: _most_exponent(ranges[value], _LOWERED) for value in stream}
+    if any(most[value] < _octaves(ranges[value].typical, _ENOUGH) - _MOST_SHORTFALL for value in stream):
         return {}
     shared = min(most.values())
     free = [value for value in stream if most[value] < 0 or (value.node and value.node.op.traits.scaling)]
-    return {value: min(most[value], max(shared, min(_least(value, ranges[value]), 0))) for value in free}
+    return {value: min(most[value], max(shared, min(_least_exponent(value, ranges[value]), 0))) for value in free}
 
 
-def _raised(stream: Sequence[Value], calling: Collection[Value], ranges: Mapping[Value, Range]) -> int:
-    """A value that no factor would lift far enough is no reason to give up headroom."""
+def _raised(stream: Sequence[Value], at_risk: Collection[Value], ranges: Mapping[Value, Range]) -> int:
+    """The exponent that scales a stream up. Values that no factor would lift far enough are ignored."""
     limit = _RAISED_ATTENTION if any(map(_has_many_keys, stream)) else _RAISED
-    most = min(_most(ranges[value], limit) for value in stream)
-    needs = [_least(value, ranges[value]) for value in stream if value in calling]
-    return max(min(max((need for need in needs if need <= most + _HOPELESS), default=0), most), 0)
+    most = min(_most_exponent(ranges[value], limit) for value in stream)
+    needs = [_least_exponent(value, ranges[value]) for value in stream if value in at_risk]
+    return max(min(max((need for need in needs if need <= most + _MOST_SHORTFALL), default=0), most), 0)
 
 
-def _ties(node: Node) -> Iterator[tuple[Value, Value]]:
+def _shared_factors(node: Node) -> Iterator[tuple[Value, Value]]:
     scaling = node.op.traits.scaling
     if scaling and scaling.holds(node):
         factors = [(node.operands[index], factor) for index, factor in scaling.of_operands(node).items()]
@@ -71,17 +71,17 @@ def _ties(node: Node) -> Iterator[tuple[Value, Value]]:
         yield from ((a, b) for a, first in factors[-1:] for b, second in factors if first and first == second)
 
 
-def _is_faint(value: Value, ranges: Mapping[Value, Range], readers: Readers) -> bool:
-    """A faint value that is only ever added to larger ones loses nothing that would show."""
-    least = _TOO_SMALL * _coarseness(value)
+def _underflows(value: Value, ranges: Mapping[Value, Range], readers: Readers) -> bool:
+    """Whether a value is too small for fp16. One that is only ever added to larger ones does not count."""
+    least = _TOO_SMALL * _error_growth(value)
     if not ranges[value].typical < least:
         return False
     sums = [node.outputs[0] if node.has(Role.ADDS) else value for node in readers.of(value)] or [value]
     return any(ranges.get(total, Range()).typical < least for total in sums)
 
 
-def _coarseness(value: Value) -> float:
-    """The Neural Engine rounds each product to a fixed step (rule N5), and those errors grow with their count."""
+def _error_growth(value: Value) -> float:
+    """How much a product's error grows with its terms: the Neural Engine rounds each to a fixed step (rule N5)."""
     node = value.node
     return 2 * math.sqrt(terms_summed(node)[1]) if node and node.has(Role.CONTRACTS) and node.op is not attend else 1
 
@@ -90,14 +90,14 @@ def _has_many_keys(value: Value) -> bool:
     return (node := value.made_by(attend)) is not None and terms_summed(node)[1] >= _MANY_KEYS
 
 
-def _least(value: Value, seen: Range) -> int:
-    least = _octaves(seen.typical, _ENOUGH * max(_coarseness(value) / 2, 1))
+def _least_exponent(value: Value, seen: Range) -> int:
+    least = _octaves(seen.typical, _ENOUGH * max(_error_growth(value) / 2, 1))
     return max(least, _ATTENTION_GAIN) if _has_many_keys(value) else least
 
 
-def _most(seen: Range, limit: float) -> int:
-    return math.floor(math.log2(limit / seen.peak)) if seen.peak else _MOST
+def _most_exponent(seen: Range, limit: float) -> int:
+    return math.floor(math.log2(limit / seen.peak)) if seen.peak else _MAX_OCTAVES
 
 
 def _octaves(size: float, goal: float) -> int:
-    return math.ceil(math.log2(goal / size)) if 0 < size < math.inf else -_MOST
+    return math.ceil(math.log2(goal / size)) if 0 < size < math.inf else -_MAX_OCTAVES

@@ -17,7 +17,7 @@ from mil_lower.graph.intervals import Interval
 from mil_lower.graph.traits import Role
 from mil_lower.legalize.narrowing import relabel
 
-_CREEPS = 0.95  # From this gain on, an fp16 average can stall 1% away from its goal.
+_STALLING_GAIN = 0.95  # From this gain on, an fp16 average can stall 1% away from its goal.
 _BY_A_COUNT = (0.001, 0.999)  # A factor such as 1/n or (n - 1)/n.
 _SMALL = 4096  # Elements. A larger state that is multiplied by a mask is taken for a cache.
 
@@ -49,7 +49,7 @@ def accumulators(graph: Graph) -> dict[str, bool]:
     found = {}
     for name, path in fed_back(graph).items():
         gain = _Gains(graph.states[name], set(graph.states.values()), path).of(graph.updates[name])
-        if gain and gain.rounds and (most := intervals.absolute(gain.bounds)[1]) >= _CREEPS:
+        if gain and gain.rounds and (most := intervals.absolute(gain.bounds)[1]) >= _STALLING_GAIN:
             found[name] = most >= 1
     return found
 
@@ -88,7 +88,7 @@ def _copies(node: Node) -> bool:
 
 
 def _is_cache(update: Value, path: Sequence[Node]) -> bool:
-    """Whether it takes the results of layers at a position that is given at run time."""
+    """Whether the update writes the results of layers at a position that is given at run time."""
     write = update.made_by(ops.update_slice)
     return write is not None and bool(write.symbols) and any(node.has(Role.CONTRACTS) for node in path)
 

@@ -7,7 +7,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.compressed import compressed_node
 from mil_lower.graph.readers import Readers
 from mil_lower.precision.epsilons import WideValues
-from mil_lower.precision.exactness import continues_a_count, feeding_decisions, placing
+from mil_lower.precision.exactness import continues_a_count, coordinate_nodes, feeding_decisions
 from mil_lower.precision.halving import LARGEST
 from mil_lower.precision.magnitudes import Magnitudes, estimate
 from mil_lower.precision.masks import Masks
@@ -18,13 +18,13 @@ from mil_lower.precision.selection import bridges
 
 
 def plan_precision(graph: Graph, keep_fp32: Keep = lambda node: None, *, scan_weights: bool = False) -> Plan:
-    """Weights are read only where they may be masks, unless `scan_weights`."""
+    """The nodes to keep in fp32 and the masks to limit. Unless `scan_weights`, only possible masks are read."""
     top = graph.nodes
     nodes = [node for node in nested(top) if not compressed_node(node.outputs[0])]
     readers, magnitudes = Readers(graph.results, top), Magnitudes(scan_weights)
     masks, wide = Masks(nodes, readers, set(graph.inputs.values())), WideValues(nodes, readers)
     plan = Plan(scanned=magnitudes.scanned, keeps_infinities=masks.keeps_infinities, logits=masks.logits)
-    remembering = around_exact_states(graph, readers)
+    state_nodes = around_exact_states(graph, readers)
 
     def decide(node: Node, asked: str | None) -> None:
         operands = magnitudes.of_operands(node)
@@ -34,8 +34,8 @@ def plan_precision(graph: Graph, keep_fp32: Keep = lambda node: None, *, scan_we
         magnitudes.record(node, result)
         if not floats((*node.operands, *node.outputs)):
             return
-        spreading = wide.reason(node)  # Asked of every node, since it follows values from one to the next.
-        reason = FORMULA if node.op.needs_fp32 else spreading or range_hazard(node, operands, result)
+        wide_reason = wide.reason(node)  # Asked of every node, since it follows values from one to the next.
+        reason = FORMULA if node.op.needs_fp32 else wide_reason or range_hazard(node, operands, result)
         reason = reason or (EXACT if continues_a_count(node, result, plan.fp32) else None)
         if kept := asked or reason:
             plan.fp32[node] = kept
@@ -48,10 +48,10 @@ def plan_precision(graph: Graph, keep_fp32: Keep = lambda node: None, *, scan_we
         if node.regions:
             magnitudes.pass_through(node)
         else:
-            decide(node, keep_fp32(node) or (MEMORY if node in remembering else None))
+            decide(node, keep_fp32(node) or (MEMORY if node in state_nodes else None))
     for node in feeding_decisions(nodes, readers, magnitudes):
         plan.fp32.setdefault(node, EXACT)
-    for node in placing(nodes, magnitudes):
+    for node in coordinate_nodes(nodes, magnitudes):
         plan.fp32.setdefault(node, COORDINATES)
     plan.fp32 |= dict.fromkeys(bridges(top, plan.fp32), BRIDGE)
     return plan

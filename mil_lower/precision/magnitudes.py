@@ -1,4 +1,4 @@
-"""What can be told of a value's size and lineage from the graph alone, with no sample inputs."""
+"""Estimating how large a value is and what it comes from, using the graph alone and no sample inputs."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Magnitudes:
         return self._estimates.get(value, Estimate())
 
     def of_operands(self, node: Node) -> dict[int, Estimate]:
-        """By position, for all but the operand that holds indices."""
+        """The estimates of a node's operands by position, except for one that holds indices."""
         return {i: self._of(value, node) for i, value in enumerate(node.operands) if i != node.op.indices}
 
     def pass_through(self, node: Node) -> None:
@@ -94,7 +94,7 @@ def smallest(value: Value) -> float | None:
 
 
 def estimate(node: Node, operands: Sequence[Estimate]) -> Estimate:
-    """Of the node's results, given those of the operands that are data."""
+    """The estimate for a node's results, given those of its data operands."""
     is_product, bounded = node.has(Role.CONTRACTS), node.has(Role.BOUNDED)
     counted = all(e.counted or e.fixed for e in operands) and any(e.counted for e in operands)
     counted |= node.has(Role.COUNTS) or (node.op is ops.cast and node.operands[0].dtype.kind != "f")

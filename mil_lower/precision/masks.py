@@ -44,9 +44,8 @@ class Masks:
         if node.has(Role.SATURATES) and node.op is not ops.exp:
             return {i: LARGEST for i in masks if operands[i].mask}
         meets_scores = node.op in (ops.add, ops.subtract, ops.where) and node.outputs[0] in self.logits
-        if node.op is not attend and not (
-            meets_scores and any(e.learned and i not in masks for i, e in operands.items())
-        ):
+        meets_scores = meets_scores and any(e.learned and i not in masks for i, e in operands.items())
+        if node.op is not attend and not meets_scores:
             return {}
         masks += [i for i in operands if node.operands[i].dtype.kind == "f" and self._is_input(node.operands[i])]
         return {i: MASK for i in masks if (i >= _FIRST_MASK if node.op is attend else not operands[i].learned)}

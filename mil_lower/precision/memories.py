@@ -38,7 +38,7 @@ def exact_states(graphs: Mapping[str, Graph], signatures: Mapping[str, Signature
 
 
 def around_exact_states(graph: Graph, readers: Readers) -> set[Node]:
-    """The nodes that update an exact state, make its steps, or read it before it is back within fp16's reach."""
+    """The nodes that update an exact state, compute its increments, or read it while it is beyond fp16."""
     if not (exact := {name: value for name, value in graph.states.items() if value.dtype != FLOAT16}):
         return set()
     paths, grows = fed_back(graph), accumulators(graph)
@@ -47,30 +47,30 @@ def around_exact_states(graph: Graph, readers: Readers) -> set[Node]:
     degrees = {value: 1.0 for name, value in exact.items() if grows.get(name) or name in elsewhere}
     updating = {node for name in exact for node in paths.get(name, ()) if name in grows or floats([exact[name]])}
     summing = {node for name in exact.keys() & grows for node in paths[name]}
-    kept = updating | set(_reading(readers.nodes, set(exact.values()), degrees, summing))
-    return kept | set(_making_steps(readers, summing))
+    kept = updating | set(_precise_readers(readers.nodes, set(exact.values()), degrees, summing))
+    return kept | set(_increment_nodes(readers, summing))
 
 
-def _reading(
-    nodes: Sequence[Node], fine: set[Value], degrees: dict[Value, float], summing: set[Node]
+def _precise_readers(
+    nodes: Sequence[Node], precise: set[Value], degrees: dict[Value, float], summing: set[Node]
 ) -> Iterator[Node]:
-    """`fine` values follow from exact states alone, as a mean and a variance do. Differences of them may cancel."""
+    """The nodes that read a growing value or a `precise` one: one made from exact states alone, such as a mean."""
     for node, data, results in flow(nodes):
         own = [degrees.get(value, 0.0) for value in data]
-        reads_fine = not fine.isdisjoint(data) and (node is None or _is_cheap(node))
-        if not (any(own) or reads_fine):
+        reads_precise = not precise.isdisjoint(data) and (node is None or _is_cheap(node))
+        if not (any(own) or reads_precise):
             continue
         if node is not None:
             yield node
         if results[0].dtype.kind == "b":
             continue
         degrees.update(dict.fromkeys(results, _degree(node, own) if node else max(own)))
-        if reads_fine and (node is None or node in summing or all(v in fine or v.is_known for v in data)):
-            fine.update(results)
+        if reads_precise and (node is None or node in summing or all(v in precise or v.is_known for v in data)):
+            precise.update(results)
 
 
 def _degree(node: Node, degrees: Sequence[float]) -> float:
-    if node.has(Role.BOUNDED | Role.NORMALIZES) or _is_remainder(node) or _caps(node):
+    if node.has(Role.BOUNDED | Role.NORMALIZES) or _is_remainder(node) or _clamps_count(node):
         return 0
     if node.op is ops.multiply or node.has(Role.CONTRACTS):
         return sum(degrees[:2]) or max(degrees[2:], default=0)
@@ -88,14 +88,14 @@ def _is_remainder(node: Node) -> bool:
     return node.op is ops.fmod or any(value.node and value.node.has(Role.ROUNDS) for value in factors)
 
 
-def _caps(node: Node) -> bool:
-    """Whether it holds a count at a limit that fp16 can count to."""
+def _clamps_count(node: Node) -> bool:
+    """Whether the node clamps a count to a limit that fp16 can count to."""
     limits = node.operands if node.op is ops.minimum else node.operands[2:] if node.op is ops.clip else ()
     return any((limit := scalar(value)) is not None and abs(limit) <= BASE for value in limits)
 
 
-def _making_steps(readers: Readers, summing: set[Node]) -> Iterator[Node]:
-    """A step that is rounded the same way in each call adds up, as a frequency's does in a phase.
+def _increment_nodes(readers: Readers, summing: set[Node]) -> Iterator[Node]:
+    """The nodes that compute what is added to a total. Their rounding adds up, as a frequency's does in a phase.
 
     What a layer with weights has made is followed back only as far as nothing else reads it.
     """

@@ -28,7 +28,7 @@ class Range(NamedTuple):
 
 
 def range_of(array: Array, *, is_logit: bool = False, is_ordinary: bool = True) -> Range:
-    """All very negative logits are alike, so only the positive ones count."""
+    """The range of an array. For logits only the positive elements count, since all very negative ones are alike."""
     top = float(np.nan_to_num(array.max(initial=0), posinf=0)) if is_logit else peak(array)
     if not is_ordinary or is_logit or not top:
         return Range(top)
@@ -41,8 +41,8 @@ def range_of(array: Array, *, is_logit: bool = False, is_ordinary: bool = True) 
     return Range(top, min(float(sizes[sizes.size // 2]), top) if sizes.size else top)
 
 
-class Twins:
-    """Names for the nodes of a model that are the same in each of its functions.
+class NodeKeys:
+    """Gives a node or a value a key that its counterparts in the model's other functions share.
 
     What is learned from running one function, such as `prefill`, then applies to those that were not run.
     """

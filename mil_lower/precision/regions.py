@@ -17,7 +17,7 @@ _CARRIED = "it computes positions (rule B22), limits a mask (rule B5), or passes
 
 
 def fp32_regions(graph: Graph, reasons: Mapping[Node, str]) -> list[Fp32Region]:
-    """`reasons` are for the nodes of the graph in which precision was chosen, which have the same origins."""
+    """The connected groups of fp32 nodes. `reasons` is keyed by an earlier graph's nodes, and matched by origin."""
     by_origin = {node.origin: reason for node, reason in reversed(list(reasons.items()))}
     wide = dict.fromkeys(node for node in nested(graph.nodes) if _is_fp32(node))
     by_origin |= {node.origin: MEMORY for node in wide if node.origin and node.origin.op_type == "state"}

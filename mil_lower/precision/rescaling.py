@@ -33,7 +33,7 @@ _MOST_GAIN = 12
 
 
 def apply_exponents(graph: Graph, wanted: Mapping[Value, int], pinned: Collection[Node] = ()) -> Graph:
-    """Keeps the graph's meaning whatever is `wanted`. The `pinned` nodes see their operands unscaled."""
+    """The graph with each `wanted` value times 2^exponent, and the same results. `pinned` nodes stay unscaled."""
     scaler = _Scaler(Readers(graph.results), wanted, pinned)
     return after_pass("apply_exponents", simplify_algebra(translate(graph, scaler, lambda new, old: scaler.at(new, 0))))
 
@@ -54,17 +54,15 @@ class _Scaler:
     def __call__(self, node: Node, operands: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:
         scaling = node.op.traits.scaling
         touched = any(v in self._wanted for v in (*node.operands, *node.outputs)) or any(map(self._held.get, operands))
-        if (
-            not (touched and scaling and scaling.holds(node) and scaling.attrs.keys() <= attrs.keys())
-            or node in self._pinned
-        ):
+        may_scale = touched and node not in self._pinned
+        if not (may_scale and scaling and scaling.holds(node) and scaling.attrs.keys() <= attrs.keys()):
             return node.op.apply(*(self.at(value, 0) for value in operands), **attrs)
         factors = scaling.of_operands(node)
-        letters = self._letters(node, operands, scaling, factors)
-        operands = [self.at(value, _sum(factors.get(index, {}), letters)) for index, value in enumerate(operands)]
-        changed = {name: math.ldexp(attrs[name], _sum(factor, letters)) for name, factor in scaling.attrs.items()}
+        solved = self._solve_rule(node, operands, scaling, factors)
+        operands = [self.at(value, _total(factors.get(index, {}), solved)) for index, value in enumerate(operands)]
+        changed = {name: math.ldexp(attrs[name], _total(factor, solved)) for name, factor in scaling.attrs.items()}
         results = node.op.apply(*operands, **attrs | changed)
-        if not (exponent := _sum(scaling.result, letters)):
+        if not (exponent := _total(scaling.result, solved)):
             return results
         return [self._marked(new, old, exponent) for new, old in zip(results, node.outputs, strict=True)]
 
@@ -77,31 +75,31 @@ class _Scaler:
         new.name = old.name and f"{old.name}{SCALED}"
         return new
 
-    def _letters(
+    def _solve_rule(
         self, node: Node, operands: Sequence[Value], scaling: Scaling, factors: Mapping[int, Factor]
     ) -> dict[str, int]:
-        """The exponent for each letter of the op's rule. Where wishes conflict, the earlier one wins."""
+        """The exponent for each unknown in the op's scaling rule. Where constraints conflict, the earlier wins."""
         stored = [index for index in factors if is_weight(node.operands[index])]
         have = {i: self._wanted.get(node.operands[i], self._held.get(operands[i], 0)) for i in factors}
         computed = [(factors[index], have[index]) for index in factors if index not in stored]
         if node.op.moves:
-            wishes = sorted(computed, key=lambda wish: wish[1])
+            constraints = sorted(computed, key=lambda pair: pair[1])
         else:
-            wishes = [(scaling.result, self._wanted.get(node.outputs[0], 0)), *computed]
-        wishes += [(factors[index], 0) for index in stored] + [(factor, 0) for factor in scaling.attrs.values()]
-        anchored = {letter for factor, _ in wishes[not node.op.moves :] for letter in factor}
-        limits: list[tuple[Factor, int]] = [({letter: 1}, 0) for letter in scaling.result if letter not in anchored]
+            constraints = [(scaling.result, self._wanted.get(node.outputs[0], 0)), *computed]
+        constraints += [(factors[index], 0) for index in stored] + [(factor, 0) for factor in scaling.attrs.values()]
+        anchored = {unknown for factor, _ in constraints[0 if node.op.moves else 1 :] for unknown in factor}
+        limits: list[tuple[Factor, int]] = [({unknown: 1}, 0) for unknown in scaling.result if unknown not in anchored]
         if node.op is attend:  # Probabilities are at most 1, and are too small as it is.
             gain = self._wanted.get(node.output, 0) - have[2]
             limits.append((scaling.attrs["gain"], min(max(gain, 0), _MOST_GAIN)))
         for index in stored:
-            asked = _sum(factors[index], _solve([*limits, *wishes]))
-            if asked and (borne := self._borne(node.operands[index], asked, is_factor=index < 2)) != asked:
-                limits.append((factors[index], borne))
-        return _solve([*limits, *wishes])
+            asked = _total(factors[index], _solve([*limits, *constraints]))
+            if asked and (fits := self._storable_exponent(node.operands[index], asked, is_factor=index < 2)) != asked:
+                limits.append((factors[index], fits))
+        return _solve([*limits, *constraints])
 
-    def _borne(self, value: Value, exponent: int, is_factor: bool) -> int:
-        """As much of the exponent as a stored value can take. One that others read too would be stored twice."""
+    def _storable_exponent(self, value: Value, exponent: int, is_factor: bool) -> int:
+        """As much of the exponent as fits in a constant. A shared weight is not scaled: it would be stored twice."""
         if value.data is None or (isinstance(value.data, Weight) and self._readers.count(value) > 1):
             return 0 if is_factor else exponent
         seen = range_of(value.data.load() if isinstance(value.data, Weight) else value.data)
@@ -112,14 +110,14 @@ class _Scaler:
         return max(exponent, min(math.ceil(math.log2(SMALLEST_NORMAL / seen.typical)), 0)) if is_factor else exponent
 
 
-def _sum(factor: Factor, letters: Mapping[str, int]) -> int:
-    return sum(power * letters.get(letter, 0) for letter, power in factor.items())
+def _total(factor: Factor, solved: Mapping[str, int]) -> int:
+    return sum(power * solved.get(unknown, 0) for unknown, power in factor.items())
 
 
-def _solve(wishes: Sequence[tuple[Factor, int]]) -> dict[str, int]:
-    """Again and again, grants the first wish that has just one letter left open."""
-    letters: dict[str, int] = {}
-    while solvable := [(f, e, left) for f, e in wishes if len(left := [x for x in f if x not in letters]) == 1]:
-        factor, exponent, (letter,) = solvable[0]
-        letters[letter] = (exponent - _sum(factor, letters)) // factor[letter]
-    return letters
+def _solve(constraints: Sequence[tuple[Factor, int]]) -> dict[str, int]:
+    """Repeatedly solves the first constraint that has one unknown exponent."""
+    solved: dict[str, int] = {}
+    while ready := [(f, e, left) for f, e in constraints if len(left := f.keys() - solved.keys()) == 1]:
+        factor, exponent, (unknown,) = ready[0]
+        solved[unknown] = (exponent - _total(factor, solved)) // factor[unknown]
+    return solved

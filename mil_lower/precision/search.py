@@ -1,4 +1,4 @@
-"""Mending a model for fp16: first by scaling, and then with as little fp32 as will do."""
+"""Making a model accurate in fp16: first by scaling values, and then by moving as few nodes as possible to fp32."""
 
 from __future__ import annotations
 
@@ -14,40 +14,40 @@ from mil_lower.graph.traits import Role
 from mil_lower.legalize.states import widen_states
 from mil_lower.lowering.target import Target
 from mil_lower.precision.blame import Noise, trace_blame
-from mil_lower.precision.emulation import Lane, Mode, emulate
+from mil_lower.precision.emulation import Emulation, Mode, emulate
 from mil_lower.precision.exponents import choose_exponents
 from mil_lower.precision.feedback import fed_back
 from mil_lower.precision.hazards import plan_precision
 from mil_lower.precision.plan import Plan, floats
-from mil_lower.precision.ranges import LARGEST_SUM, Range, Twins, out_of_range
+from mil_lower.precision.ranges import LARGEST_SUM, NodeKeys, Range, out_of_range
 from mil_lower.precision.rescaling import apply_exponents
 from mil_lower.precision.scoring import Margins, Scorer, blamed
 from mil_lower.precision.selection import choose, cost
 from mil_lower.progress import progress
 from mil_lower.samples.probes import Probe, batches
 
-_ROUNDS, _RETURNS = 8, 3  # Emulations at most, to find fp32 that will do and then to give some back.
-_AIM = 1.5  # In dB beyond the goal, for what the blame misjudges.
-_LARGEST_CUT = 0.97  # Of the error in one round. What lies under it shows only once it is gone.
-_SLIGHT = 0.2  # Of the error that may stay. A function that makes less is left as it is.
-_TRACED = 2  # The worst probes.
+_ROUNDS, _UNDO_TRIALS = 8, 3  # The most emulations for adding fp32 nodes, and then for taking some away.
+_AIM = 1.5  # In dB beyond the goal, since the blame is only an estimate.
+_LARGEST_CUT = 0.97  # The most of the error to remove in one round. Smaller causes show only afterwards.
+_NEGLIGIBLE = 0.2  # A function that causes less than this share of the allowed error is left as it is.
+_TRACED = 2  # How many of the worst probes have their error traced.
 
 ROUNDING = "its rounding reaches the outputs"
 UNDERFLOW = "a value is rounded to zero, or out of a function's domain"
 DRIFT = "its rounding adds up in a state"
-UNPLACED = "the error could not be traced to fewer nodes"
+UNTRACED = "the error could not be traced to fewer nodes"
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The graphs, perhaps scaled, and which of their nodes must be in fp32 beyond what needs no measuring."""
+    """The graphs, perhaps scaled, and the nodes that measuring has moved to fp32, each with the reason."""
 
     graphs: Mapping[str, Graph]
-    twins: Twins
+    key_of: NodeKeys
     kept: Mapping[Hashable, str] = field(default_factory=dict)
 
     def reason(self, node: Node) -> str | None:
-        return self.kept.get(self.twins(node))
+        return self.kept.get(self.key_of(node))
 
 
 class _Trial(NamedTuple):
@@ -61,28 +61,28 @@ class _Trial(NamedTuple):
 
 
 class Search:
-    """The methods that return a bool say whether they changed `choice`."""
+    """Improves `choice` step by step. The methods that return a bool say whether they changed it."""
 
     def __init__(self, graphs: Mapping[str, Graph], target: Target, scorer: Scorer) -> None:
-        self.choice, self._target, self._scorer = Choice(graphs, Twins(graphs)), target, scorer
+        self.choice, self._target, self._scorer = Choice(graphs, NodeKeys(graphs)), target, scorer
         self.scaled = 0  # How many values.
 
     def fit_ranges(self, probes: Sequence[Probe]) -> None:
         """Scales the values that come near an end of fp16's range, and keeps in fp32 what no scale brings within it."""
         plans = self._plans(probes)
-        ranges, loud = self._ranges(probes, plans)
-        graphs, twins, exponents = self.choice.graphs, self.choice.twins, dict[Hashable, int]()
+        ranges, overflowing = self._ranges(probes, plans)
+        graphs, key_of, exponents = self.choice.graphs, self.choice.key_of, dict[Hashable, int]()
         for name, plan in reversed(plans.items()):
             found = choose_exponents(graphs[name], ranges, plan.fp32)
-            exponents |= {twins(value): exponent for value, exponent in found.items()}
+            exponents |= {key_of(value): exponent for value, exponent in found.items()}
         if exponents:
             scaled = {}
             for name, graph in graphs.items():
                 values = [*graph.inputs.values(), *(value for node in nested(graph.nodes) for value in node.outputs)]
-                wanted = {value: exponents[key] for value in values if (key := twins(value)) in exponents}
+                wanted = {value: exponents[key] for value in values if (key := key_of(value)) in exponents}
                 scaled[name] = apply_exponents(graph, wanted, (plans.get(name) or plan_precision(graph)).fp32)
-            self.choice, self.scaled = Choice(scaled, Twins(scaled)), len(exponents)
-            ranges, _ = self._ranges(loud, plans := self._plans(loud))
+            self.choice, self.scaled = Choice(scaled, NodeKeys(scaled)), len(exponents)
+            ranges, _ = self._ranges(overflowing, plans := self._plans(overflowing))
         for name, plan in plans.items():
             for node, largest in out_of_range(self.choice.graphs[name].nodes, plan, ranges):
                 self._keep([node], f"values reach {largest:.2g}, and no scale brings them within fp16's range")
@@ -91,7 +91,7 @@ class Search:
         """Keeps these states exactly."""
         graphs = {name: widen_states(graph, names) for name, graph in self.choice.graphs.items()}
         if is_new := any(graph is not self.choice.graphs[name] for name, graph in graphs.items()):
-            self.choice = Choice(graphs, Twins(graphs), self.choice.kept)
+            self.choice = Choice(graphs, NodeKeys(graphs), self.choice.kept)
         return is_new
 
     def hold_feedback(self, products: bool) -> bool:
@@ -106,19 +106,19 @@ class Search:
         before, trial = self.choice, self._measure(probes, Mode.TRACED if len(probes) <= _TRACED else Mode.ROUNDED)
         wanted = max(trial.margin_db, 0) + extra_db if extra_db else 0
         added: list[tuple[float, list[Node]]] = []
-        measured = {frozenset(before.kept): trial}  # Giving a group back often leads to an earlier choice.
+        measured = {frozenset(before.kept): trial}  # Undoing a group often leads to an earlier choice.
         for _ in progress(range(_ROUNDS if wanted < math.inf else 0), "Measuring", "round"):
             last, lacking = self.choice, wanted - trial.margin_db
             if not self._keep_broken(trial) and lacking > 0:
-                added += self._keep_noisy(trial, min(1 - 10 ** (-(lacking + _AIM) / 10), _LARGEST_CUT))
+                added += self._keep_most_blamed(trial, min(1 - 10 ** (-(lacking + _AIM) / 10), _LARGEST_CUT))
             if self.choice is last:
                 break
             trial = measured[frozenset(self.choice.kept)] = self._measure(probes)
         groups = [group for _, group in sorted(added, key=lambda pair: pair[0])]
-        for group in groups[:_RETURNS] if len(groups) > 1 else ():
+        for group in groups[:_UNDO_TRIALS] if len(groups) > 1 else ():
             if trial.margin_db < wanted + _AIM / 3:
                 break
-            last, keys = self.choice, set(map(self.choice.twins, group))
+            last, keys = self.choice, set(map(self.choice.key_of, group))
             self.choice = replace(last, kept={key: why for key, why in last.kept.items() if key not in keys})
             lighter = measured.get(frozenset(self.choice.kept)) or self._measure(probes)
             if lighter.margin_db < wanted or lighter.broken:
@@ -131,11 +131,11 @@ class Search:
         """The last resort: everything in fp32, with or without the layers that have weights."""
         is_new = states and self.hold_states({name for graph in self.choice.graphs.values() for name in graph.states})
         nodes = (node for graph in self.choice.graphs.values() for node in nested(graph.nodes))
-        return self._keep(_with_products(nodes, products), UNPLACED) or is_new
+        return self._keep(_with_products(nodes, products), UNTRACED) or is_new
 
     def _keep(self, nodes: Iterable[Node], reason: str) -> bool:
         choice = self.choice
-        if fresh := {key: reason for key in map(choice.twins, nodes) if key not in choice.kept}:
+        if fresh := {key: reason for key in map(choice.key_of, nodes) if key not in choice.kept}:
             self.choice = replace(choice, kept={**choice.kept, **fresh})
         return bool(fresh)
 
@@ -143,62 +143,61 @@ class Search:
         used = dict.fromkeys(step.function for probe in probes for step in probe.steps)
         return {name: plan_precision(self.choice.graphs[name], self.choice.reason) for name in used}
 
-    def _run(self, probes: Sequence[Probe], plans: Mapping[str, Plan], mode: Mode) -> Iterator[Lane]:
+    def _run(self, probes: Sequence[Probe], plans: Mapping[str, Plan], mode: Mode) -> Iterator[Emulation]:
         for batch in batches(probes):
-            lanes = [Lane(probe, mode) for probe in batch]
-            emulate(self.choice.graphs, plans, self._scorer.signatures, self._target, lanes)
-            yield from lanes
+            emulations = [Emulation(probe, mode) for probe in batch]
+            emulate(self.choice.graphs, plans, self._scorer.signatures, self._target, emulations)
+            yield from emulations
 
     def _ranges(self, probes: Sequence[Probe], plans: Mapping[str, Plan]) -> tuple[dict[Value, Range], list[Probe]]:
-        """With the probes on which some value in fp16 is out of range."""
-        joined, keys, loud = defaultdict[Hashable, Range](Range), dict[Value, Hashable](), []
-        for lane in self._run(probes, plans, Mode.RANGES):
-            for value, seen in lane.ranges.items():
-                key = keys[value] = self.choice.twins(value)
+        """The range of each value over all probes, and the probes on which an fp16 value is out of range."""
+        graphs = self.choice.graphs
+        joined, keys, overflowing = defaultdict[Hashable, Range](Range), dict[Value, Hashable](), []
+        for emulation in self._run(probes, plans, Mode.RANGES):
+            for value, seen in emulation.ranges.items():
+                key = keys[value] = self.choice.key_of(value)
                 joined[key] = seen.join(joined[key])
-            if any(seen.peak >= LARGEST_SUM for seen in lane.ranges.values()):
-                overflows = (
-                    out_of_range(self.choice.graphs[name].nodes, plan, lane.ranges) for name, plan in plans.items()
-                )
-                loud += [lane.probe] * any(any(found) for found in overflows)
-        return {value: joined[key] for value, key in keys.items()}, loud
+            found = (out_of_range(graphs[name].nodes, plan, emulation.ranges) for name, plan in plans.items())
+            if any(seen.peak >= LARGEST_SUM for seen in emulation.ranges.values()) and any(map(any, found)):
+                overflowing.append(emulation.probe)
+        return {value: joined[key] for value, key in keys.items()}, overflowing
 
     def _measure(self, probes: Sequence[Probe], mode: Mode = Mode.ROUNDED) -> _Trial:
         trial = _Trial({}, [], {})
-        for lane in self._run(probes, self._plans(probes), mode):
+        for emulation in self._run(probes, self._plans(probes), mode):
             if mode is Mode.TRACED:
-                trial.noises[lane.probe] = lane.noises
-            trial.margins[lane.probe] = self._scorer.margins(lane)
-            trial.broken.extend(lane.broken)
+                trial.noises[emulation.probe] = emulation.noises
+            trial.margins[emulation.probe] = self._scorer.margins(emulation)
+            trial.broken.extend(emulation.broken)
         return trial
 
     def _keep_broken(self, trial: _Trial) -> bool:
-        """An operand has been rounded to zero or past a limit. Each round goes one node further back to find where."""
+        """Moves nodes that gave NaN or infinity to fp32, and their operands' nodes: one step further each round."""
         found, due = set(nested(trial.broken)), list(trial.broken)
         while due:
             for maker in (value.node for value in floats(due.pop().operands)):
                 if maker and maker not in found and (maker.op.elementwise or maker.op.moves):
                     found.add(maker)
-                    due += [maker] * bool(self.choice.reason(maker) or maker.op.moves)
+                    due += [maker] if self.choice.reason(maker) or maker.op.moves else []
         return self._keep(found, UNDERFLOW)
 
-    def _keep_noisy(self, trial: _Trial, share: float) -> list[tuple[float, list[Node]]]:
-        """Returns each new group of nodes, with the blame that it removes for its cost."""
-        margins, graphs, twins = trial.margins, self.choice.graphs, self.choice.twins
+    def _keep_most_blamed(self, trial: _Trial, share: float) -> list[tuple[float, list[Node]]]:
+        """Moves that `share` of the error to fp32. Returns each new group of nodes, with its blame per cost."""
+        margins, graphs, key_of = trial.margins, self.choice.graphs, self.choice.key_of
         worst = sorted(margins, key=lambda probe: min(margins[probe].values(), default=math.inf))[:_TRACED]
         plans, blame = self._plans(worst), defaultdict[Hashable, float](float)
         called = [graphs[name] for name in plans]
-        noises = trial.noises or {lane.probe: lane.noises for lane in self._run(worst, plans, Mode.TRACED)}
+        noises = trial.noises or {run.probe: run.noises for run in self._run(worst, plans, Mode.TRACED)}
         for probe in worst:
             errors = {value: 10 ** (-max(margin, -60) / 10) for value, margin in margins[probe].items()}
             seeds = {value: error for graph in called for value, error in blamed(graph, errors).items()}
             for node, part in trace_blame(called, noises[probe], seeds).items():
-                blame[twins(node)] += part
+                blame[key_of(node)] += part
         added = []
         for name, plan in plans.items():
             nodes = graphs[name].nodes
-            own = {node: blame[twins(node)] for node in nodes}
-            if sum(own.values()) < (1 - share) * _SLIGHT * sum(blame.values()):
+            own = {node: blame[key_of(node)] for node in nodes}
+            if sum(own.values()) < (1 - share) * _NEGLIGIBLE * sum(blame.values()):
                 continue
             for group in choose(nodes, own, {node for node in nodes if node in plan.fp32}, share):
                 fresh = [node for node in nested(group) if not self.choice.reason(node)]

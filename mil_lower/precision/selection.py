@@ -1,4 +1,4 @@
-"""Choosing a few stretches of the model whose rounding accounts for enough of the error."""
+"""Choosing the runs of nodes that go to fp32: those that cause the most error for their cost."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def choose(
 
 
 def bridges(nodes: Sequence[Node], wide: Collection[Node]) -> list[Node]:
-    """The cheapest stretches that lead from fp32 back to fp32, while together they are a small part of the model."""
+    """The cheapest runs of fp16 nodes that lie between fp32 ones, up to a small share of the model's cost."""
     after: set[Node] = set()
     for node in nodes if wide else ():
         if node not in wide and any(value.node in after or value.node in wide for value in floats(node.operands)):

@@ -1,4 +1,4 @@
-"""A probe's results as the cases that a judge takes."""
+"""Turning a probe's results into `Case`s for a `Judge`. In a long run, a stretch of several calls is one case."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mil_lower.comparison.judging import USUAL_SNR, Case, Demand, Goal, distance, is_drowned
+from mil_lower.comparison.judging import USUAL_SNR, Case, Demand, Goal, distance, is_mostly_noise
 from mil_lower.graph.core import Node
-from mil_lower.graph.errors import Error
+from mil_lower.graph.evaluation import INPUT_ERRORS
 from mil_lower.graph.types import Array
 from mil_lower.samples.probes import Probe
 from mil_lower.samples.spool import Spool
@@ -40,7 +40,7 @@ def cases_of(
                 array = np.reshape([without_rounding(pixels, *call) for call in calls], array.shape)
             if (foreign or is_open_ended) and array.squeeze().shape == want.squeeze().shape:
                 array = array.reshape(want.shape)
-            if is_random and is_open_ended:  # Even its length is.
+            if is_random and is_open_ended:  # Even its length is random.
                 array = np.resize(array, want.shape)
             # Late in a long run, what counts of a state is what it does to the outputs.
             demand = min(probe.demand, Demand.ROUGH) if probe.stretch > 1 and key not in ports else probe.demand
@@ -48,13 +48,13 @@ def cases_of(
             case = Case(step.label, array, want, demand, False, probe.stretch, noise)
             if is_random:  # A little noise on an output leaves the rest of it to compare.
                 case = case._replace(noise=max(noise, expected.random[probe][key]))
-                case = case._replace(is_random=not case.noise or is_drowned(case))
+                case = case._replace(is_random=not case.noise or is_mostly_noise(case))
             cases[key] = case
         yield cases
 
 
 def _stretches(results: Iterable[Mapping[str, Array]], length: int) -> Iterator[Mapping[str, Array]]:
-    """Each `length` calls in a row as one. Results whose shapes differ are laid end to end."""
+    """The results of each `length` calls in a row, stacked. Those whose shapes differ are laid end to end."""
     steps = iter(results)
     while len(calls := list(itertools.islice(steps, length))) == length:
         yield calls[0] if length == 1 else {key: _joined([call[key] for call in calls]) for key in calls[0]}
@@ -78,7 +78,7 @@ def own_noise(expected: Expectation, probe: Probe, loose: Collection[Node], goal
             # Most often they agree with the source's runtime, which spares the plain run.
             found = _distances(expected, probe, steady, expected.results[probe][:end], others)
             expected.noises[key] = _distances(expected, probe, steady, plain, others) if any(found) else found
-        except (Error, IndexError, ValueError):  # The noise led where the model does not go.
+        except INPUT_ERRORS:  # The noise made values that the model does not take.
             expected.noises[key] = []
     return expected.noises[key]
 

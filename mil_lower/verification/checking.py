@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from mil_lower.comparison.arrays import Figures
 from mil_lower.comparison.judging import ROUGH_SLACK, Demand, Judge
 from mil_lower.graph.core import walk
+from mil_lower.graph.phrases import first_few
 from mil_lower.progress import progress
 from mil_lower.samples.probes import Probe, batches
 from mil_lower.verification.expecting import Expectation
@@ -22,7 +23,9 @@ from mil_lower.verification.ties import Replay
 from mil_lower.verification.tracing import span, trace
 
 _FEW_DECISIONS = 64  # So few can all be right by chance, or because the probes are far from any boundary.
-_NOTHING_COMPARED = "empty, all zeros or NaN in every case, so nothing was compared. Pass --inputs that stir it"
+_NOTHING_COMPARED = (
+    "empty, all zeros or NaN in every case, so nothing was compared. Pass --inputs that give it other values"
+)
 
 
 class Check:
@@ -40,7 +43,7 @@ class Check:
         binding = (found for probe, found in self.by_probe.items() if probe.demand is not Demand.NONE)
         self.findings = [finding for found in binding for finding in found]
         self.findings += [*self._together(), *self._behind_outputs()]
-        # Faults of the settings, which no precision mends.
+        # These failures come from the settings, so no choice of precision fixes them.
         self.unfit = [*unfit_images(expected), *misread_candidates(expected)]
         for flaw in subject.source.flaws:
             self.unfit.append(Figures(self.findings[0].figures.name, "reading the model", None, None, 0, flaw))
@@ -73,13 +76,13 @@ class Check:
             self._chaotic |= outcome.chaotic
 
     def _must_run(self, probe: Probe) -> bool:
-        """Otherwise it is odd data, such as a length of 0, that the model is not meant for."""
+        """Whether it is a fault if the package cannot run the probe. On odd data, such as a length of 0, it is not."""
         usual = next(other for other in self.expected.results if other.is_yours == probe.is_yours)
         is_ordinary = probe.demand is Demand.FULL and probe.is_yours == self.first.is_yours
         return is_ordinary or probe.sizes != usual.sizes
 
     def _excuse_chaos(self) -> None:
-        """One that is chaotic on every ordinary probe must be about as near to the source as that is to itself."""
+        """Drops failures where the source is chaotic. An output that always is must stay within the source's noise."""
         ordinary = (one for probe, found in self.by_probe.items() if probe.demand is Demand.FULL for one in found)
         steady = {one.figures.name for one in ordinary if one not in self._chaotic}
         places: dict[str, dict[str, None]] = {}
@@ -89,13 +92,12 @@ class Check:
             if name in steady:
                 found.remove(finding)
             elif is_near:
-                found[found.index(finding)] = finding._replace(
-                    figures=replace(finding.figures, problem=None, margin_db=0)
-                )
+                excused = replace(finding.figures, problem=None, margin_db=0)
+                found[found.index(finding)] = finding._replace(figures=excused)
         for name, labels in places.items():
-            where = next(iter(labels)) + f" and {len(labels) - 1} more" * (len(labels) > 1)
+            where = first_few(list(labels))
             self.notes.append(f"The source's own '{name}' is chaotic on {where}, so a difference there proves nothing.")
-        for probe, found in self.by_probe.items():  # Nor does one on an odd input, if no ordinary input is steady.
+        for probe, found in self.by_probe.items():  # An output that is always chaotic is not judged on odd inputs.
             if probe.demand is not Demand.FULL:
                 found[:] = [one for one in found if one.figures.name not in places.keys() - steady or one.figures.nans]
 
@@ -108,31 +110,30 @@ class Check:
 
     def _behind_outputs(self) -> Iterator[Finding]:
         """An output that stays empty or all zeros, or is only a few decisions, is judged by the tensors before it."""
-        unstirred, first = self.expected.unstirred, self.first
+        blank, first = self.expected.blank_outputs, self.first
         if self.subject.foreign:
-            yield from (Finding(first, 1, Figures(n, first.label, None, None, 0, _NOTHING_COMPARED)) for n in unstirred)
+            yield from (Finding(first, 1, Figures(n, first.label, None, None, 0, _NOTHING_COMPARED)) for n in blank)
             return
-        for name in unstirred:
+        for name in blank:
             self.notes.append(f"'{name}' stayed empty, all zeros or NaN, so the tensors before it were compared.")
         graph, results = self.subject.source.functions[first.steps[0].function], self.expected.results[first][0]
-        settled = self.expected.random[first].keys() | {
-            one.figures.name for one in self.findings if not one.figures.passed
-        }
+        failed = {one.figures.name for one in self.findings if not one.figures.passed}
+        settled = failed | self.expected.random[first].keys()
 
-        def says_little(name: str) -> bool:
+        def is_weak_evidence(name: str) -> bool:
             is_few = results[name].dtype.kind in "iub" and results[name].size < _FEW_DECISIONS
-            return name in unstirred or (is_few and not self.replay.all.isdisjoint(walk([graph.outputs[name]])))
+            return name in blank or (is_few and not self.replay.all.isdisjoint(walk([graph.outputs[name]])))
 
-        if not (names := [name for name in graph.outputs if name not in settled and says_little(name)]):
+        if not (names := [name for name in graph.outputs if name not in settled and is_weak_evidence(name)]):
             return
         decided = set(self.replay.all)
         for node in graph.nodes:  # What follows a decision may differ by a near tie.
             decided |= {node} if any(value.node in decided for value in node.needs) else set()
         readings = trace(self.subject, self.expected.reference_for(first), first.steps[:1], scaled=True)
-        stirred = {value: one for value, one in readings.items() if one.rms and value.node not in decided}
+        nonzero = {value: one for value, one in readings.items() if one.rms and value.node not in decided}
         needed = max(self.goals[first.is_yours].min_snr - ROUGH_SLACK, 0)
         for name in names:
-            before = (one for one in span(graph.outputs[name], stirred)[1] if one.value.dtype.kind in "fc")
+            before = (one for one in span(graph.outputs[name], nonzero)[1] if one.value.dtype.kind in "fc")
             if (worst := min(before, key=lambda one: one.varying_db, default=None)) and worst.varying_db < needed:
                 problem = f"'{worst.value.name}', which leads to it, has {worst.varying_db:.1f} dB"
                 figures = Figures(name, first.label, None, None, 0, problem, margin_db=worst.varying_db - needed)

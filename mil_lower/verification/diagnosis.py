@@ -21,41 +21,41 @@ from mil_lower.simulator.constants import Constants
 from mil_lower.verification.subject import Subject
 from mil_lower.verification.tracing import Reading, Trace, span
 
-_CLEAN, _SUSPECT, _STEP = 25, 10, 12  # In dB: two levels above the goal, and the least fall that is one node's doing.
+_CLEAN, _SUSPECT, _STEP = 25, 10, 12  # In dB: two levels above the goal, and the least drop to blame on one node.
 _ROUNDED = 55  # In dB: an ordinary fp16 op does better than this.
-_MEND = "Convert with --precision auto and --inputs."
+_ADVICE = "Convert with --precision auto and --inputs."
 
 
-class Fall(NamedTuple):
+class Drop(NamedTuple):
     reading: Reading
     is_sharp: bool
 
 
-def first_fall(readings: Trace, failed: Value, min_snr: float) -> Fall | None:
-    """Follows the worst operands back from `failed`, and picks the first sharp fall in SNR on that path."""
+def first_drop(readings: Trace, failed: Value, min_snr: float) -> Drop | None:
+    """Follows the worst operands back from `failed`, and picks the first sharp drop in SNR on that path."""
     if failed not in readings:
         failed = next((value for value, reading in readings.items() if reading.snr_db < min_snr), failed)
     path = [readings[failed]] if failed in readings else []
     while path and (before := span(path[0].value, readings)[1]):
         path.insert(0, min(before, key=lambda reading: (reading.snr_db, reading.value.serial)))
     levels = [min(reading.snr_db, min_snr + _CLEAN) for reading in path]
-    falls = [earlier - level for earlier, level in zip([min_snr + _CLEAN, *levels], levels, strict=False)]
-    sharp = [p for p, fall in zip(path, falls, strict=True) if fall >= _STEP and p.snr_db < min_snr + _SUSPECT]
+    drops = [earlier - level for earlier, level in zip([min_snr + _CLEAN, *levels], levels, strict=False)]
+    sharp = [p for p, drop in zip(path, drops, strict=True) if drop >= _STEP and p.snr_db < min_snr + _SUSPECT]
     gradual = [reading for reading in path if reading.snr_db < min_snr]
     if not path:
         return None
     sharp = [reading for reading in sharp if not (reading.half and reading.snr_db > _ROUNDED)]
-    return Fall((sharp or gradual or path[-1:])[0], bool(sharp))
+    return Drop((sharp or gradual or path[-1:])[0], bool(sharp))
 
 
-def states_at_fault(graph: Graph, readings: Trace, fall: Fall) -> list[str]:
-    """The states that the fall may come straight from, of those that the graph only reads."""
-    read = {value for node in span(fall.reading.value, readings)[0] for value in node.needs}
+def states_at_fault(graph: Graph, readings: Trace, drop: Drop) -> list[str]:
+    """The states that the drop may come straight from, of those that the graph only reads."""
+    read = {value for node in span(drop.reading.value, readings)[0] for value in node.needs}
     return [name for name, value in graph.states.items() if value in read and name not in graph.updates]
 
 
-def diagnose(subject: Subject, function: str, readings: Trace, fall: Fall) -> Divergence:
-    reading, sharp = fall
+def diagnose(subject: Subject, function: str, readings: Trace, drop: Drop) -> Divergence:
+    reading, sharp = drop
     nodes, before = span(reading.value, readings)
     ops = _ops_behind(subject.function(function), reading.variable, {other.variable for other in before})
     nodes = [node for node in nodes if node.origin] or nodes
@@ -72,7 +72,7 @@ def diagnose(subject: Subject, function: str, readings: Trace, fall: Fall) -> Di
         stored = subject.record.aim.weights or "compressed"
         detail = f"The weights are {stored}. Use more bits, or leave this layer uncompressed."
     elif not sharp or (half and reading.snr_db > _ROUNDED):
-        cause, detail = "rounding", f"Small errors add up from about here. {_MEND if half else ''}".strip()
+        cause, detail = "rounding", f"Small errors add up from about here. {_ADVICE if half else ''}".strip()
     else:
         cause, detail = "computation", "Its operands agree with the reference much better than its result."
         if reading.value.dtype.kind not in "fc":
@@ -89,17 +89,20 @@ def _fault_of_fp16(reading: Reading, nodes: Sequence[Node], before: Sequence[Rea
     steep = any(node.has(Role.STEEP | Role.NORMALIZES) or node.op is graph_ops.divide for node in nodes)
     sums = any(node.has(Role.ADDS | Role.SUMS | Role.CONTRACTS) and not node.has(Role.PICKS) for node in nodes)
     if reading.value.dtype.kind not in "fc":
-        return "rounding", f"Rounding to fp16 changes this decision. {_MEND}"
+        return "rounding", f"Rounding to fp16 changes this decision. {_ADVICE}"
     if steep and any(other.half and other.flushed for other in before):
-        return "underflow", f"An operand has values under 1e-06, which fp16 rounds to zero or to a few bits. {_MEND}"
+        return "underflow", f"An operand has values under 1e-06, which fp16 rounds to zero or to a few bits. {_ADVICE}"
     if reading.nans:
         reach = f"Its result reaches {reading.peak:.3g}" if reading.peak > LARGEST else "A value in it grows too large"
-        return "overflow", f"{reach}, and fp16 ends at 65504. {_MEND}"
+        return "overflow", f"{reach}, and fp16 ends at 65504. {_ADVICE}"
     if 0 < reading.rms < SMALLEST_NORMAL / 4:
-        return "underflow", f"Its result is around {reading.rms:.3g}, and fp16 loses bits below 6.1e-05. {_MEND}"
+        return "underflow", f"Its result is around {reading.rms:.3g}, and fp16 loses bits below 6.1e-05. {_ADVICE}"
     largest = max((other.rms for other in before if other.value.dtype.kind == "f"), default=0)
     if sums and largest > 10 * reading.rms:
-        return "cancellation", f"Terms around {largest:.3g} cancel to {reading.rms:.3g}, which leaves few bits. {_MEND}"
+        return (
+            "cancellation",
+            f"Terms around {largest:.3g} cancel to {reading.rms:.3g}, which leaves few bits. {_ADVICE}",
+        )
     return None
 
 
@@ -121,9 +124,7 @@ def _changed_weight(subject: Subject, nodes: Sequence[Node], ops: Sequence[Op]) 
     Numbers are compared in sorted order, so layout does not matter.
     """
     constants = Constants(subject.package)
-    literals = [
-        value.literal for op in ops for value in op.outputs if value.literal and value.dtype in ("fp16", "fp32")
-    ]
+    literals = [v.literal for op in ops for v in op.outputs if v.literal and v.dtype in ("fp16", "fp32")]
     theirs = [np.sort(np.asarray(constants.decode(literal), np.float32), None) for literal in literals]
     ours = [(node, np.sort(array, None)) for node in nested(nodes) for array in _weights(node)]
     strays = [array for array in theirs if not any(_is_rounded(array, own) for _, own in ours)]

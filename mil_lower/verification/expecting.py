@@ -1,4 +1,4 @@
-"""What the source's own runtime gives for the probes. It is recorded once, and every package is held against it."""
+"""The source's own results for the probes. They are recorded once, and every package is compared with them."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mil_lower.comparison.arrays import mean_square
-from mil_lower.comparison.judging import Demand, Goal, Judge, distance, is_stirred
+from mil_lower.comparison.judging import Demand, Goal, Judge, distance, has_signal
 from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference, state_key
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, nested, walk
-from mil_lower.graph.errors import Error, UnsupportedError
-from mil_lower.graph.evaluation import compute_without_fp16, countdown
+from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.evaluation import INPUT_ERRORS, compute_without_fp16, countdown
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
@@ -31,7 +31,6 @@ from mil_lower.samples.token_probes import prober_for
 
 Results: TypeAlias = Sequence[Mapping[str, Array]]  # For each step of a probe.
 
-_REFUSALS = (Error, IndexError, ValueError)  # Of inputs that the model does not take.
 # Further ordinary probes for a compressed model, which is judged by all of them together, and if an output is tiny.
 _MORE, _MANY_MORE = 4, 16
 _FEW, _FEW_DRAWS = 16, 64
@@ -48,11 +47,12 @@ class Expectation:
         # The results that differ from run to run, with how far a package's may be for that. 0 if that is not known.
         self.random: dict[Probe, dict[str, float]] = {}
         self.noises: dict[tuple[Probe, int, frozenset[Node]], list[dict[str, float]]] = {}  # Filled as needed.
-        self._spool, self._lost = Spool(), dict[Probe, set[str]]()
-        self._powers, self._stirred = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
+        self._spool, self._not_finite = Spool(), dict[Probe, set[str]]()
+        self._powers, self._with_signal = dict[Probe, dict[str, float]](), dict[Probe, set[str]]()
+        self._nodes = [node for graph in source.functions.values() for node in nested(graph.nodes)]
         prober = prober_for(source, signatures)
         is_tiny = any(dims.most(*v.shape) < _FEW for graph in source.functions.values() for v in graph.outputs.values())
-        probes = prober.probes(given.runs, (_MANY_MORE if is_tiny else _MORE) * compresses)
+        probes = prober.probes(given.runs, (_MANY_MORE if is_tiny else _MORE) if compresses else 0)
         refusals = self._record_all(probes)
         if not self.results and reference.independent:  # Its runtime lacks a form of some op.
             self.reference = GraphReference(source.functions)
@@ -69,7 +69,7 @@ class Expectation:
         if lacking := [probe for probe in probes if not any(probe.sizes == kept.sizes for kept in self.results)]:
             self._record_all(prober.positive([probe.sizes for probe in lacking]))
             self._keep_meaningful()
-        self._stir(prober)
+        self._try_louder(prober)
 
     def reference_for(self, probe: Probe) -> Reference:
         return GraphReference(self.source.functions) if probe.skips else self.reference
@@ -79,7 +79,7 @@ class Expectation:
         return Judge(name, goal, kind, usual, is_generated=not is_yours)
 
     def visible(self, results: Mapping[str, Array]) -> dict[str, Array]:
-        """Without the memories, of which only the effect on the outputs counts."""
+        """The results without the memories, which are judged only by their effect on the outputs."""
         hidden = set(map(state_key, self.source.workflow.memories))
         return {name: array for name, array in results.items() if name not in hidden}
 
@@ -94,11 +94,11 @@ class Expectation:
         return replace(probe, steps=steps, stretch=1)
 
     @property
-    def unstirred(self) -> list[str]:
+    def blank_outputs(self) -> list[str]:
         """The outputs that depend on the inputs, and yet were empty, all zeros or NaN for every probe that counts."""
         binding = [probe for probe in self.results if probe.demand > Demand.FINITE]
         seen = {name for probe in binding for name in self._powers[probe] if name not in self.random[probe]}
-        idle = seen.difference(*(self._stirred[probe] for probe in binding))
+        idle = seen.difference(*(self._with_signal[probe] for probe in binding))
         graphs = {name: graph for graph in self.source.functions.values() for name in graph.outputs if name in idle}
         return [name for name, graph in graphs.items() if _reads_data(graph, name)]
 
@@ -113,12 +113,12 @@ class Expectation:
         return {False: own[True] | own[False], True: own[True]}
 
     def _record_all(self, probes: Sequence[Probe]) -> dict[Probe, Exception]:
-        """Returns why the reference does not run the others."""
+        """Records each probe. Returns the error for each one that the reference does not run."""
         refusals: dict[Probe, Exception] = {}
         for probe in progress(probes, "Running the source", "input"):
             try:
                 self._record(probe)
-            except _REFUSALS as error:
+            except INPUT_ERRORS as error:
                 refusals[probe] = error.with_traceback(None)
         return refusals
 
@@ -127,19 +127,19 @@ class Expectation:
             if integers := self.signatures[call.function].integers:  # `predict` would refuse the same.
                 integers.check(call.inputs)
         if not probe.given and self.has_loops:
-            self._require_an_end(probe)
+            self._check_loops_end(probe)
         results = self._spool.hold(self._run(probe, names))
         halved = {port.name for signature in self.signatures.values() for port in signature.outputs if port.half}
-        totals, counts, stirred, lost = defaultdict[str, float](float), defaultdict[str, int](int), set(), set()
+        powers, with_signal, not_finite = defaultdict[str, list[float]](list), set(), set()
         for step in results[:: -probe.stretch]:
             for name, array in step.items():
-                totals[name] += mean_square(array)
-                counts[name] += 1
-                stirred |= {name} if name in stirred or is_stirred(array) else set()
-                lost |= set() if _fits(array, name in halved, self._fills) else {name}
-        self.results[probe], self.random[probe] = results, self._random(probe, names, results) if self.drawn else {}
-        self._powers[probe] = {name: total / counts[name] for name, total in totals.items()}
-        self._stirred[probe], self._lost[probe] = stirred, lost
+                powers[name].append(mean_square(array))
+                with_signal |= {name} if name in with_signal or has_signal(array) else set()
+                not_finite |= set() if _fits(array, name in halved, self._fills) else {name}
+        self.results[probe] = results
+        self.random[probe] = self._random(probe, names, results) if self.drawn else {}
+        self._powers[probe] = {name: sum(found) / len(found) for name, found in powers.items()}
+        self._with_signal[probe], self._not_finite[probe] = with_signal, not_finite
 
     def _random(self, probe: Probe, names: Collection[str] | None, results: Results) -> dict[str, float]:
         found = dict.fromkeys(self.drawn, 0.0)
@@ -147,9 +147,9 @@ class Expectation:
             found |= {key: max(found[key], distance(second[key], first[key])) for key in found if key in first}
         if self.reference.independent:  # Noise that the inputs scale to zero can be compared.
             found = {key: apart for key, apart in found.items() if apart}
-        draws = (node for graph in self.source.functions.values() for node in nested(graph.nodes) if not node.op.pure)
+        draws = (node for node in self._nodes if not node.op.pure)
         is_known = probe.stretch == 1 and all(dims.most(*node.outputs[0].shape) >= _FEW_DRAWS for node in draws)
-        return {key: apart * _DRAWS_SLACK * is_known if apart < np.inf else 0 for key, apart in found.items()}
+        return {key: apart * _DRAWS_SLACK if is_known and apart < np.inf else 0 for key, apart in found.items()}
 
     def _run(self, probe: Probe, names: Collection[str] | None) -> Iterator[Mapping[str, Array]]:
         with np.errstate(all="ignore"):
@@ -159,20 +159,16 @@ class Expectation:
     @cached_property
     def _fills(self) -> list[float]:
         """The infinities that the model holds as constants, to mask with. In an output they are no sign of overflow."""
-        nodes = [node for graph in self.source.functions.values() for node in nested(graph.nodes) if node.op.moves]
-        held = [
-            v.data for node in nodes for v in node.operands if isinstance(v.data, np.ndarray) and v.dtype.kind == "f"
-        ]
+        nodes = [node for node in self._nodes if node.op.moves]
+        held = [v.data for n in nodes for v in n.operands if isinstance(v.data, np.ndarray) and v.dtype.kind == "f"]
         return [fill for fill in (-np.inf, np.inf) if any((array == fill).any() for array in held)]
 
     @cached_property
     def has_loops(self) -> bool:
-        return any(
-            node.op is ops.while_loop for graph in self.source.functions.values() for node in nested(graph.nodes)
-        )
+        return any(node.op is ops.while_loop for node in self._nodes)
 
-    def _require_an_end(self, probe: Probe) -> None:
-        """A generated input can keep a loop from ever ending, and the source's runtime could not be stopped."""
+    def _check_loops_end(self, probe: Probe) -> None:
+        """Raises if a generated input keeps a loop from ending. The source's own runtime could not be interrupted."""
         count = countdown()
 
         def apply(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
@@ -192,10 +188,12 @@ class Expectation:
 
         Such a probe gives NaN or infinity, or too much for a Float16 output, where another probe does not.
         """
-        binding = [self._lost[probe] for probe in self.results if probe.demand > Demand.FINITE]
+        binding = [self._not_finite[probe] for probe in self.results if probe.demand > Demand.FINITE]
         always = set.intersection(*binding) if binding else set()
-        always = always.union(*(self._lost[probe] for probe in self.results if probe.given))
-        kept = [probe for probe in self.results if probe.given or self._lost[probe] <= always] or list(self.results)
+        always = always.union(*(self._not_finite[probe] for probe in self.results if probe.given))
+        kept = [probe for probe in self.results if probe.given or self._not_finite[probe] <= always] or list(
+            self.results
+        )
         self.results = {probe: self.results[probe] for probe in kept}
         if not any(probe.demand is Demand.FULL for probe in kept):
             best = max(kept, key=lambda probe: (probe.demand, probe.magnitude != 0))
@@ -203,14 +201,14 @@ class Expectation:
             self._record(promoted := replace(best, demand=Demand.FULL))
             self.results = {promoted: self.results[promoted]} | self.results
 
-    def _stir(self, prober: Prober) -> None:
-        """Louder probes count only for the outputs that the others leave with nothing to compare."""
-        for probe in prober.stirring() if self.unstirred else ():
-            if not (idle := self.unstirred):
+    def _try_louder(self, prober: Prober) -> None:
+        """Adds louder probes, on which only the outputs that are still blank are compared."""
+        for probe in prober.stirring() if self.blank_outputs else ():
+            if not (idle := self.blank_outputs):
                 return
-            with suppress(*_REFUSALS):
+            with suppress(*INPUT_ERRORS):
                 self._record(probe, idle)
-                if not self._stirred[probe]:
+                if not self._with_signal[probe]:
                     del self.results[probe]
 
 

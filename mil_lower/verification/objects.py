@@ -28,7 +28,7 @@ def misread_candidates(expected: Expectation) -> Iterator[Figures]:
 
 
 def object_case(subject: Subject, step: Step, want: Mapping[str, Array]) -> Case:
-    """If the model finds nothing in the picture, a lower threshold is passed, so that there is something to compare."""
+    """A detector's case for the kit. If the model finds nothing, the threshold is lowered so that it does."""
     detector = subject.signatures[step.function].detector
     assert detector is not None
     best = float(np.nan_to_num(want[SCORES]).max())
@@ -40,7 +40,7 @@ def object_case(subject: Subject, step: Step, want: Mapping[str, Array]) -> Case
 def judge_objects(
     subject: Subject, step: Step, got: Mapping[str, Array], want: Mapping[str, Array], min_snr: float, runtime: str
 ) -> Figures:
-    """`got` holds the program's candidates, from which the simulator goes on."""
+    """Compares the objects after suppression. The simulator starts from the program's candidates, in `got`."""
     case = object_case(subject, step, want)
     if runtime == "simulator":
         outputs = run_later_stages(subject.package, {**case.inputs, **got})

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from mil_lower.comparison.arrays import Figures
-from mil_lower.comparison.judging import Case, Demand, Goal, Judge, is_drowned, is_within_noise
+from mil_lower.comparison.judging import Case, Demand, Goal, Judge, is_mostly_noise, is_within_noise
 from mil_lower.samples.probes import Probe
 from mil_lower.samples.spool import Spool
 from mil_lower.simulator.registry import UndefinedError
@@ -35,7 +35,7 @@ class Allowance(enum.Enum):
 
 
 class Outcome:
-    """`got` holds the package's results, up to any `error` that stopped it."""
+    """The findings for one probe. `got` holds the package's results, up to any `error` that stopped it."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Outcome:
         return [finding for finding in self.findings if not finding.figures.passed]
 
     def set_ties_aside(self, replay: Replay, goal: Goal, runtime: str) -> None:
-        """For a package that ran to the end, and failed."""
+        """Judges a failed run again, with near ties replayed and the source's own noise allowed for."""
         probe, expected, is_simulated = self._probe, self._expected, runtime == "simulator"
         if is_simulated and replay:
             with suppress(UndefinedError):
@@ -77,11 +77,11 @@ class Outcome:
             self.allowance, self.findings = Allowance.TIES if loose else Allowance.ROUNDING, self._judged()
             failed = {(one.end, one.figures.name): one for one in self.failed}
             for end, key, case in () if probe.given and loose else self._cases():
-                if (end, key) in failed and case.noise and is_drowned(case):
+                if (end, key) in failed and case.noise and is_mostly_noise(case):
                     self.chaotic[failed[end, key]] = not loose and is_within_noise(case)
 
     def finish(self, goal: Goal, runtime: str) -> None:
-        """Counts an ordinary probe towards what all of them come to, and checks the objects that a detector finds."""
+        """Counts an ordinary probe towards the judgement of all together, and checks a detector's objects."""
         probe, step = self._probe, self._probe.steps[0]
         if probe.demand is not Demand.FULL:
             return

@@ -16,6 +16,7 @@ from mil_lower.compression.record import StoredLayer
 from mil_lower.compression.schemes import SCHEMES
 from mil_lower.graph.core import nested
 from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.phrases import counted
 from mil_lower.package.destination import scratch_beside
 from mil_lower.package.names import identifier
 from mil_lower.package.reading import SavedPackage
@@ -92,7 +93,7 @@ def write_report(path: Path, result: Verification, verdict: Verdict) -> None:
 
 
 def _plot(verdict: Verdict, result: Verification) -> dict[str, object]:
-    """An exact tensor lies on the top edge, and one with NaNs on the bottom edge."""
+    """The plot of each tensor's SNR. An exact tensor lies on the top edge, and one with NaNs on the bottom edge."""
     readings = list(verdict.readings.values())
     finite = [reading.snr_db for reading in readings if math.isfinite(reading.snr_db)] + [result.min_snr]
     low, high = max(min(0, math.floor(min(finite) / 20) * 20), -60), min(math.floor(max(finite) / 20) * 20 + 20, 160)
@@ -105,13 +106,8 @@ def _plot(verdict: Verdict, result: Verification) -> dict[str, object]:
     suspects = {f"{bad.op_type} '{bad.node}'", *bad.fused_with} if bad else set()
     for number, reading in enumerate(readings):
         origin = str(reading.value.node.origin) if reading.value.node else ""
-        kind = (
-            "culprit"
-            if bad and origin in suspects and reading.snr_db == bad.snr_db
-            else "fp16"
-            if reading.half
-            else "wide"
-        )
+        is_culprit = bad and origin in suspects and reading.snr_db == bad.snr_db
+        kind = "culprit" if is_culprit else "fp16" if reading.half else "wide"
         text = "exact" if reading.snr_db == math.inf else f"{reading.snr_db:.1f} dB"
         x = round(_LEFT + (number + 0.5) / len(readings) * (_RIGHT - _LEFT), 1)
         points.append(Point(x, height(reading.snr_db), f"{origin}: {text}", kind))
@@ -125,7 +121,7 @@ def _bars(plan: Plan) -> list[Bar]:
     shared, x, bars = _RIGHT - _LEFT - least * len(plan.segments), float(_LEFT), []
     for segment in plan.segments:
         share = plan.share(segment.ops)
-        size = f"{len(segment.ops):,} op{'s' * (len(segment.ops) > 1)}, {wording.percent(share)} of the arithmetic"
+        size = f"{counted(len(segment.ops), 'op')}, {wording.percent(share)} of the arithmetic"
         width = least + shared * share
         bars.append(Bar(round(x, 2), round(width, 2), segment.unit, f"{size}: {wording.describe_segment(segment)}"))
         x += width
@@ -167,4 +163,4 @@ def _layers(verdict: Verdict) -> list[tuple[str, int]]:
                     counted.add(key)
                     sizes[origins.get(op.source, op.source)] += value.nbytes
     largest, rest = sizes.most_common()[:_LAYERS], sizes.most_common()[_LAYERS:]
-    return largest + [(f"{len(rest):,} others", sum(size for _, size in rest))] * bool(rest)
+    return [*largest, (f"{len(rest):,} others", sum(size for _, size in rest))] if rest else largest

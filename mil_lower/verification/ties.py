@@ -23,7 +23,7 @@ from mil_lower.converters.reference import GraphReference, Reference, Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value, nested
-from mil_lower.graph.evaluation import compute_without_fp16
+from mil_lower.graph.evaluation import compute_seeded, compute_without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.floats import isinf, isnan
 from mil_lower.graph.readers import Readers
@@ -36,8 +36,8 @@ from mil_lower.verification.subject import Subject
 _FP32_ROUNDING = 2.0**-22
 _BELOW_THE_GOAL = 8  # In dB: the noise that is put on the operand of a decision.
 _FEW = 16
-_LOST = 1e-5  # Of the usual size.
-_ALWAYS_NEAR = 2  # So few differing results say nothing by their number.
+_LOST = 1e-5  # A radius below this share of the usual one is only rounding error.
+_ALWAYS_NEAR = 2  # This many results may always differ, however few there are in all.
 _GRID = 4  # Rounding has a boundary at every step, so this many times more of its results may differ.
 
 
@@ -60,7 +60,7 @@ def decisions_of(graph: Graph) -> list[Decision]:
         whole = [value for value in node.outputs if value.dtype.kind in "iub"]
         rounds = node.has(Role.ROUNDS | Role.SIGNS | Role.ANGLE) and node.op is not ops.cast
         has_ties = not node.regions and not node.op.moves and node.op not in (isnan, isinf)
-        if has_ties and (results := whole or node.outputs * rounds):
+        if has_ties and (results := whole or (node.outputs if rounds else ())):
             found.append(Decision(node, results[0], list(_copies(results[0], readers))))
     return found
 
@@ -80,7 +80,7 @@ class Replay:
         self._subject, self._tie = subject, near_tie(min_snr)
         self._named: dict[str, dict[str, Decision]] = {}  # For each function, by the package's variable.
         self.all: set[Node] = set()
-        self.flips: dict[Node, float] = {}  # The largest share of its results that were.
+        self.flips: dict[Node, float] = {}  # For each decision, the largest share of its results that were replaced.
         for name, graph in subject.source.functions.items():
             decisions, top = decisions_of(graph), set(graph.nodes)
             variables = subject.variables(name) if decisions and not subject.foreign else set()
@@ -92,7 +92,7 @@ class Replay:
                 named |= dict.fromkeys(variables.intersection(names), decision)
             self.all |= {one.node for one in decisions}
         self._decisions = {one.node: one for named in self._named.values() for one in named.values()}
-        self.loose = self.all - self._decisions.keys()  # Those that cannot be replaced.
+        self.loose = self.all - self._decisions.keys()  # The decisions that cannot be replaced.
 
     def __bool__(self) -> bool:
         return bool(self._decisions)
@@ -148,7 +148,7 @@ class Replay:
             index, slack = _varying_operand(node), self._tie * _scale(node, operands)
             ends = [_moved(node, operands, index, shift).astype(np.float64) for shift in (-slack, slack)]
             low, high = np.minimum(np.minimum(*ends), want), np.maximum(np.maximum(*ends), want)
-            rounding = 2.0**-9 * np.abs(got) * node.has(Role.ROUNDS) * (want.dtype.kind == "f")
+            rounding = 2.0**-9 * np.abs(got) if node.has(Role.ROUNDS) and want.dtype.kind == "f" else 0
             return bool(is_rare and ((low - rounding <= got) & (got <= high + rounding)).all())
         axes = node.attrs.get("axes") or [node.attrs.get("axis")]
         if not node.has(Role.STEPS) or len(axes) != 1 or axes[0] is None or want.dtype.kind != "i":
@@ -188,7 +188,7 @@ def _scale(node: Node, operands: Sequence[Array]) -> float:
     size = math.sqrt(mean_square(shown))
     if node.op.elementwise or not shown.size:
         return size
-    return max(math.sqrt(mean_square(shown - shown.mean())), size / _FEW * (shown.size < _FEW))
+    return max(math.sqrt(mean_square(shown - shown.mean())), size / _FEW if shown.size < _FEW else 0)
 
 
 def disturbed_runs(
@@ -212,7 +212,7 @@ def disturbed_runs(
             if sign and node in loose:
                 index, size = _varying_operand(node), 10 ** (-(min_snr + _BELOW_THE_GOAL) / 20) * _scale(node, arrays)
                 arrays = [jittered(array, size) if n == index else array for n, array in enumerate(arrays)]
-            results = compute_without_fp16(node, arrays, attrs if node.op.pure else attrs | {"seed": 0})
+            results = compute_seeded(node, arrays, attrs)
             is_exact = node.op.moves or node.is_known or node.regions or node.has(Role.COUNTS | Role.PICKS)
             return [jittered(x, np.abs(x) * _FP32_ROUNDING) for x in results] if sign and not is_exact else results
 

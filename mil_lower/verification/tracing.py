@@ -43,7 +43,7 @@ Trace = dict[Value, Reading]  # In the order of the source graph.
 
 
 def trace(subject: Subject, reference: Reference, steps: Sequence[Step], scaled: bool = False) -> Trace:
-    """Of the last step, in the simulator. With `scaled`, also of the tensors that it holds times a power of two."""
+    """Compares each named tensor in the last step, in the simulator. `scaled` adds those held times a power of two."""
     variables = subject.variables(steps[-1].function)
     graph, signature = subject.source.functions[steps[-1].function], subject.signatures[steps[-1].function]
     features = {port.feature for port in (*signature.inputs, *signature.outputs, *signature.states)}
@@ -63,15 +63,10 @@ def trace(subject: Subject, reference: Reference, steps: Sequence[Step], scaled:
 
     def observe(variable: str, array: Array) -> None:
         value = inner.get(variable) if is_last else None
-        if (
-            is_last
-            and (value := inner.get(variable)) is not None
-            and held.get(name := value.name or "", (-1,))[0] == array.size
-        ):
+        if value is not None and held.get(name := value.name or "", (-1,))[0] == array.size:
             got, want = thinned(array), held.pop(name)[1]
-            found[value] = _reading(
-                value, variable, got if variable == identifier(name) else _unscaled(got, want), want
-            )
+            got = got if variable == identifier(name) else _unscaled(got, want)
+            found[value] = _reading(value, variable, got, want)
 
     (wanted,) = deque(reference.run(steps, {value.name for value in inner.values() if value.name}, hold), 1)
     ends = {port.name: (port.feature, graph.outputs[port.name]) for port in signature.outputs}
@@ -97,9 +92,7 @@ def _reading(value: Value, variable: str, got: Array, want: Array) -> Reading:
     if got.size != want.size:
         return Reading(value, variable, -math.inf)
     half = got.dtype == np.float16
-    got, want = (
-        np.ascontiguousarray(part).view(np.float32) if part.dtype.kind == "c" else part for part in (got, want)
-    )
+    got, want = (np.ascontiguousarray(x).view(np.float32) if x.dtype.kind == "c" else x for x in (got, want))
     got, want = got.astype(np.float64), want.astype(np.float64)
     # A mask is limited on purpose (rule B5).
     masked = (want <= -6e4) & (got <= -5e3) & (np.isfinite(got) | (want <= -1e30))

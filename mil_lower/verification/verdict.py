@@ -1,4 +1,4 @@
-"""What a check comes to, as users are told. Tracing costs another run of each side, and waits until it is needed."""
+"""A `Check` as the `Verification` that users get. Tracing runs both sides again, so it is done only when needed."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from mil_lower.comparison.objects import OBJECTS
 from mil_lower.comparison.results import Divergence, Verification
 from mil_lower.converters.reference import Step, state_key
 from mil_lower.graph.core import nested
+from mil_lower.graph.phrases import first_few
 from mil_lower.package.names import identifier
 from mil_lower.samples.coverage import coverage
 from mil_lower.samples.probes import Probe
 from mil_lower.verification.checking import Check
-from mil_lower.verification.diagnosis import diagnose, first_fall, states_at_fault
+from mil_lower.verification.diagnosis import diagnose, first_drop, states_at_fault
 from mil_lower.verification.outcomes import Allowance, Finding
 from mil_lower.verification.pairing import not_its_own
 from mil_lower.verification.tracing import Trace, span, trace
@@ -41,14 +42,14 @@ class Verdict:
             first_bad_node=None if check.agrees else self._divergence(notes),
             notes=notes,
             coverage=coverage(held, self.subject.signatures),
-            unstirred=check.expected.unstirred,
+            unstirred=check.expected.blank_outputs,
             compute_units=self.subject.compute_units,
             max_kl=goal.max_kl,
             goal=goal.describe(min(kinds, key=lambda kind: (kind != "tokens", kind != "embedding"))) + or_itself,
         )
 
     def _outputs(self) -> dict[str, Figures]:
-        """For each, a failure if there is one. Otherwise the worst of the ordinary cases, and of those the user's."""
+        """The figures to show for each output: a failure, or else the worst ordinary case, preferring the user's."""
         worst: dict[str, Finding] = {}
         for finding in self.check.findings:
             name = finding.figures.name
@@ -69,7 +70,7 @@ class Verdict:
         if Allowance.TIES in check.allowances.values():
             yield "Near ties move the source's own results, and the package was allowed about as much."
         if unsteady := [probe for probe, allowance in check.allowances.items() if allowance is Allowance.ROUNDING]:
-            where = unsteady[0].label + f" and {len(unsteady) - 1} more" * (len(unsteady) > 1)
+            where = first_few([probe.label for probe in unsteady])
             yield f"On {where} the source magnifies its own rounding, and the package may do as much."
         if any(probe.skips for probe in check.by_probe):
             yield "The end of the context was judged against the graph evaluator, on a cache of repeated rows."
@@ -96,7 +97,7 @@ class Verdict:
         return trace(self.subject, self.check.expected.reference_for(self.focus.probe), steps)
 
     def check_same_model(self) -> None:
-        """Two models can have the same inputs and outputs. The names of the package's ops tell them apart."""
+        """Raises if the package is of another model with the same inputs and outputs, as its ops' names show."""
         first = self.check.by_probe.get(self.check.first, ())
         if not self.subject.shares_names or all(one.figures.passed for one in first):
             return
@@ -121,10 +122,10 @@ class Verdict:
         results = graph.outputs | {state_key(name): value for name, value in graph.updates.items()}
         if (failed := results.get(self.focus.figures.name)) is None:
             return None
-        if (fall := first_fall(self.readings, failed, min_snr)) is None:
+        if (drop := first_drop(self.readings, failed, min_snr)) is None:
             return None
-        inherited = (self._in_writer(state, min_snr) for state in states_at_fault(graph, self.readings, fall))
-        return next(filter(None, inherited), None) or diagnose(self.subject, name, self.readings, fall)
+        inherited = (self._in_writer(state, min_snr) for state in states_at_fault(graph, self.readings, drop))
+        return next(filter(None, inherited), None) or diagnose(self.subject, name, self.readings, drop)
 
     def _in_writer(self, state: str, min_snr: float) -> Divergence | None:
         """Where the last step that wrote a state goes wrong, as an encoder does for its decoder."""
@@ -132,8 +133,8 @@ class Verdict:
             if (update := self.subject.source.functions[step.function].updates.get(state)) is not None:
                 readings = self._trace(self._steps[:count])
                 worst = min(span(update, readings)[1], key=lambda reading: reading.snr_db, default=None)
-                fall = first_fall(readings, worst.value, min_snr) if worst and worst.snr_db < min_snr else None
-                return diagnose(self.subject, step.function, readings, fall) if fall else None
+                drop = first_drop(readings, worst.value, min_snr) if worst and worst.snr_db < min_snr else None
+                return diagnose(self.subject, step.function, readings, drop) if drop else None
         return None
 
 

@@ -15,12 +15,12 @@ import numpy as np
 
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
+from mil_lower.graph.evaluation import Evaluator, compute_seeded, compute_without_fp16, without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.ops.attention import attend
 from mil_lower.graph.readers import Readers
-from mil_lower.graph.types import FLOAT16, FLOAT32, Array, DType, Type
+from mil_lower.graph.types import Array, DType, Type
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -45,7 +45,7 @@ class Padded:
     corners: Mapping[int, Array] = field(default_factory=dict)
 
     def written(self, update: Array, starts: Sequence[int]) -> Padded:
-        """`update` is a batch's array."""
+        """The cache with `update`, a batch's array, written at `starts`."""
         corners, ends = dict(self.corners), np.add(starts[1:], update.shape[2:])
         for offset in range(update.shape[1]):
             old = corners.get(index := starts[0] + offset)
@@ -87,7 +87,7 @@ class Picked:
         return Batch(self.stack[self.indices])
 
     def product(self, x: Array, *, transpose_x: bool, transpose_y: bool) -> Batch:
-        """`x` is a batch's array, of rank 4."""
+        """Multiplies `x`, a batch's array of rank 4, with each sequence's matrices."""
         x, stack = x.mT if transpose_x else x, self.stack.mT if transpose_y else self.stack
         x = np.broadcast_to(x, (*self.indices.shape, *x.shape[2:]))
         found = np.empty((*x.shape[:-1], stack.shape[-1]), x.dtype)
@@ -100,12 +100,8 @@ class Picked:
 Held: TypeAlias = Any  # An array, or one of the three above.
 
 
-def without_fp16(dtype: DType) -> DType:
-    return FLOAT32 if dtype == FLOAT16 else dtype
-
-
 def array_of(held: Held) -> Array:
-    """A batch's has one axis more than the value."""
+    """What is held as a plain array. For a batch, that has one axis more than the value."""
     held = held.dense() if isinstance(held, Padded | Picked) else held
     array: Array = held.array if isinstance(held, Batch) else held
     return array
@@ -127,17 +123,14 @@ def compute(node: Node, operands: list[Held], attrs: dict[str, Any]) -> Sequence
     if node.op is ops.cast and without_fp16(node.output.dtype) == without_fp16(node.operands[0].dtype):
         return operands
     if all(isinstance(held, np.ndarray) for held in operands):
-        return compute_without_fp16(node, operands, attrs if node.op.pure else attrs | {"seed": 0})
+        return compute_seeded(node, operands, attrs)
     if isinstance(first, Padded) and first.shape:
         if node.op is ops.update_slice:
             return [first.written(_spread(operands[1], first.count), attrs["starts"])]
         if node.op is ops.strided_slice and set(attrs["steps"]) == {1}:
             return [first.window(attrs["starts"], attrs["sizes"])]
-    if (
-        node.op is ops.take
-        and isinstance(first, np.ndarray)
-        and (first.ndim, node.output.ndim, attrs["axis"]) == (3, 3, 0)
-    ):
+    is_lookup = node.op is ops.take and attrs["axis"] == 0
+    if is_lookup and isinstance(first, np.ndarray) and first.ndim == node.output.ndim == 3:
         return [Picked(first, array_of(operands[1]))]
     if node.op is ops.matmul and isinstance(first, Batch) and isinstance(operands[1], Picked) and len(first.shape) == 3:
         return [operands[1].product(first.array, **attrs)]
@@ -153,8 +146,7 @@ def compute(node: Node, operands: list[Held], attrs: dict[str, Any]) -> Sequence
         types = [Type(array_of(held).dtype, held.shape) for held in operands]
         parameters, results, readers = _formula(node.op, *types, **attrs)
         evaluator = Evaluator(dict(zip(parameters, operands, strict=True)), compute)
-        for _ in evaluator.steps(readers):
-            pass
+        evaluator.finish(readers)
         return [evaluator[value] for value in results]
     rows = zip(*(_spread(held, _count(operands)) for held in operands), strict=True)
     found = [compute_without_fp16(node, list(map(np.asarray, row)), attrs) for row in rows]
@@ -171,7 +163,7 @@ def _formula(op: AnyOp, /, *types: Type, **attrs: Any) -> tuple[list[Value], lis
 
 
 def _without_unseen_keys(operands: list[Held], attrs: dict[str, Any]) -> list[Held]:
-    """Most of a cache lies after the last query, or is masked. Scoring it would take longer than all the rest."""
+    """Attention's operands without the keys that are masked or lie after the last query, which is most of a cache."""
     q, k, v, offset, *masks = operands
     if not masks and attrs["ahead"] is not None and isinstance(offset, np.ndarray):
         count = min(int(offset.max()) + q.shape[-2] + attrs["ahead"], k.shape[-2])
@@ -192,7 +184,7 @@ def _first_keys(held: Held, count: int) -> Held:
 
 
 def _flat_product(x: Held, y: Held, *, transpose_x: bool, transpose_y: bool) -> Batch | None:
-    """NumPy would multiply each sequence's rows apart, and go through the weight each time."""
+    """A batch times a weight as one product. NumPy would go through the weight once for each sequence."""
     if isinstance(y, Batch):
         return None
     rows = x.array.mT if transpose_x else x.array
@@ -209,7 +201,7 @@ def _count(operands: Sequence[Held]) -> int:
 
 
 def _spread(held: Held, count: int) -> Array:
-    """With an axis for the sequences, even if it is the same for all."""
+    """The array with a first axis for the sequences, even if it is the same for all."""
     return np.broadcast_to(held, (count, *held.shape)) if isinstance(held, np.ndarray) else array_of(held)
 
 
@@ -234,7 +226,7 @@ def _shifted(operands: list[Held], attrs: dict[str, Any]) -> Call:
 
 
 def _prefixed(**firsts: int | None) -> Rule:
-    """For attributes with an entry for each axis. None stands for the number of sequences."""
+    """A rule that puts an entry for the batch axis before these attributes. None is the number of sequences."""
 
     def rule(operands: list[Held], attrs: dict[str, Any]) -> Call:
         (array,) = map(array_of, operands)

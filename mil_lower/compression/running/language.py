@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.compression.running.batches import Batch, array_of, can_batch
-from mil_lower.compression.running.sessions import Feed, Run, Session, widened
+from mil_lower.compression.running.sessions import Feed, Run, Session, load_widened
 from mil_lower.converters.recording import Recorder, input_types
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT32, Array
@@ -27,11 +27,11 @@ _LONGEST_ANSWER = 64
 
 
 def reads_only_tokens(workflow: Workflow, graphs: Mapping[str, Graph]) -> bool:
-    """Whether `reading` and `continued` can run it on many rows at once."""
+    """Whether `scoring_calls` and `sample_text` can run the model on many rows at once."""
     return not workflow.calls and all(can_batch(graphs[name], [POSITION]) for name in workflow.functions)
 
 
-def reading(workflow: Workflow, graphs: Mapping[str, Graph], rows: Array) -> Run:
+def scoring_calls(workflow: Workflow, graphs: Mapping[str, Graph], rows: Array) -> Run:
     """The calls that predict all but the first of [sequences, tokens]."""
     run = []
     for steps in zip(*(Recorder(workflow, graphs, "").chunks(row.tolist()) for row in rows), strict=True):
@@ -41,7 +41,7 @@ def reading(workflow: Workflow, graphs: Mapping[str, Graph], rows: Array) -> Run
     return run
 
 
-def continued(
+def sample_text(
     workflow: Workflow, graphs: Mapping[str, Graph], prompts: Sequence[Array], length: int, seed: int
 ) -> Array:
     """[prompts, length]: each prompt, and then tokens that are drawn from the model's own distribution."""
@@ -79,7 +79,7 @@ class _ManyRows:
         return int(self.rows[0, len(ids)])
 
 
-def answered(workflow: Workflow, graphs: Mapping[str, Graph], runs: Iterable[Run]) -> Iterator[Run]:
+def with_sampled_answers(workflow: Workflow, graphs: Mapping[str, Graph], runs: Iterable[Run]) -> Iterator[Run]:
     """Each run with the model's own answer to its source. Text that does not fit the source would tell little."""
     rng, kept, count = np.random.default_rng(0), _KeptWeights(), len(workflow.calls)
     for run in runs:
@@ -91,7 +91,7 @@ def answered(workflow: Workflow, graphs: Mapping[str, Graph], runs: Iterable[Run
         prompt = run[count].inputs[IDS][0, : len(opening(workflow, next(iter(stage.languages), None)))].tolist()
         most = (min(stage.context, _LONGEST_ANSWER) // stage.chunk or 1) * stage.chunk + 1 - len(prompt)
         answer = interpreter.tokens(prompt, lambda scores, ids: int(_draw(scores[None], rng)[0]), most)
-        yield [*run[:count], *reading(workflow, graphs, np.array([[*prompt, *answer]]))]
+        yield [*run[:count], *scoring_calls(workflow, graphs, np.array([[*prompt, *answer]]))]
 
 
 def _draw(logits: Array, rng: np.random.Generator) -> Array:
@@ -108,7 +108,7 @@ class _KeptWeights:
 
     def load(self, weight: Weight) -> Array:
         if (array := self._arrays.get(weight)) is None:
-            array = widened(weight)
+            array = load_widened(weight)
             if array.nbytes <= self._room:
                 self._arrays[weight], self._room = array, self._room - array.nbytes
         return array

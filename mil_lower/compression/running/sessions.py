@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from mil_lower.compression.running.batches import Batch, Held, Padded, compute, without_fp16
+from mil_lower.compression.running.batches import Batch, Held, Padded, compute
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.errors import Error
-from mil_lower.graph.evaluation import Evaluator
+from mil_lower.graph.evaluation import Evaluator, Memo, widened, without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.types import Array
@@ -20,7 +19,6 @@ from mil_lower.graph.weights import Weight
 
 Given: TypeAlias = Mapping[Value, Held]  # For each input and state of a function.
 Swaps: TypeAlias = Mapping[Weight, Callable[[], Array]]  # Other numbers for some weights.
-FAULTS = (Error, IndexError, ValueError)  # Of inputs that a model does not take.
 
 
 @dataclass(frozen=True)
@@ -36,14 +34,14 @@ class Feed:
 Run: TypeAlias = Sequence[Feed]  # Calls in a row, from zeroed state.
 
 
-def widened(weight: Weight) -> Array:
-    return weight.load().astype(without_fp16(weight.dtype), copy=False)
+def load_widened(weight: Weight) -> Array:
+    return widened(weight.load())
 
 
 class Session:
     """Holds the state from call to call."""
 
-    def __init__(self, graphs: Mapping[str, Graph], load: Callable[[Weight], Array] = widened) -> None:
+    def __init__(self, graphs: Mapping[str, Graph], load: Callable[[Weight], Array] = load_widened) -> None:
         self._graphs, self._load = graphs, load
         self.held: dict[str, Held] = {}
         self._readers: dict[tuple[str, bool], Readers] = {}
@@ -68,8 +66,7 @@ class Session:
             self._readers[key] = Readers([*outputs.values(), *self._graphs[feed.function].updates.values()])
         evaluator = Evaluator(self.given(feed), compute, self._load)
         with np.errstate(all="ignore"):
-            for _ in evaluator.steps(self._readers[key]):
-                pass
+            evaluator.finish(self._readers[key])
         self.keep(feed, evaluator)
         return {name: evaluator[value] for name, value in outputs.items()}
 
@@ -77,7 +74,7 @@ class Session:
         self.held |= {name: evaluator[value] for name, value in self._graphs[feed.function].updates.items()}
 
 
-def varied(
+def run_variants(
     graphs: Mapping[str, Graph], run: Run, swaps: Sequence[Swaps], outputs: Callable[[str], Collection[str]]
 ) -> Iterator[list[dict[str, Held]]]:
     """For each call, its function's `outputs` under each of the `swaps`. Each has its own state."""
@@ -92,13 +89,13 @@ def varied(
         both = SideBySide(readers, list(zip(givens, swaps, strict=True)))
         for _ in both:
             pass
-        for session, lane in zip(sessions, both.lanes, strict=True) if number < len(run) else ():
-            session.keep(feed, lane)
-        yield [{name: lane[value] for name, value in values.items()} for lane in both.lanes]
+        for session, evaluator in zip(sessions, both.evaluators, strict=True) if number < len(run) else ():
+            session.keep(feed, evaluator)
+        yield [{name: evaluator[value] for name, value in values.items()} for evaluator in both.evaluators]
 
 
-def starts(graphs: Mapping[str, Graph], runs: Sequence[Run]) -> dict[str, list[Given]]:
-    """By function, what each call starts from. With that, the calls no longer depend on each other."""
+def call_arguments(graphs: Mapping[str, Graph], runs: Sequence[Run]) -> dict[str, list[Given]]:
+    """The inputs and state of each call, by function. Given these, the calls no longer depend on each other."""
     found: dict[str, list[Given]] = {}
     for run in runs:
         session = Session(graphs)
@@ -115,35 +112,34 @@ class SideBySide:
     Each has its own inputs and swaps. Those that agree on a node's operands compute it once.
     """
 
-    def __init__(self, readers: Readers, lanes: Sequence[tuple[Given, Swaps]]) -> None:
+    def __init__(self, readers: Readers, runs: Sequence[tuple[Given, Swaps]]) -> None:
         self._readers, self._shared = readers, _SharedWork(_needed_layers(readers))
-        self.lanes = [Evaluator(given, self._shared.compute, self._shared.loader(swaps)) for given, swaps in lanes]
+        self.evaluators = [Evaluator(given, self._shared.compute, self._shared.loader(swaps)) for given, swaps in runs]
 
     def __iter__(self) -> Iterator[Node]:
         """Yields each node before it runs. Its operands can be looked up then."""
-        steps = [lane.steps(self._readers) for lane in self.lanes]
+        steps = [evaluator.steps(self._readers) for evaluator in self.evaluators]
         for node in self._readers.nodes:
             yield node
             self._shared.node = node
             with np.errstate(all="ignore"):
                 for step in steps:
                     next(step)
-            self._shared.memory.clear()
+            self._shared.cached.entries.clear()
 
 
 @dataclass
 class _SharedWork:
-    """It does not refer to the lanes. In a cycle, their arrays would stay until Python's collector came by."""
+    """Caches a node's results among evaluators. It holds no reference to them, since a cycle would delay freeing."""
 
     needed: Mapping[Value, set[int]]
     node: Node | None = None  # The one that is running. The nodes of its loop or branch are not shared.
-    memory: dict[Hashable, tuple[Any, Any]] = field(default_factory=dict)
+    cached: Memo = field(default_factory=Memo)
 
     def loader(self, swaps: Swaps) -> Callable[[Weight], Array]:
         def load(weight: Weight) -> Array:
             swap = swaps.get(weight)
-            array: Array = self._once(swap or weight, None, swap or (lambda: widened(weight)))
-            return array
+            return self.cached(swap or weight, None, swap or (lambda: load_widened(weight)))
 
         return load
 
@@ -151,19 +147,12 @@ class _SharedWork:
         if node.regions or node is not self.node:
             return compute(node, operands, attrs)
         key = (node, *map(id, operands), *(attrs.values() if node.symbols else ()))
-        results: Sequence[Held] = self._once(key, operands, lambda: self._trimmed(node, compute(node, operands, attrs)))
-        return results
+        return self.cached(key, operands, lambda: self._trimmed(node, compute(node, operands, attrs)))
 
     def _trimmed(self, node: Node, results: Sequence[Held]) -> Sequence[Held]:
         if not isinstance(cache := results[0], Padded) or (needed := self.needed.get(node.output)) is None:
             return results
         return [replace(cache, corners={index: cache.corners[index] for index in cache.corners.keys() & needed})]
-
-    def _once(self, key: Hashable, keep: object, make: Callable[[], Any]) -> Any:
-        """`keep` holds the operands whose ids are in the key, so that nothing else can get one of those ids."""
-        if key not in self.memory:
-            self.memory[key] = keep, make()
-        return self.memory[key][1]
 
 
 def _needed_layers(readers: Readers) -> dict[Value, set[int]]:

@@ -6,7 +6,7 @@ import tokenizers
 from scipy.special import log_softmax, rel_entr, softmax
 
 import mil_lower
-from mil_lower.compression.running.language import continued
+from mil_lower.compression.running.language import sample_text
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.parts import read_parts
 from mil_lower.graph.errors import InvalidError
@@ -54,7 +54,7 @@ def test_verify_judges_by_kl_divergence(checkpoint, summary):
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_sampled_tokens_follow_the_models_distribution(checkpoint, cache):
     (part,) = read_parts(checkpoint, Options.of(context=32, cache=cache), None, None)
-    rows = continued(part.record.workflow, part.graphs, [np.array(tiny.IDS[:3])] * 2000, 4, seed=0)
+    rows = sample_text(part.record.workflow, part.graphs, [np.array(tiny.IDS[:3])] * 2000, 4, seed=0)
     assert (rows[:, :3] == tiny.IDS[:3]).all()
     odds = softmax(tiny.reference(tiny.weights(), tiny.IDS[:3])[-1])
     np.testing.assert_allclose(np.bincount(rows[:, 3], minlength=70) / 2000, odds, atol=0.03)
