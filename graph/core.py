@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     line: str = ""  # The file and line of the source code behind it, if the model was traced from code.
 
     def __str__(self) -> str:
-        return f"{self.op_type} '{self.name}'" + f" ({self.line})" * bool(self.line)
+        return f"{self.op_type} '{self.name}'" + (f" ({self.line})" if self.line else "")
 
 
 _origin: ContextVar[Origin | None] = ContextVar("origin", default=None)

@@ -34,5 +34,5 @@ def narrower_ranges(needed: Sequence[Dim], suits: Callable[[int], bool], *, lowe
         options = (sorted(symbol.choices) or range(symbol.low, symbol.high + 1))[:: -1 if lower_high else 1]
         first = bisect.bisect_left(options, True, key=lambda n, symbol=symbol: works(ends | {symbol: n}))
         ends[symbol], kept = options[first], options[first:][:: -1 if lower_high else 1]
-        flags += [dim_flag(symbol.name, kept)] * (first > 0)
+        flags += [dim_flag(symbol.name, kept)] if first > 0 else []
     return f"pass {' '.join(flags) or 'other sizes with --dim'}"

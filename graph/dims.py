@@ -37,7 +37,7 @@ def cached(function: F) -> F:
 
 
 def clear_caches() -> None:
-    """A dim that depends on data refers to its graph, so a cache that holds one keeps all of the weights alive."""
+    """Empties the caches. A dim that depends on data refers to its graph, and would keep all the weights alive."""
     for cache in _CACHES:
         cache.cache_clear()
     _EXTREMES.clear()
@@ -74,9 +74,10 @@ def dim(name: str, low: int = 1, high: int | None = None, *, choices: Sequence[i
         low, high = min(sizes), max(sizes)
     high = UNBOUNDED if high is None else high
     if not 1 <= low <= high <= UNBOUNDED:
-        hint = ". For a decoder's empty past, start from one masked position (docs/onnx.md)" * (low == 0)
+        hint = ". For a decoder's empty past, start from one masked position (docs/onnx.md)"
         raise InvalidError(
-            f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3){hint}"
+            f"dim '{name}' is given {low}..{high}; Core ML needs 1 <= low <= high < 2^31 (rule A3)"
+            + (hint if low == 0 else "")
         )
     return low if low == high else Symbol(name, low, high, sizes)
 
@@ -199,7 +200,7 @@ def _table(size: Dim) -> np.ndarray | None:
 
 
 def _extremes(size: Dim) -> tuple[int, int] | None:
-    """Of the table. Each pass renames the symbols that depend on data, so they are remembered by the formula's form."""
+    """The least and most of `_table(size)`. They are cached by the formula's form, since each pass renames symbols."""
     numbers = {symbol: number for number, symbol in enumerate(symbols(size))}
 
     def form(part: Any) -> object:

@@ -39,7 +39,7 @@ def divide(a: Interval, b: Interval) -> Interval:
 
 
 def floor_divide(a: Interval, b: Interval) -> Interval:
-    """Of integers, whose quotient is never larger than the dividend."""
+    """Bounds of an integer quotient, which is never larger than the dividend."""
     if b[0] < 0:
         return -absolute(a)[1], absolute(a)[1]
     least, most = max(b[0], 1), max(b[1], 1)
@@ -48,13 +48,13 @@ def floor_divide(a: Interval, b: Interval) -> Interval:
 
 
 def remainder(a: Interval, b: Interval) -> Interval:
-    """Of integers, with the sign of the divisor."""
+    """Bounds of an integer remainder, which has the sign of the divisor."""
     high = max(b[1] - 1, 0)
     return min(b[0] + 1, 0), min(high, a[1]) if a[0] >= 0 else high
 
 
 def bitwise_or(a: Interval, b: Interval) -> Interval:
-    """Also of xor. Neither sets a bit above those of its operands."""
+    """Bounds of a bitwise or, and of xor. Neither sets a bit above those of its operands."""
     low, high = hull(a, b)
     most = max(high, -low - 1)
     top = 1 << int(most).bit_length() if math.isfinite(most) else math.inf
@@ -79,5 +79,5 @@ def minimum(a: Interval, b: Interval) -> Interval:
 
 
 def rising(function: Callable[[float], float], x: Interval) -> Interval:
-    """For a function that never falls."""
+    """The rule for the bounds of a function that never falls."""
     return float(function(x[0])), float(function(x[1]))

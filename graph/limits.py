@@ -27,7 +27,7 @@ def check_nesting(depth: int) -> None:
 
 
 def check_axes(shape: dims.Shape) -> None:
-    """What even a tensor that is never held whole must meet, such as the scores of attention before tiling."""
+    """Refuses too many axes, or one too long. It suits a tensor that is never held whole, such as tiled scores."""
     if len(shape) > MOST_AXES:
         raise UnsupportedError(f"a tensor has {len(shape)} axes, over the limit of {MOST_AXES}")
     if any(isinstance(size, int) and size > MOST_ELEMENTS for size in shape):
@@ -35,7 +35,7 @@ def check_axes(shape: dims.Shape) -> None:
 
 
 def check_tensor(shape: dims.Shape, what: str = "a tensor", most: int = MOST_ELEMENTS) -> None:
-    """A flexible dim counts at its smallest."""
+    """Refuses a tensor with too many axes or elements. A flexible dim counts at its smallest."""
     if len(shape) > MOST_AXES:
         raise UnsupportedError(f"{what} has {len(shape)} axes, over the limit of {MOST_AXES}")
     if (count := math.prod(max(dims.bounds(size)[0], 0) for size in shape)) > most:
@@ -43,7 +43,7 @@ def check_tensor(shape: dims.Shape, what: str = "a tensor", most: int = MOST_ELE
 
 
 def check_structure(nodes: Iterable[Node]) -> None:
-    """The number of nodes and their nesting. It does not recurse, so it can come before all that does."""
+    """Refuses too many nodes, or too deep a nesting. It does not recurse, so it can run before code that does."""
     count, depth, level = 0, 0, list(nodes)
     while level:
         check_nodes(count := count + len(level))
@@ -52,7 +52,7 @@ def check_structure(nodes: Iterable[Node]) -> None:
 
 
 def check_tensors(nodes: Iterable[Node], parameters: Iterable[Value] = ()) -> None:
-    """The inputs, and every tensor that the nodes make. A back end may evaluate those that follow from constants."""
+    """Checks the size of the inputs and of every node's results, since a back end may evaluate constant ones."""
     for value in parameters:
         check_tensor(value.shape, f"'{value.name}'")
     known: set[Value] = set()
@@ -66,7 +66,7 @@ def check_tensors(nodes: Iterable[Node], parameters: Iterable[Value] = ()) -> No
 
 
 def check_computable(nodes: Iterable[Node]) -> None:
-    """Before evaluating nodes on constants: a few bytes in a file can ask for any amount of memory."""
+    """Refuses to evaluate constants that are too large: a few bytes in a file can ask for any amount of memory."""
     for node in nodes:
         stored = sum(value.size for value in node.operands if dims.is_static(*value.shape))
         with located(node.origin):

@@ -23,5 +23,5 @@ def without_thousands(text: str, what: str) -> str:
 
 
 def without_commas(text: str) -> str:
-    """For a text that holds no list, so that 1,500 can only be one number."""
+    """The text without commas that mark thousands. It must hold no list, so that 1,500 can only be one number."""
     return re.sub(rf"(?<![0-9,]){GROUPED}(?![0-9,])", lambda number: number[0].replace(",", ""), text)

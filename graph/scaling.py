@@ -24,7 +24,7 @@ class Scaling(NamedTuple):
     holds: Callable[[Node], bool]  # False for the uses of the op that do not scale.
 
     def of_operands(self, node: Node) -> dict[int, Factor]:
-        """By position among all of the node's operands."""
+        """The factor of each operand, by its position among all of the node's operands."""
         floats = [index for index, value in enumerate(node.operands) if value.dtype.kind == "f"]
         return {index: self.operands[min(n, len(self.operands) - 1)] for n, index in enumerate(floats)}
 

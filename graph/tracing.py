@@ -148,7 +148,7 @@ def _truncate(number: Any) -> Dim | None:
 
 
 def _exactly(function: Callable[[Any, Any], Any], rounds: bool = False) -> Callable[[Any, Any], Any]:
-    """A quotient may be rounded, which never moves it across an integer. It may then only be floored or ceiled."""
+    """`function` on numbers that floats hold exactly. With `rounds`, the result may only be floored or ceiled."""
 
     def apply(a: Any, b: Any) -> Any:
         if _dyadic(a) is None or _dyadic(b) is None or (found := function(_dyadic(a), _dyadic(b))) is None:

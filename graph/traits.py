@@ -89,5 +89,5 @@ def cost_dims(node: Node) -> Shape:
 
 
 def multiply_accumulates(node: Node) -> int:
-    """At the largest sizes."""
+    """The node's multiply-accumulates at the largest sizes."""
     return dims.most(*cost_dims(node))

@@ -55,7 +55,7 @@ class Fork:
         return Rewriter().copy(self.drafts_of(values), values)
 
     def require_repeatable(self, items: Sequence[Any]) -> None:
-        """For results whose drafts may be copied more than once."""
+        """Raises if the nodes that make `items` draw random numbers, since they may be copied more than once."""
         if not all(node.op.pure for node in nested(self.drafts_of(tensors(items)))):
             raise UnsupportedError(f"its branches draw random numbers, and give results of unlike shapes: {DECIDE}")
 
@@ -119,7 +119,7 @@ def settle(item: Any) -> Any:
 
 
 def _are_sizes(a: Any, b: Any) -> bool:
-    """Shapes and ranks are worth keeping apart, so that each side's readers see them as constants."""
+    """Whether both are shapes or ranks. Those are not merged, so that each side's readers see constants."""
     return _held(a) is not None and _held(b) is not None
 
 
@@ -173,7 +173,7 @@ class _Axis(NamedTuple):
 
 
 def _axis(fork: Fork, flag: Dim, a: Dim, b: Dim) -> _Axis:
-    """For an axis of size `a` where the flag is 1, and otherwise `b`."""
+    """The merged form of an axis whose size is `a` where the flag is 1, and otherwise `b`."""
     inner = [any(s.source is not None and fork.is_draft(s.source) for s in dims.symbols(size)) for size in (a, b)]
     if not any(inner):
         if (agreed := _agreed(fork, a, b)) is not None:
@@ -192,7 +192,7 @@ def _axis(fork: Fork, flag: Dim, a: Dim, b: Dim) -> _Axis:
 
 
 def _agreed(fork: Fork, a: Dim, b: Dim) -> Dim | None:
-    """Sizes that differ as formulas may be equal on the side that is taken, as 1 and t are where t == 1."""
+    """One size for both branches, if there is one. For example, t serves for 1 in the branch where t == 1."""
     if dims.same(a, b):
         return a
     if (taken := trace_truth(fork.condition)) is None or dims.depends_on_data(taken):

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mil_lower.converters.onnx_import.tabular import ML
+from mil_lower.graph.phrases import first_few
 from mil_lower.graph.types import Array
 
 _NUMBERED_IN = {
@@ -91,5 +92,4 @@ def _passed_on(node: ir.Node) -> list[ir.Value] | None:
 
 
 def _shown(classes: Sequence[str] | Sequence[int]) -> str:
-    more = len(classes) - _MOST_SHOWN
-    return ", ".join(map(repr, classes[:_MOST_SHOWN])) + f" and {more:,} more" * (more > 0)
+    return first_few(list(map(repr, classes)), _MOST_SHOWN)

@@ -126,9 +126,8 @@ class Importer:
             if isinstance(body, ir.Function):
                 return self._call(body, inputs, attrs, scope, caller=origin)
             if body is None:
-                raise UnsupportedError(
-                    f"op {f'{domain}.' * bool(domain)}{node.op_type} (opset {opset}) is not supported"
-                )
+                name = f"{domain}.{node.op_type}" if domain else node.op_type
+                raise UnsupportedError(f"op {name} (opset {opset}) is not supported")
             raise Refused  # Its body depends on the type of an input that could not be built.
         require_present(inputs)
         values = {name: self._attribute(attr, scope) for name, attr in attrs.items()}
@@ -152,7 +151,7 @@ class Importer:
         return results
 
     def _atan2(self, formula: Atan2, scope: Scope, origin: Origin) -> Value:
-        """The formula's other nodes have been built too, but nothing reads them now."""
+        """One arctan2 in place of an exporter's formula for it, whose other nodes are then left unread."""
         y, x = (settle(self._lookup(value, scope)) for value in (formula.y, formula.x))
         require_present((y, x))
         self.repairs.record(origin, ATAN2_REPAIR)

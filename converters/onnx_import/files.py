@@ -44,7 +44,7 @@ def open_model(model: onnx.ModelProto | Path) -> tuple[ir.Model, DataFiles]:
 
 
 def _without_map_types(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """onnx-ir cannot hold the type of a map. Only an input needs its type, since rules infer the others."""
+    """The model without the types of its maps, which onnx-ir cannot hold. A map as an input is refused."""
 
     def maps(values: Iterable[onnx.ValueInfoProto]) -> list[onnx.ValueInfoProto]:
         return [v for v in values if v.type.HasField("map_type") or v.type.sequence_type.elem_type.HasField("map_type")]
@@ -62,7 +62,8 @@ def read_proto(path: Path) -> tuple[onnx.ModelProto, StoredFile]:
     """The model in a file. A large tensor that the file itself holds is external data at `wire.THIS_FILE`."""
     if not os.path.exists(path):
         is_bare = len(path.parts) == 1 and not path.suffix
-        raise InvalidError("there is no such file" + ". A Hugging Face id has the form owner/name" * is_bare)
+        hint = ". A Hugging Face id has the form owner/name" if is_bare else ""
+        raise InvalidError(f"there is no such file{hint}")
     try:
         if not path.is_file():
             raise InvalidError("it is not a regular file: give an .onnx file")

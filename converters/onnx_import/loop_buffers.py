@@ -52,7 +52,7 @@ class RolledLoop:
         return more if self.counted else ops.logical_and(go, more)
 
     def _worst_case(self, each: Carried, old: Value, new: Value) -> Shape | None:
-        """Room for a tensor without a look at the data, if it has a bound."""
+        """The shape of a buffer that holds the tensor whatever the data. None if it has no bound."""
         room = list(each.first.shape)
         for axis in (*each.steps, *each.ranges):
             step = each.steps.get(axis, max(dims.bounds(dims.normalize(new.shape[axis] - old.shape[axis]))[1], 0))
@@ -64,7 +64,7 @@ class RolledLoop:
                 room[axis] = dims.normalize(room[axis] + step * self._slots)
         return tuple(room)
 
-    def _rooms(self) -> tuple[list[Shape], list[Shape]]:
+    def _buffer_shapes(self) -> tuple[list[Shape], list[Shape]]:
         """The shapes of the buffers for the state, and for the scan outputs."""
         worst = list(map(self._worst_case, self.carried, self.trial.before, self.trial.after))
         modest = [
@@ -72,12 +72,12 @@ class RolledLoop:
             for room, each in zip(worst, self.carried, strict=True)
         ]
         try:
-            return self._completed(modest)
+            return self._measure_buffers(modest)
         except NeedsUnrolling:
-            return self._completed(worst)
+            return self._measure_buffers(worst)
 
-    def _completed(self, rooms: list[Shape | None]) -> tuple[list[Shape], list[Shape]]:
-        """As `_rooms`, given some of them. A rehearsal finds the others."""
+    def _measure_buffers(self, rooms: list[Shape | None]) -> tuple[list[Shape], list[Shape]]:
+        """Completes the buffers' shapes. Those that are None are measured by running the loop once beforehand."""
         trial, slots = self.trial, self._slots
         open_ended = [i for i, room in enumerate(rooms) if room is None]
         watched = [trial.after[i].shape[axis] for i in open_ended for axis in self.carried[i].ranges]
@@ -106,7 +106,7 @@ class RolledLoop:
     def build(self) -> tuple[list[Value], list[Value]]:
         """The last state's tensors, and the scan outputs."""
         trial = self.trial
-        rooms, stacks = self._rooms()
+        rooms, stacks = self._buffer_shapes()
         held = [
             _Buffer(*parts)
             for parts in zip(self.carried, rooms, trial.before, trial.after, trial.lengths, strict=True)

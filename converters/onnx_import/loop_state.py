@@ -68,7 +68,7 @@ class Carried:
 
     @property
     def needs_buffer(self) -> bool:
-        """Otherwise it follows from the iteration number."""
+        """Whether the loop must carry the tensor. An invariant or a counter follows from the iteration number."""
         return not self.is_invariant and self.counter is None
 
     def shape_at(self, index: Dim, lengths: Mapping[int, Value]) -> Shape:
@@ -77,7 +77,7 @@ class Carried:
         return tuple((even | uneven).get(axis, size) for axis, size in enumerate(self.first.shape))
 
     def value_at(self, index: Dim) -> Value:
-        """For a tensor that needs no buffer."""
+        """The value of an invariant or a counter in that iteration."""
         if self.counter is None:
             return self.first
         return sizes(self.counter[0] + self.counter[1] * index, self.first.dtype).reshape(self.first.shape)
@@ -89,7 +89,7 @@ class Carried:
         return Value(Type(self.first.dtype, self.shape_at(index, lengths))), lengths
 
     def with_contents_revised(self, old: Value, new: Value) -> Carried:
-        """Itself, unless the trial shows that it is an invariant or a counter, or that it is not one after all."""
+        """The guess at whether the tensor is an invariant or a counter, corrected by one trial iteration."""
         if self.is_irregular:
             return self
         if self.is_invariant:
@@ -104,7 +104,7 @@ class Carried:
         return Carried(self.first, counter=(trace_dims(self.first)[0], stride)) if isinstance(stride, int) else self
 
     def with_shape_revised(self, old: Value, new: Value, trial: Trial) -> Carried:
-        """Itself, unless the trial refutes the guess at its shape."""
+        """The guess at how the tensor's shape changes, corrected by one trial iteration."""
         wrong = [axis for axis in range(old.ndim) if not self._holds(axis, old.shape[axis], new.shape[axis])]
         # A tensor that starts empty has had no say in the other sizes of what it was joined with.
         wrong = [axis for axis in wrong if old.shape[axis] == 0] or wrong

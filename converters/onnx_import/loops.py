@@ -42,7 +42,7 @@ class Loop:
         if (results := self._unrolled(*_SMALL)) is not None:
             return results
         try:
-            loop, rolled = self._understood()
+            loop, rolled = self._normalized()
             plain = rolled.is_plain and list(map(form, loop.state)) == list(map(form, self.state))
             if plain or (results := self._unrolled(*_LARGE)) is None:
                 state, stacks = rolled.build()
@@ -72,23 +72,23 @@ class Loop:
             return [*state, *(ops.zeros((0, *row.shape), row.dtype) for row in self._run(constant(0, INT64), state)[2])]
         return [*state, *(ops.stack(column) for column in zip(*rows, strict=True))]
 
-    def _understood(self) -> tuple[Loop, RolledLoop]:
+    def _normalized(self) -> tuple[Loop, RolledLoop]:
         """An equal loop whose state keeps its form, and whose trip count is the least that its condition implies."""
-        loop, carried, trial = self._settled()
+        loop, carried, trial = self._infer_state()
         limits, only_limits = limits_in_condition(trial)
         limits += [] if self.trips is None else [self.trips]
         trips = reduce(dims.minimum, limits) if limits else None
         if trips is not None and (self.trips is None or not dims.same(trips, self.trips)):
-            loop, carried, trial = replace(loop, trips=trips)._settled()
+            loop, carried, trial = replace(loop, trips=trips)._infer_state()
         return loop, RolledLoop(trial, carried, loop.trips, loop.go, bool(limits and only_limits and known(loop.go)))
 
-    def _settled(self) -> tuple[Loop, list[Carried], Trial]:
+    def _infer_state(self) -> tuple[Loop, list[Carried], Trial]:
         """Loosens the guesses at how the state changes until a trial bears them out."""
         carried = [Carried(value) for value in tensors(self.state)]
         while True:
             trial = self._trial(carried)
             if list(map(form, trial.state)) != list(map(form, self.state)):
-                return self._reformed(trial)._settled()
+                return self._with_body_types(trial)._infer_state()
             changes = list(zip(carried, trial.before, trial.after, strict=True))
             # Counters and invariants come first, since shapes may be computed from them.
             revised = [each.with_contents_revised(old, new) for each, old, new in changes]
@@ -123,7 +123,7 @@ class Loop:
         trial.after = [ops.reshape(v, [_one_if_sliced(n, number) for n in v.shape]) for v in tensors(trial.state)]
         return trial
 
-    def _reformed(self, trial: Trial) -> Loop:
+    def _with_body_types(self, trial: Trial) -> Loop:
         """The loop with a first state of the form that its body gives."""
         state, changes_rank = [], False
         for old, new in zip(self.state, trial.state, strict=True):
@@ -146,7 +146,7 @@ class Loop:
         )
 
     def _at_rank_of(self, old: Any, new: Any, trial: Trial) -> Value | None:
-        """What stands for a first value that has another rank than later ones. Only a loop that never runs gives it."""
+        """The initial value at the rank that the body gives. Only a loop that never runs returns it."""
         if not isinstance(old, Value) or not isinstance(new, Value) or old.dtype != new.dtype:
             return None
         shape = [1 if trial.inner_symbols(size) else size for size in new.shape]
@@ -182,5 +182,5 @@ def _one_if_sliced(size: Dim, number: Dim) -> Dim:
 
 
 def _shaped_like(row: Value, first: Value) -> Value:
-    """ONNX Runtime gives a scan output's rows the shape of the first."""
+    """A scan output's row in the shape of the first row, as ONNX Runtime gives it."""
     return ops.reshape(row, first.shape) if row.ndim != first.ndim and dims.same(row.size, first.size) else row

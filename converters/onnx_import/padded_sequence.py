@@ -74,7 +74,7 @@ def _merged(shape: Shape, axis: int) -> Shape:
 
 
 def padded(sequence: AnySequence) -> PaddedSequence:
-    """The sequence must not be an empty list, which has no type."""
+    """The sequence as a `PaddedSequence`. It must not be an empty list, which has no type."""
     if isinstance(sequence, PaddedSequence):
         return sequence
     if all(item.dtype == sequence[0].dtype and dims.same_shape(item.shape, sequence[0].shape) for item in sequence):
@@ -96,7 +96,7 @@ def alike(a: AnySequence, b: AnySequence) -> tuple[PaddedSequence, PaddedSequenc
 
 
 def _empty_like(sequence: PaddedSequence) -> PaddedSequence:
-    """A size that depends on data may mean nothing where the empty sequence stands, such as ahead of a loop."""
+    """An empty sequence of that type. Sizes that depend on data become 1: ahead of a loop they may not exist."""
     room = [1 if dims.depends_on_data(size) else size for size in sequence.room]
     return PaddedSequence(ops.zeros((0, *room), sequence.items.dtype), {})
 

@@ -45,8 +45,8 @@ def read_onnx(model: onnx.ModelProto | Path, request: Request) -> Source:
 
 
 def _tokenizer_beside(model: onnx.ModelProto | Path) -> Path | None:
-    """Hugging Face's exporters put it beside the model, or above the folder `onnx`."""
+    """The tokenizer's file. Hugging Face's exporters put it beside the model, or above the folder `onnx`."""
     if not isinstance(model, Path):
         return None
-    folders = [model.parent, *[model.parent.parent] * (model.parent.name == "onnx")]
+    folders = [model.parent, model.parent.parent] if model.parent.name == "onnx" else [model.parent]
     return next((folder / TOKENIZER for folder in folders if os.path.isfile(folder / TOKENIZER)), None)

@@ -54,7 +54,7 @@ def transformed(scores: Value, post_transform: str) -> Value:
 
 
 def both_classes(score: Value, post_transform: str, *, is_probability: bool) -> Value:
-    """Two columns from the second class's alone."""
+    """The scores of two classes, from the second class's alone."""
     score = transformed(score, post_transform)
     if post_transform == "LOGISTIC":
         return ops.sigmoid(ops.concatenate([-score, score], 1))
@@ -62,7 +62,7 @@ def both_classes(score: Value, post_transform: str, *, is_probability: bool) -> 
 
 
 def classes(numbers: Sequence[int] | None, names: Sequence[str] | None) -> Sequence[int]:
-    """`class_names.py` has numbered the names wherever that is sound."""
+    """The class labels as numbers. Names are refused: `class_names.py` has replaced all that it could."""
     if names:
         raise UnsupportedError("its labels are strings that other nodes work on: export it with numbers as labels")
     if not numbers:

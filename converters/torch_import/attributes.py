@@ -51,8 +51,8 @@ def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> None:
         if not (changed := [change.path for change in _assignments(flat.mode.held)]):
             return
     calls = _that_run(flat, [first, *(trials.arrays(sizes, style, seed) for seed, style in enumerate(STYLES[:5]))])
-    if calls and not _are_logs(flat, calls, moving := _still_changing(flat, calls)):
-        _refuse([path for path in moving if not _are_logs(flat, calls, [path])][:1] or moving)
+    if calls and not _are_write_only(flat, calls, moving := _still_changing(flat, calls)):
+        _refuse([path for path in moving if not _are_write_only(flat, calls, [path])][:1] or moving)
     for symbol, allowed in declared_ranges(trials.shapes.values()).items():  # It may remember a size.
         larger = [size for size in allowed[: 4 * sizes[symbol]] if size > sizes[symbol]][-1:]
         calls += _that_run(flat, [trials.arrays(sizes | {symbol: size}, STYLES[0]) for size in (*larger, allowed[0])])
@@ -76,7 +76,7 @@ def _sandbox(flat: Flat) -> Iterator[dict[int, torch.Tensor]]:
 
 
 def _call(flat: Flat, arrays: Arrays) -> dict[str, Array] | None:
-    """None if the module fails."""
+    """The module's outputs, or None if it fails."""
     tensors = [tensor_of(arrays[name], like.dtype).to(like.device) for name, like in flat.call.tensors.items()]
     torch.default_generator.manual_seed(0)
     try:
@@ -91,7 +91,7 @@ def _that_run(flat: Flat, calls: Sequence[Arrays]) -> list[Arrays]:
 
 
 def _results(flat: Flat, calls: Sequence[Arrays], forget: bool) -> list[dict[str, Array] | None]:
-    """Of calls in a row. With `forget` only buffers outlast a call, as in a package."""
+    """The outputs of calls in a row. With `forget` only buffers outlast a call, as in a package."""
     held, found = flat.mode.held, []
     with _sandbox(flat):
         for call in calls:
@@ -112,8 +112,8 @@ def _assignments(before: Snapshot) -> list[Change]:
     return [change for change in before.changes() if not before.is_buffer_write(change)]
 
 
-def _moves(flat: Flat, calls: Sequence[Arrays]) -> list[Change]:
-    """Makes the calls and then the first again. Returns what that last one changed in value."""
+def _repeated_changes(flat: Flat, calls: Sequence[Arrays]) -> list[Change]:
+    """Makes the calls, and then the first again. Returns the attributes whose values that last call changed."""
     for call in calls:
         _call(flat, call)
     before = Snapshot(flat.mode.module)
@@ -123,11 +123,11 @@ def _moves(flat: Flat, calls: Sequence[Arrays]) -> list[Change]:
 
 def _still_changing(flat: Flat, calls: Sequence[Arrays]) -> list[str]:
     with _sandbox(flat):
-        return list(dict.fromkeys(map(_whole_path, _moves(flat, calls))))
+        return list(dict.fromkeys(map(_whole_path, _repeated_changes(flat, calls))))
 
 
 def _whole_path(change: Change) -> str:
-    """A list that grows or shrinks counts as one thing, because its length is state too."""
+    """The changed attribute's path. A list that grows or shrinks counts as one, since its length is state too."""
     return change.path.removesuffix(f".{change.key}") if _resizes(change) else change.path
 
 
@@ -135,12 +135,12 @@ def _resizes(change: Change) -> bool:
     return change.old is ABSENT or change.new is ABSENT
 
 
-def _are_logs(flat: Flat, calls: Sequence[Arrays], paths: Sequence[str]) -> bool:
-    """Whether the module runs although nothing can be learned from these attributes."""
+def _are_write_only(flat: Flat, calls: Sequence[Arrays], paths: Sequence[str]) -> bool:
+    """Whether the module only writes these attributes, as logs: it still runs when they are made unreadable."""
     if not paths:
         return True
     with _sandbox(flat):
-        for change in _moves(flat, calls):
+        for change in _repeated_changes(flat, calls):
             if _whole_path(change) in paths and _resizes(change):
                 for container, key, _ in Snapshot(flat.mode.module).places({id(change.container)}):
                     container[key] = Opaque()

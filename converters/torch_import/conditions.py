@@ -46,7 +46,7 @@ class Condition:
 
     @cached_property
     def holds(self) -> Callable[..., bool]:
-        """As a function of the symbols, the way PyTorch itself evaluates guards."""
+        """The condition as a function of the symbols, evaluated as PyTorch evaluates guards."""
         names = ", ".join(f"s{index}" for index in range(len(self.symbols)))
         function = eval(f"lambda {names}: {self.source}", dict(SYMPY_INTERP))
 
@@ -70,14 +70,14 @@ class Condition:
 
 
 def above_one(symbol: Symbol) -> Condition:
-    """PyTorch assumes this of every flexible size, without a guard."""
+    """The condition that a size exceeds 1. PyTorch assumes it of every flexible size, without a guard."""
     return Condition((symbol,), "s0 > 1")
 
 
 def conditions_of(
     program: ExportedProgram, shapes: Iterable[Shape], decisions: Sequence[Decision] = ()
 ) -> list[Condition]:
-    """For inputs of these shapes. The module's own come first, in the order in which it met them."""
+    """The trace's conditions on inputs of these shapes. The module's own come first, in the order it met them."""
     ours: dict[str, Dim] = {}
     for shape, recorded in zip(shapes, recorded_inputs(program).values(), strict=True):
         for size, theirs in zip(shape, recorded.shape, strict=True):
@@ -191,16 +191,13 @@ def flags_that_hold(ranges: Ranges, conditions: Sequence[Condition], traced: Siz
 def _widest(
     symbol: Symbol, sizes: Sequence[int], traced: int, works: Callable[[Symbol, Sequence[int]], bool], may_list: bool
 ) -> Sequence[int]:
-    """`may_list` is false beside other flexible dims, since Core ML takes no list beside a range (rule A4)."""
+    """The most sizes around `traced` that work. They may be a list only if no other dim is a range (rule A4)."""
     if symbol.choices:
         return [size for size in sizes if works(symbol, [size])]
     at = sizes.index(traced)
     start = bisect.bisect_left(range(at), True, key=lambda index: works(symbol, sizes[index : at + 1]))
-    stop = (
-        at
-        + 1
-        + bisect.bisect_left(range(at + 2, len(sizes) + 1), True, key=lambda n: not works(symbol, sizes[start:n]))
-    )
+    stops = range(at + 2, len(sizes) + 1)
+    stop = at + 1 + bisect.bisect_left(stops, True, key=lambda n: not works(symbol, sizes[start:n]))
     if stop - start > 1 or not may_list:
         return sizes[start:stop]
     return list(itertools.islice((size for size in sizes[at : at + 1024] if works(symbol, [size])), _MOST_LISTED))

@@ -56,7 +56,7 @@ def noting_decisions(tensors: Sequence[torch.Tensor]) -> Iterator[list[Decision]
 
 
 def _callers() -> Iterator[tuple[str, int]]:
-    """The file and line of each, from the one that asked about a size out to the module's `forward`."""
+    """The file and line of each frame, from the one that asked about a size out to the module's `forward`."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if (file := frame.f_code.co_filename) == examples.__file__:
             return

@@ -109,5 +109,5 @@ def _trace(formula: Callable[..., Any], node: fx.Node, examples: list[Any]) -> f
 
 
 def _mutable(item: Any) -> Any:
-    """FX freezes lists, and some formulas change those that they are given."""
+    """The argument with plain lists. FX freezes lists, and some formulas change those that they are given."""
     return list(item) if isinstance(item, list) else item

@@ -32,7 +32,7 @@ class _NoRule(UnsupportedError):
 
     def __init__(self, op: str, part: str | None = None) -> None:
         self.part = part or op
-        super().__init__(f"op {op} is not supported" + f" (it needs {part})" * (self.part != op))
+        super().__init__(f"op {op} is not supported" + (f" (it needs {part})" if self.part != op else ""))
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Call:
 
 
 def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call:
-    """From the first sample, or else from the types that a package records."""
+    """The call to trace, made from the first sample, or else from the types that a package records."""
     if request.input_types and (inputs is None or is_files(inputs)):
         inputs = {name: filler(type.dtype, type.shape) for name, type in request.input_types.items()}
         if any(name not in inputs and name not in request.bindings.fix for name in _required(module)):
@@ -125,7 +125,7 @@ def _arguments(module: torch.nn.Module, sample: Any) -> dict[str, Any]:
 
 
 def _is_sole_argument(module: torch.nn.Module, sample: Mapping[str, Any]) -> bool:
-    """As for a tokenizer's result and `forward(self, batch)`. A plain dict always names the arguments."""
+    """Whether the mapping is itself the one argument, as a tokenizer's result is for `forward(self, batch)`."""
     return type(sample) is not dict and len(needed := _required(module)) == 1 and needed[0] not in sample
 
 

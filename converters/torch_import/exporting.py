@@ -34,7 +34,7 @@ class Trace(NamedTuple):
 
 @dataclass
 class _Notes:
-    """An export puts a module's attributes and lists back, but does not look into this."""
+    """What is recorded during an export. PyTorch restores a module's attributes and lists, but not this object."""
 
     decisions: list[Decision] = field(default_factory=list)
     assigns: bool = False

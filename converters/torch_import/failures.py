@@ -22,7 +22,7 @@ _BRANCH_ADVICE = (
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """PyTorch logs a trace and prints its graph so far before it raises."""
+    """Silences PyTorch, which logs a trace and prints its graph so far before it raises."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

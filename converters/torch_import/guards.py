@@ -62,12 +62,12 @@ def check_trace(trace: Trace, flat: Flat, trials: Trials) -> None:
 
 
 def check_program(program: ExportedProgram, trials: Trials) -> None:
-    """The same for the guards that arose while a program's ops were decomposed."""
+    """Does what `check_trace` does, for the guards that arose while a program's ops were decomposed."""
     _Search(trials, None).check(conditions_of(program, trials.shapes.values()))
 
 
 def check_exported_guards(program: ExportedProgram, inputs: Mapping[str, Value]) -> None:
-    """Without the module there is nothing to compare with, so each guard must hold.
+    """Refuse a program unless each guard holds at all sizes. Without the module, nothing can be compared.
 
     Size 1 is the exception. PyTorch never traces it, and yet lets a program's range include it.
     """
@@ -110,7 +110,7 @@ def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[i
 
 
 class _Search:
-    """For sizes at which the module computes something else than the graph."""
+    """Looks for sizes at which the module computes something other than the graph."""
 
     def __init__(self, trials: Trials, flat: Flat | None) -> None:
         self._trials, self._flat = trials, flat
@@ -135,7 +135,7 @@ class _Search:
             )
 
     def _difference(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sizes | None:
-        """Such sizes among those that meet the conditions of `side`. `known` are those of the trace that it leaves."""
+        """Sizes that meet `side` and at which the graph is wrong. `known` are the conditions of the current trace."""
         is_own = side[-1].is_own
         ends = list(self._ends(side, known))
         for sizes in ends:
@@ -155,7 +155,7 @@ class _Search:
     def _ends(self, side: Sequence[Condition], known: Sequence[Condition]) -> Iterator[Sizes]:
         """The smallest and the largest sizes. For the module's own branch, also the largest of every dim."""
         traced, is_own = self._trials.traced, side[-1].is_own
-        for usual, largest in [(traced, False), (traced, True), *[(self._largest, True)] * is_own]:
+        for usual, largest in [(traced, False), (traced, True), (self._largest, True)][: 3 if is_own else 2]:
             if (sizes := next(points(self._ranges, side, usual, largest), None)) is None:
                 return
             if is_own and not self._trials.runs(sizes):
@@ -165,14 +165,14 @@ class _Search:
                 yield sizes
 
     def _narrowed(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sequence[Condition]:
-        """With those of the `known` conditions that can hold too. The module may need them, as for a reshape."""
+        """`side` plus the `known` conditions that can hold with it. The module may need them, as for a reshape."""
         for condition in known:
             if any(points(self._ranges, [condition, *side], self._trials.traced)):
                 side = [condition, *side]
         return side
 
     def _differs(self, sizes: Sizes, styles: int) -> bool:
-        """Only the module's own branch gets more than one style of input, and only it can reach other state."""
+        """Whether the module and the graph differ at these sizes, on that many styles of input."""
         if self._agreed.get(key := frozenset(sizes.items()), 0) >= styles:
             return False
         if (styles > 1 and self._has_other_state(sizes)) or self._trials.differs(sizes, styles):
@@ -189,7 +189,7 @@ class _Search:
         return not check_writes(self._flat, self._trials.arrays(sizes, None)) <= self._trials.buffers.keys()
 
     def _conditions_at(self, flat: Flat, sizes: Sizes) -> list[Condition]:
-        """Of a trace at these sizes. PyTorch fixes a size of 1, which hides the decisions on it."""
+        """The conditions of a new trace at these sizes. PyTorch fixes a size of 1, which hides decisions on it."""
         ones = {symbol: 1 for symbol, size in sizes.items() if size == 1}
         shapes = {name: dims.substitute(shape, ones) for name, shape in self._trials.shapes.items()}
         if len(ones) == len(sizes):

@@ -36,7 +36,7 @@ def functional_form(target: Any) -> Any:
 
 
 def _parameters(op: Any) -> list[tuple[str, str]]:
-    """The first is left without its name, which is `input` in some functional forms."""
+    """Each parameter's name and type. The first has no name, since some functional forms call it `input`."""
     return [(argument.name if index else "", str(argument.type)) for index, argument in enumerate(op._schema.arguments)]
 
 

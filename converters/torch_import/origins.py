@@ -17,7 +17,7 @@ _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__
 
 
 def op_name(target: object) -> str:
-    """Such as "aten.add.Tensor", "higher_order.cond" or "python.mul"."""
+    """The op's name, such as "aten.add.Tensor", "higher_order.cond" or "python.mul"."""
     if isinstance(target, torch._ops.OpOverload):
         return str(target)
     namespace = "higher_order" if isinstance(target, torch._ops.HigherOrderOperator) else "python"
@@ -38,12 +38,12 @@ def user_frame(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
 
 
 def show_frame(frame: tuple[str, int] | None) -> str:
-    """Without the folder, because a package may record it."""
+    """The file and line, without the folder, because a package may record them."""
     return f"{os.path.basename(frame[0])}:{frame[1]}" if frame else ""
 
 
 def origin_of(node: torch.fx.Node, outer: Origin | None = None) -> Origin:
-    """`outer` is the origin of the branch or loop that holds the node."""
+    """The node's origin. `outer` is that of the branch or loop that holds the node."""
     stack = node.meta.get("nn_module_stack")
     path = outer.name if outer else user_path(list(stack.values())[-1][0]) if stack else ""
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]

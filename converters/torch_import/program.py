@@ -60,7 +60,7 @@ def stored_tensor(program: ExportedProgram, target: str) -> Any:
 
 
 def changed_buffers(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    """By their paths in the program."""
+    """The buffers that the program changes, by their paths."""
     targets = [spec.target for spec in program.graph_signature.output_specs if spec.kind == OutputKind.BUFFER_MUTATION]
     return {target: stored_tensor(program, target) for target in targets if target}
 

@@ -76,7 +76,7 @@ class _Held(NamedTuple):
 
 
 class Snapshot:
-    """Of the attributes of a module, and of all the parts, lists, dicts and helper objects that they lead to."""
+    """A record of a module's attributes, and of all the parts, lists, dicts and helper objects that they lead to."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._held: list[_Held] = []
@@ -100,9 +100,9 @@ class Snapshot:
             self._held += [] if isinstance(item, tuple) else [held]
             for key, part in zip(held.keys, held.items, strict=True):
                 yield path if isinstance(key, str) and key in _REGISTERS else _inside(path, key), part
-        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or _is_users(type(item)):
+        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or _is_user_type(type(item)):
             yield path, getattr(item, "__dict__", None)
-            for kind in filter(_is_users, type(item).__mro__):
+            for kind in filter(_is_user_type, type(item).__mro__):
                 members = {name: member for name, member in vars(kind).items() if not name.startswith("__")}
                 if slots := [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]:
                     yield path, _Fields(item, slots)
@@ -111,7 +111,7 @@ class Snapshot:
                     yield path, _Fields(kind, [name for name, m in members.items() if not hasattr(m, "__get__")])
 
     def _changed(self) -> list[_Held]:
-        """Most of a module's containers are empty tables of hooks, and are looked at together."""
+        """The containers that have changed. Most are empty tables of hooks, which are checked together."""
         return [held for held in (self._held if any(self._empty) else self._filled) if not held.is_intact()]
 
     def changes(self) -> list[Change]:
@@ -161,8 +161,8 @@ def _inside(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def _is_users(kind: type) -> bool:
-    """Not for a function, a class, a logger or a thread, whose changes are no business of the module's."""
+def _is_user_type(kind: type) -> bool:
+    """Whether objects of this type hold the module's state. Functions, classes, loggers and threads do not."""
     library = str(kind.__module__).partition(".")[0]
     is_foreign = library in sys.stdlib_module_names or library in ("torch", "sympy")
     return not (is_foreign or issubclass(kind, type | _Fields))

@@ -95,7 +95,7 @@ def read_program(program: ExportedProgram, request: Request) -> Source:
 
 @contextmanager
 def _as_flaw(source: Source, request: Request) -> Iterator[None]:
-    """What stops a conversion is a reason for a package that exists to fail."""
+    """While verifying, records an UnsupportedError as a failure of the package instead of raising it."""
     try:
         yield
     except UnsupportedError as error:

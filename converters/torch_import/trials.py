@@ -64,7 +64,7 @@ class Trials:
         self._is_random = not all(node.op.pure for node in nested(source.graph.nodes))
 
     def arrays(self, sizes: Sizes, style: Style | None, seed: int = 0) -> dict[str, Array]:
-        """For every input of the module. Without a style they are the sample, cut or repeated."""
+        """An array for every input of the module. Without a style they are the sample, cut or repeated."""
         rng, found = np.random.default_rng(seed), {}
         for name, value in self.source.inputs.items():
             array = _resized(self.sample[name], dims.substitute(value.shape, sizes))
@@ -95,7 +95,7 @@ class Trials:
         return False
 
     def _differs_from(self, ours: Reference, sizes: Sizes, style: Style | None) -> bool | None:
-        """None if there is no telling, as when the two also differ at the traced sizes."""
+        """Whether `ours` differs from the module. None if it does at the traced sizes too, which proves nothing."""
         verdict = self._compare(ours, sizes, style)
         return None if verdict and self._compare(ours, self.traced, style) else verdict
 
@@ -116,7 +116,7 @@ class Trials:
         return not all(is_close(got[i][name], want[i][name], nudged[i][name]) for i, name in places)
 
     def _wanted(self, steps: Sequence[Step]) -> Results | None:
-        """At other sizes the module may write into tensors that it left alone in the trace."""
+        """The module's results. Its writes are undone, since at other sizes it may write into other tensors."""
         with undoing_writes(self.source.module.mode.held) if self.source.module is not None else nullcontext():
             return _run(self.source, steps)
 
@@ -175,7 +175,7 @@ def _nudged(step: Step) -> Step:
 
 
 def is_close(got: Array, want: Array, nudged: Array | None = None, tolerance: float = _TOLERANCE) -> bool:
-    """`nudged` is what `want` becomes by rounding alone."""
+    """Whether the arrays agree within rounding. `nudged` is what `want` becomes by rounding alone."""
     if got.shape != want.shape:
         return False
     nudged = want if nudged is None or nudged.shape != want.shape else nudged

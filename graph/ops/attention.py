@@ -210,7 +210,7 @@ class Scores:
         return where(reduce(logical_and, keep), shown, self.hidden if hidden is None else hidden)
 
     def of(self, start: Dim, size: Dim, bias: Value | None) -> Value:
-        """By group."""
+        """The scores for `size` keys from `start`, with the query heads in groups that share their keys."""
         # Scaling first keeps the product within fp16.
         queries = self.by_group(self.q * (self.scale / (self.softcap or 1)))
         scores = matmul(queries, narrow(self.k, -2, start, size), transpose_y=True)
@@ -253,7 +253,7 @@ class Scores:
         return softmax(self.of(0, count, bias)), seen
 
     def probabilities(self, guard: bool) -> Value:
-        """By head."""
+        """The softmax over all keys, with an axis for the query heads."""
         weights, seen = self.weights(guard)
         return self.by_head(weights) if seen is None else self.by_head(weights) * cast(seen, weights.dtype)
 

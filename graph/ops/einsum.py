@@ -52,7 +52,7 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], list[
 
     def labels_of(text: str, spare: int) -> list[str]:
         head, dots, tail = text.partition("...")
-        return [*head, *map(str, range(-spare * bool(dots), 0)), *tail]
+        return [*head, *map(str, range(-spare if dots else 0, 0)), *tail]
 
     terms = [_Term(x, labels_of(text, x.ndim - len(text) + 3)) for x, text in zip(operands, texts, strict=True)]
     every = [label for term in terms for label in term.labels]

@@ -19,6 +19,7 @@ from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.intervals import Interval
 from mil_lower.graph.op import Op, contents, primitive
+from mil_lower.graph.phrases import counted
 from mil_lower.graph.scaling import Scaling, scales
 from mil_lower.graph.traits import COPYING, OPAQUE, Role, Traits
 from mil_lower.graph.types import (
@@ -107,7 +108,7 @@ def _elementwise(
 
     def build(*operands: Operand) -> Value:
         if len(operands) != count:  # NumPy would write the result into the extra one.
-            raise InvalidError(f"{name} takes {count} operand{'s' * (count > 1)}, not {len(operands)}")
+            raise InvalidError(f"{name} takes {counted(count, 'operand')}, not {len(operands)}")
         return op.bind(*unify(*operands, kinds=kinds))
 
     op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=on_arrays, traits=traits, elementwise=True)

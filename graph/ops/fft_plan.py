@@ -90,7 +90,7 @@ def _stages(problem: Problem) -> Stages:
         later = _stages(Problem(rest, rows * radix, rest, math.ceil(problem.outputs / radix), 2, problem.output_parts))
         first = _product(rows * rest, 2 * radix, problem.input_parts * math.ceil(problem.inputs / rest))
         # Three reshapes. The last product transposes its result for free; an earlier one needs an op for that.
-        moves = 3 * OP + (len(later.radices) > 1) * (OP + ELEMENT * rows * problem.output_parts * problem.outputs)
+        moves = 3 * OP + (OP + ELEMENT * rows * problem.output_parts * problem.outputs if len(later.radices) > 1 else 0)
         plans.append(Stages(first + _turn(rows, n) + moves + later.cost, (radix, *later.radices)))
     return min(plans)
 

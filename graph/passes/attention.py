@@ -25,7 +25,7 @@ _MOST_MASKS = 2
 
 
 @dataclass
-class _Spelled:
+class _ScoreSteps:
     """What lies between the first matmul and the softmax."""
 
     product: Node
@@ -113,7 +113,7 @@ def _unscaled(value: Value) -> tuple[float, Value]:
     return scale * more, inner
 
 
-def _scores(value: Value, readers: Readers, room: int = _MOST_MASKS) -> _Spelled | None:
+def _scores(value: Value, readers: Readers, room: int = _MOST_MASKS) -> _ScoreSteps | None:
     while readers.count(value) <= 1 and (inner := _regrouped(value)) is not None:
         value = inner
     if readers.count(value) > 1:
@@ -133,7 +133,7 @@ def _scores(value: Value, readers: Readers, room: int = _MOST_MASKS) -> _Spelled
         softcap, (inner_scale, value) = scale, _unscaled(node.operands[0])
         scale *= inner_scale
     product = value.made_by(ops.matmul)
-    return _Spelled(product, scale, softcap) if product and readers.count(value) <= 1 else None
+    return _ScoreSteps(product, scale, softcap) if product and readers.count(value) <= 1 else None
 
 
 def _maskings(value: Value) -> list[tuple[Value, Value, float | None]]:
@@ -154,7 +154,7 @@ def _keeps_shape(before: Shape, after: Shape) -> bool:
 
 
 def _masking(
-    found: _Spelled, guard: bool, queries: dims.Dim, keys: dims.Dim
+    found: _ScoreSteps, guard: bool, queries: dims.Dim, keys: dims.Dim
 ) -> tuple[list[Value], dict[str, Any]] | None:
     """The operands of `attend` from the offset on, and its attributes for them."""
     masks, fill, start = found.masks, -math.inf if found.fill is None else found.fill, constant(0, INT32)
@@ -168,16 +168,14 @@ def _masking(
 
 
 def _causal_offset(mask: np.ndarray, fill: float | None, dtype: DType, shape: Shape) -> int | None:
-    """A stored triangle need not be kept, if it leaves each query a key and the other keys no weight at all."""
+    """The offset, if a constant mask is causal: each query sees a key, and hidden keys get no weight at all."""
     if mask.shape[-2:] != shape or mask.size != dims.product(shape):
         return None
     bias = mask if fill is None else np.where(mask, 0, fill)
     seen, hidden = bias.reshape(shape) == 0, bias.reshape(shape) <= max(-1e9, float(np.finfo(dtype).min))
     offset = int(seen[0].sum()) - 1
-    causal = (
-        offset >= 0 and (seen | hidden).all() and np.array_equal(seen, np.tri(shape[0], shape[1], offset, dtype=bool))
-    )
-    return offset if causal else None
+    causal = (seen | hidden).all() and np.array_equal(seen, np.tri(shape[0], shape[1], offset, dtype=bool))
+    return offset if offset >= 0 and causal else None
 
 
 def _swapped(value: Value) -> Value:

@@ -49,25 +49,22 @@ def transpose_of_compressed(x: Value, *, axes: tuple[int, ...], readers: Readers
 
 @ALGEBRA.on(ops.reshape)
 def reshape_of_compressed(x: Value, *, shape: Shape, readers: Readers) -> Replacement:
-    """Each axis along which the scale varies must come through whole."""
+    """Reshapes the codes and scales instead, if each axis along which the scale varies stays whole."""
 
     def on_scale(scale: Value) -> Value | None:
         varying = {(math.prod(x.shape[:i]), x.shape[i]): n for i, n in enumerate(scale.shape) if n > 1}
         counts = [varying.pop((math.prod(shape[:i]), size), 1) for i, size in enumerate(shape)]
         return None if varying else ops.reshape(scale, counts)
 
-    return (
-        _moved(x, readers, lambda codes: ops.reshape(codes, shape), on_scale)
-        if shape and dims.is_static(*shape)
-        else None
-    )
+    is_fixed = shape and dims.is_static(*shape)
+    return _moved(x, readers, lambda codes: ops.reshape(codes, shape), on_scale) if is_fixed else None
 
 
 @ALGEBRA.on(ops.strided_slice)
 def slice_of_compressed(
     x: Value, *, starts: Shape, sizes: Shape, steps: tuple[int, ...], readers: Readers
 ) -> Replacement:
-    """The slice must take whole blocks."""
+    """Slices the codes and scales instead, if the slice takes whole blocks."""
 
     def on_scale(scale: Value) -> Value | None:
         spans = []

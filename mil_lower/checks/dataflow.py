@@ -32,7 +32,7 @@ def _state_write(op: Op, function: Function, makers: Mapping[Value, Op]) -> Iter
 
 
 def _is_random(value: Value, makers: Mapping[Value, Op]) -> bool:
-    """A random op has only constant operands, so its results pass for constants."""
+    """Whether the op is random. Such an op has only constant operands, so its results pass for constants."""
     seen, stack = set(), [value]
     while stack:
         if (op := makers.get(stack.pop())) is not None and op not in seen:

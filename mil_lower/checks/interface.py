@@ -40,7 +40,7 @@ def size_ranges(feature: Model_pb2.FeatureDescription) -> list[tuple[int, int]]:
     return [(bounds.lowerBound, bounds.upperBound) for bounds in ranges]
 
 
-def _listed_shapes(feature: Model_pb2.FeatureDescription) -> list[tuple[int, ...]]:
+def listed_shapes(feature: Model_pb2.FeatureDescription) -> list[tuple[int, ...]]:
     """An input's enumerated shapes or image sizes."""
     shapes = [tuple(entry.shape) for entry in feature.type.multiArrayType.enumeratedShapes.shapes]
     return shapes or [(size.height, size.width) for size in feature.type.imageType.enumeratedSizes.sizes]
@@ -76,7 +76,7 @@ def _check_ranges(function: Function) -> Iterator[Finding]:
     flexible = {value.name for value in function.body.inputs if None in value.shape}
     for feature in function.description.input:
         ranges = size_ranges(feature)
-        if feature.name in flexible and not ranges and not _listed_shapes(feature):
+        if feature.name in flexible and not ranges and not listed_shapes(feature):
             yield Finding("A3", "the input has a flexible dim, but no range or list of shapes", feature.name)
         for lower, upper in ranges:
             if upper < 0:
@@ -89,7 +89,7 @@ def _check_ranges(function: Function) -> Iterator[Finding]:
 
 def _check_enumerated_shapes(function: Function, version: int) -> Iterator[Finding]:
     inputs = function.description.input
-    lists = {feature.name: _listed_shapes(feature) for feature in inputs}
+    lists = {feature.name: listed_shapes(feature) for feature in inputs}
     counts = {name: len(shapes) for name, shapes in lists.items() if len(shapes) > 1}
     ranged = [feature.name for feature in inputs if size_ranges(feature)]
     first = next(iter(counts), "")

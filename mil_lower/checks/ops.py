@@ -130,7 +130,7 @@ def _gather(op: Op) -> Iterator[str]:
 
 def _layer_norm(op: Op) -> Iterator[str]:
     rank = op.arg("x").rank
-    axes = sorted(axis + rank * (axis < 0) for axis in op.ints("axes"))
+    axes = sorted(axis + rank if axis < 0 else axis for axis in op.ints("axes"))
     if axes and axes[-1] - axes[0] >= len(axes):
         yield f"layer_norm over the axes {axes} crashes on the CPU; transpose them next to each other"
 

@@ -120,10 +120,8 @@ def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: f
             for name, judge in case.judges.items()
         }
         judges += [settings for settings in own.values() if settings not in judges]
-        entry |= {
-            "judges": {name: judges.index(settings) for name, settings in own.items()},
-            "noises": dict(case.noises),
-        }
+        entry["judges"] = {name: judges.index(settings) for name, settings in own.items()}
+        entry["noises"] = dict(case.noises)
     (folder / "README.txt").write_text(_README, encoding="utf-8")
     manifest = {
         "format": script.FORMAT,
@@ -140,9 +138,8 @@ def _write_predictions(folder: Path, package: SavedPackage, cases: list[Case], e
     (folder / script.PLAN).write_text(json.dumps(predicted_plan(package)), encoding="utf-8")
     for units in ("CPU_ONLY", "CPU_AND_NE"):
         arithmetic = simulated_arithmetic(units)
-        for number, (entry, outputs) in enumerate(
-            zip(entries, simulated_outputs(package, cases, units), strict=True), 1
-        ):
+        simulated = simulated_outputs(package, cases, units)
+        for number, (entry, outputs) in enumerate(zip(entries, simulated, strict=True), 1):
             if outputs is not None:
                 file = entry.setdefault("simulated", {})[arithmetic] = f"cases/{number:03}-{arithmetic}.npz"
                 np.savez_compressed(folder / file, *(script.as_array(outputs[name]) for name in entry["output_names"]))

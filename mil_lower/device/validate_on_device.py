@@ -343,7 +343,7 @@ def _new_result(unit: str) -> Json:
 
 
 def _chip() -> str:
-    """Such as "Apple M4", since placement and arithmetic depend on it."""
+    """The chip's name, such as "Apple M4". Placement and arithmetic depend on it."""
     try:
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
@@ -364,7 +364,7 @@ def _milliseconds(seconds: float | None) -> float | None:
 
 
 def check_unit_in_child(arguments: list[str], unit: str, scratch: Path, timeout: float) -> Json:
-    """Core ML can abort the process that calls it (rule D11), so each unit gets its own."""
+    """Checks a unit in a process of its own, since Core ML can abort its caller (rule D11)."""
     command = [sys.executable, __file__, "--child", unit, str(scratch), *arguments]
     log, saved = scratch / f"{unit}.log", scratch / f"{unit}.json"
     with log.open("wb") as output:
@@ -390,9 +390,7 @@ def format_results(results: list[Json]) -> str:
     remarks = []
     for result in results:
         unit, cases = result["unit"], result["cases"]
-        snrs = [
-            found["snr_db"] for case in cases for found in case["outputs"].values() if found.get("snr_db") is not None
-        ]
+        snrs = [found["snr_db"] for case in cases for found in case["outputs"].values() if "snr_db" in found]
         devices = Counter(op["device"] for op in result["ops"]).most_common()
         rows.append(
             (
@@ -480,7 +478,7 @@ def _table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[st
         return []
     shown = [heading, ("---",) * len(heading), *rows[:_MOST_ROWS]]
     lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in shown]
-    return ["", *lines, *["", f"And {len(rows) - _MOST_ROWS} more rows."] * (len(rows) > _MOST_ROWS)]
+    return ["", *lines, *(["", f"And {len(rows) - _MOST_ROWS} more rows."] if len(rows) > _MOST_ROWS else [])]
 
 
 def read_manifest(kit: Path) -> Json:

@@ -23,7 +23,7 @@ from mil_lower.lowering.target import Target
 
 
 def before_precision(attention_tile: int | None) -> list[Pass]:
-    """Precision is chosen on real values, and while composites are whole."""
+    """The passes to run before precision is chosen, which needs real values and whole composites."""
     return [partial(tile_attention, tile=attention_tile), remove_complex, simplify_algebra, fold_tables]
 
 

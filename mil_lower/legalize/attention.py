@@ -87,5 +87,5 @@ def _has_long_queries(node: Node) -> bool:
 
 
 def _rows(value: Value, start: int, size: int) -> Value:
-    """Of the queries or a mask. A mask may have one row for all queries."""
+    """Some rows of the queries or of a mask. A mask may have one row for all queries."""
     return value if value.ndim < 2 or value.shape[-2] == 1 else ops.narrow(value, -2, start, size)

@@ -74,7 +74,7 @@ def wrap_boundary(graph: Graph, target: Target, halved: Collection[str] = ()) ->
 
 
 def halve_outputs(graph: Graph, signature: Signature) -> Graph:
-    """This waits until precision is chosen, so that the fp32 results which measuring compares with are not rounded."""
+    """Casts outputs to fp16. It runs after precision is chosen, so that measuring sees unrounded fp32 results."""
     copy, halved = graph.without_results(), {port.feature: port.name for port in signature.outputs if port.half}
     copy.outputs, copy.updates = dict(graph.outputs), graph.updates
     for feature, name in halved.items():
@@ -131,7 +131,7 @@ def _unpack(carried: Value, type: Type) -> Value:
 
 
 def _pack(value: Value, target: Target) -> Value:
-    """A length that turns out to be 0 is padded to 1."""
+    """The value in the dtype and shape that the package returns. A length that turns out to be 0 is padded to 1."""
     shape = _carried_shape(Type(value.dtype, filled_shape(value.shape)), target)
     if value.dtype == COMPLEX64:
         pairs = ops.view_as_real(ops.with_rank(value, max(value.ndim, 1)))

@@ -85,7 +85,7 @@ def _trimmed(x: Value, shape: Shape) -> Value:
 
 
 def _row_by_row(node: Node) -> Sequence[Value] | None:
-    """The same op on filled operands will do, if its results are empty whenever an operand is."""
+    """The same op on filled operands, which is right if its results are empty whenever an operand is. Else None."""
     doubtful = [size for value in node.operands for size in value.shape if may_be_empty((size,))]
     kept = all(any(dims.same(a, b) for b in result.shape) for result in node.outputs for a in doubtful)
     if not doubtful or not (kept or node.op.elementwise):
@@ -154,7 +154,7 @@ def concatenate(*parts: Value, axis: int) -> Replacement:
 
 
 def _safe(indices: Value) -> Value:
-    """Stand-in indices become 0, which every filled axis has."""
+    """The indices in filled form. Those that only stand in become 0, which every filled axis has."""
     return filled(indices) * sizes(_presence(indices.shape), indices.dtype) if may_be_empty(indices.shape) else indices
 
 

@@ -47,7 +47,7 @@ def is_wide(value: Value) -> bool:
 
 
 def operands_of(node: Node) -> Sequence[Value]:
-    """All but its indices. A remainder is written as three nodes, which count as one."""
+    """A node's operands, without its indices. A remainder is written as three nodes, which count as one."""
     return remainder_operands(node) or [value for i, value in enumerate(node.operands) if i != node.op.indices]
 
 
@@ -133,7 +133,7 @@ class Formulas:
         return [self[value] for value in region.results]
 
     def _of_loop(self, node: Node) -> list[int]:
-        """The values inside end up with their bounds over all rounds."""
+        """The formulas for a loop's results. The values inside it get bounds that hold over all iterations."""
         test, body = node.regions
         before = last = [self[value] if is_wide(value) else self._unknown(value) for value in node.operands]
         for _ in range(_ROUNDS if any(map(is_wide, node.operands)) else 0):
@@ -172,7 +172,7 @@ class Formulas:
         return self._step("between", *map(int if value.dtype.kind in "iu" else float, bounds))
 
     def _of_arithmetic(self, node: Node, operands: list[int], is_integer: bool) -> int | None:
-        """None for any other op."""
+        """The formula for an arithmetic node's result. None for any other op."""
         step, op = self._step, node.op
         if op is ops.cast:
             return step("whole", *operands) if is_integer and node.operands[0].dtype.kind == "f" else operands[0]
@@ -224,7 +224,7 @@ def _is_real(value: Value) -> bool:
 
 
 def _is_modest(bounds: Interval) -> bool:
-    """Larger bounds are those of a size that has none, or of one that large_sizes.py sees to."""
+    """Whether the bounds lie well within int32. Larger ones mean an unbounded size, or are left to large_sizes.py."""
     return math.isfinite(sum(bounds)) and intervals.absolute(bounds)[1] <= MOST // 2
 
 

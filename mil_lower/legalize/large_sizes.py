@@ -33,7 +33,7 @@ def avoid_large_sizes(graph: Graph) -> Graph:
         return {value.size for node in nested(graph.nodes) for value in (*node.operands, *node.outputs)}
 
     def large(value: Value) -> list[Dim]:
-        """What is no more than a tensor's number of elements fits in any run that can take place."""
+        """The dims in a value that may overflow int32. One that is at most some tensor's size always fits."""
         node = value.made_by(sizes) if value.dtype == INT64 else None
         found = [size for size in node.attrs["values"] if _may_overflow(size)] if node else []
         return [n for n in found if not any(dims.at_most(0, n) and dims.at_most(n, count) for count in counts())]

@@ -24,7 +24,7 @@ def of_array(array: Array) -> Limbs:
 
 
 def split(x: Value) -> Limbs:
-    """Of a constant, or of a value that fits in int32."""
+    """The limbs of a constant, or of a value that fits in int32."""
     if x.is_constant and (array := known(x)) is not None:
         return of_array(array)
     rest, found = ops.cast(x, INT32), []
@@ -35,7 +35,7 @@ def split(x: Value) -> Limbs:
 
 
 def of_float(x: Value, count: int) -> Limbs:
-    """Of its whole part. Dividing by a power of two does not round."""
+    """The limbs of a float's whole part. Dividing by a power of two does not round."""
     rest, found = truncate(x), []
     for _ in range(count):
         above = ops.floor(rest / 256)
@@ -65,7 +65,7 @@ def resize(x: Limbs, count: int, signed: bool) -> Limbs:
 
 
 def carry(columns: Sequence[Value]) -> Limbs:
-    """From sums of any size and sign. What leaves the last limb is lost, as in the source."""
+    """Limbs from column sums of any size and sign. What leaves the last limb is lost, as in the source."""
     found, above = [], constant(0, INT32)
     for column in columns:
         total = column + above

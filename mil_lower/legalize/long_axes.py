@@ -52,7 +52,7 @@ def _rule(node: Node, readers: Readers, target: Target) -> Replacement:
 
 
 def _cut_lookup(node: Node, target: Target) -> Replacement:
-    """A table of tokens is often the weight of the last layer too. Cut alike, the two are still stored once."""
+    """Splits a lookup in a long table. It is cut as the last layer's weight is, so a tied one is still stored once."""
     table, indices = node.operands
     if table.ndim != 2 or node.attrs["axis"] != 0 or not is_stored(table):
         return None

@@ -49,7 +49,7 @@ def narrow_dtypes(graph: Graph) -> Graph:
 
 
 def narrow_size_sources(graph: Graph) -> Graph:
-    """Narrowing changes operands. A dim is not one, so until this pass it reads its source in the old dtype."""
+    """Makes dims that depend on data read their int32 sources. Narrowing misses them, as they are not operands."""
 
     def without_label(node: Node, operands: list[Value], attrs: dict[str, Any]) -> Sequence[Value]:
         return operands if node.op is relabel and operands[0].dtype == INT32 else node.op.apply(*operands, **attrs)

@@ -9,6 +9,7 @@ from mil_lower.graph import dims, intervals, ops
 from mil_lower.graph.core import Node, nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops import bitwise
+from mil_lower.graph.phrases import first_few
 from mil_lower.graph.ranges import interval
 from mil_lower.graph.traits import Role, terms_summed
 from mil_lower.legalize.narrowing import is_exact
@@ -18,7 +19,7 @@ _BIT_BY_BIT = (bitwise.bitwise_and, bitwise.bitwise_or, bitwise.bitwise_xor, bit
 
 
 def device_notes(graphs: Iterable[Graph]) -> list[str]:
-    """Takes graphs that still have the source's integer types."""
+    """Notes on what may go wrong on a device. The graphs must still have the source's integer types."""
     nodes = [node for graph in graphs for node in nested(graph.nodes)]
     risks = {
         "integers here may pass 2^24, beyond which a device is reported to round them (rule B33).": _may_round,
@@ -27,7 +28,7 @@ def device_notes(graphs: Iterable[Graph]) -> list[str]:
     notes = []
     for text, applies in risks.items():
         if places := list(dict.fromkeys(str(node.origin or node.op.name) for node in nodes if applies(node))):
-            notes.append(f"{places[0]}{f' and {len(places) - 1} more' * (len(places) > 1)}: {text}")
+            notes.append(f"{first_few(places)}: {text}")
     return notes
 
 
@@ -37,7 +38,7 @@ def _has_run_time_weight(node: Node) -> bool:
 
 
 def _may_round(node: Node) -> bool:
-    """Integers with no known bounds are taken to be small, as indices are, except in bitwise ops and products."""
+    """Whether a device may round the node's integers. Unbounded ones count as small, except in bit ops and products."""
     if node.op is ops.gather_nd:  # Its indices become one flat index.
         x, indices = node.operands
         return not indices.is_constant and 2**24 < dims.most(*x.shape[: indices.shape[-1]]) < dims.UNBOUNDED

@@ -83,7 +83,7 @@ def _number(a: Value, b: Value, c: Value, exponent: Value | None = None) -> Valu
 
 
 def _digits(x: Value) -> list[Value]:
-    """No step rounds, so nothing depends on how a device rounds, or on which casts its compiler keeps."""
+    """The digits of `x`. No step rounds, so they depend neither on a device's rounding nor on the casts it keeps."""
     if x.dtype == INT32:
         return [x % BASE, x // BASE % BASE, x // BASE**2]
     finite = abs(x) < math.inf
@@ -97,6 +97,6 @@ def _digits(x: Value) -> list[Value]:
 
 
 def _two_to_the(exponent: Value) -> Value:
-    """From a table, because nothing says that MIL's exp2 is exact."""
+    """A power of two, read from a table because nothing says that MIL's exp2 is exact."""
     index = ops.cast(ops.floor(exponent - EXPONENTS[0]), INT32)
     return ops.take(constant(np.ldexp(1.0, EXPONENTS), FLOAT32), index, wraps=False)

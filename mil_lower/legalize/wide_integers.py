@@ -71,7 +71,7 @@ def fit_wide_integers(graph: Graph) -> tuple[Graph, IntegerBounds | None]:
 
 
 def _within(value: Value, size: float) -> Interval:
-    """±size, as far as a package can be given that."""
+    """The interval ±size, cut to what a package can take for this input."""
     if value.dtype.kind == "f":
         return -float(most := min(size, float(np.finfo(value.dtype).max))), float(most)
     limits = np.iinfo(value.dtype)
@@ -110,12 +110,12 @@ class _Plan:
         return any(node.is_known and self._may_overflow(node.outputs[0], self._ordinary) for node in self._nodes)
 
     def most_divisor(self, value: Value) -> int | None:
-        """None unless it is sure to lie in 1..MOST."""
+        """The upper bound of a divisor. None unless it is sure to lie in 1..MOST."""
         low, high = self._widest[self.formulas[value]]
         return int(high) if low >= 1 and high <= MOST else None
 
     def must_fit(self, graph: Graph) -> dict[Value, int]:
-        """With the least that each may be. An index needs no check, since the source fails on one out of range."""
+        """The values that must fit in int32, each with its lower limit. An index needs no check: the source has one."""
         wanted, read = set(graph.results), set[Value]()
         for node in reversed(self._nodes):
             wanted.update(symbol.source for symbol in node.symbols if symbol.source is not None)
@@ -165,7 +165,7 @@ def _narrows(node: Node) -> bool:
 
 
 def _exponent(divisor: Value) -> int | None:
-    """Of a constant power of two."""
+    """log2 of a divisor that is a constant power of two. Otherwise None."""
     number = scalar(divisor) or 0
     return number.bit_length() - 1 if number > 0 and number & (number - 1) == 0 else None
 

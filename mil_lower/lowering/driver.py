@@ -129,7 +129,7 @@ def _mil_dtype(value: Value) -> Any:
 
 
 def _check(node: Node, value: Value, var: Var) -> None:
-    """The builder works out each type by itself, which makes it a second opinion on the rule."""
+    """Asserts that the lowered value has the graph's type. MIL's builder infers types independently."""
     agrees = var.dtype == _mil_dtype(value) and var.rank == value.ndim
     for ours, theirs in zip(value.shape, var.shape, strict=False):
         agrees &= ours == theirs or bool(getattr(theirs, "free_symbols", None)) or dims.may_equal(ours, int(theirs))

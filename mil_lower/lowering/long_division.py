@@ -82,7 +82,7 @@ def _careful_step(step: str, a: Term, b: Term) -> Term:
 
 
 def _is_positive(term: Term) -> Term:
-    """1 or 0. Rounding up keeps the sign of a positive number, and makes no other one positive."""
+    """1 if the term is positive, else 0. A large term is first divided, rounding up, which keeps that answer."""
     for _ in range(term.peak.bit_length()):
         if term.peak > UNBOUNDED:
             term = _divide(_add(term, _leaf(_BASE - 1)), _leaf(_BASE))[0]

@@ -48,7 +48,7 @@ def group_by_unit(function: Any) -> None:
 
 
 def _operands(op: Any) -> Iterator[Var]:
-    """With those of the ops in its branches or its loop."""
+    """An op's operands, and those of the ops in its branches or its loop."""
     yield from op.get_flattened_inputs()
     for block in op.blocks:
         for inner in block.operations:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mil_lower.checks.interface import size_ranges
+from mil_lower.checks.interface import listed_shapes, size_ranges
 from mil_lower.package.program import Function, Op, Type, Value
 from mil_lower.placement.eligibility import PRODUCTS, inner_dim
 
@@ -79,7 +79,5 @@ def _largest_flexible_dim(function: Function) -> int:
     sizes = [1]
     for feature in function.description.input:
         sizes += [high for low, high in size_ranges(feature) if low != high]
-        shapes = [tuple(entry.shape) for entry in feature.type.multiArrayType.enumeratedShapes.shapes]
-        shapes += [(entry.height, entry.width) for entry in feature.type.imageType.enumeratedSizes.sizes]
-        sizes += [max(axis) for axis in zip(*shapes, strict=False) if len(set(axis)) > 1]
+        sizes += [max(axis) for axis in zip(*listed_shapes(feature), strict=False) if len(set(axis)) > 1]
     return max(sizes)

@@ -132,10 +132,10 @@ def _tensor_obstacle(op: Op, has_ranges: bool) -> Obstacle | None:
 @lru_cache(maxsize=4096)  # A program has thousands of tensors, but few types.
 def _traits(declared: Type) -> int:
     return (
-        _IS_INT32 * (declared.dtype == "int32")
-        | _IS_FP32 * (declared.dtype == "fp32")
-        | _IS_FLEXIBLE * (None in declared.shape)
-        | _IS_LONG * any((dim or 0) > LONGEST_AXIS for dim in declared.shape)
+        (_IS_INT32 if declared.dtype == "int32" else 0)
+        | (_IS_FP32 if declared.dtype == "fp32" else 0)
+        | (_IS_FLEXIBLE if None in declared.shape else 0)
+        | (_IS_LONG if any((dim or 0) > LONGEST_AXIS for dim in declared.shape) else 0)
     )
 
 

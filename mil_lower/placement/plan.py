@@ -59,12 +59,12 @@ class Segment:
         """Why it is on the CPU. Rule N1 stands for eligible work that is too small to pay for the moves."""
         rules = [placed.obstacle.rule for placed in self.ops if placed.obstacle]
         too_small = self.unit == "CPU" and (not rules or any(p.macs and not p.obstacle for p in self.ops))
-        return list(dict.fromkeys([*rules, *["N1"] * too_small]))
+        return list(dict.fromkeys([*rules, "N1"] if too_small else rules))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """For `CPU_AND_NE`. With the GPU allowed, Core ML may give it any part."""
+    """Where one function's ops would run under `CPU_AND_NE`. With the GPU allowed, Core ML may give it any part."""
 
     function: str
     ops: list[PlacedOp]
@@ -115,7 +115,7 @@ class Plan:
 
     @cached_property
     def breaks(self) -> list[Break]:
-        """In the order of the ops, and at most one for each source node and problem."""
+        """The breaks in the order of the ops, at most one for each source node and problem."""
         found: dict[tuple[str, Obstacle], Break] = {}
         has_fp16 = any(value.dtype == "fp16" for p in self.ops if p.op.type != "cast" for value in p.op.outputs)
         products = [index for index, placed in enumerate(self.ops) if placed.macs]
@@ -144,7 +144,7 @@ class Plan:
 
 
 def plan_function(function: Function) -> Plan:
-    """The ops of a branch or a loop count once."""
+    """The estimated placement of one function. The ops of a branch or a loop count once."""
     obstacles, model = find_obstacles(function), CostModel(function)
     costs = [model.cost(op) for op in obstacles]
     pairs = zip(costs, obstacles.values(), strict=True)

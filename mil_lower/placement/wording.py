@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mil_lower.checks.findings import Finding
+from mil_lower.graph.phrases import first_few
 from mil_lower.placement.plan import Break, Plan, Segment
 
 _MOST_SEGMENTS = 12  # That are printed.
@@ -12,7 +13,7 @@ _MOST_NODES = 4  # That are named on a line.
 
 
 def percent(share: float) -> str:
-    """Only all of it is 100%, and only none of it is 0%."""
+    """A share as a percentage. Only exactly 1 prints as 100%, and only exactly 0 as 0%."""
     return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else "<1%" if share < 0.5 else ">99%"
 
 
@@ -25,7 +26,7 @@ def headline(plans: Sequence[Plan]) -> str:
     start = f"{_span(percent(min(eligible)), percent(max(eligible)))} of the arithmetic is eligible"
     if not any(segments):
         return f"{start}, but no segment is large enough to repay the move from the CPU"
-    count = f"{_span(str(min(segments)), str(max(segments)))} segment{'s' * (set(segments) != {1})}"
+    count = f"{_span(str(min(segments)), str(max(segments)))} segment{'' if set(segments) == {1} else 's'}"
     return f"{start}, and {_span(percent(min(placed)), percent(max(placed)))} would run there, in {count}"
 
 
@@ -43,10 +44,8 @@ def describe_plans(plans: Sequence[Plan]) -> list[str]:
             lines.append(f"  Its breaks are the same as those of {first.function}.")
             continue
         for group in group_breaks(plan.breaks):
-            lines += [
-                f"  {as_finding(group[0])}{likewise([found.source for found in group])}",
-                f"    {advice(group[0])}",
-            ]
+            others = likewise([found.source for found in group])
+            lines += [f"  {as_finding(group[0])}{others}", f"    {advice(group[0])}"]
     return lines
 
 
@@ -68,7 +67,7 @@ def describe_segment(segment: Segment) -> str:
 
 
 def group_breaks(breaks: Sequence[Break]) -> list[list[Break]]:
-    """Those with the same problem and remedy together."""
+    """The breaks, grouped by problem and remedy."""
     groups: dict[tuple[str, str], list[Break]] = {}
     for found in breaks:
         groups.setdefault((found.problem, found.remedy), []).append(found)
@@ -86,6 +85,4 @@ def advice(found: Break) -> str:
 
 def likewise(sources: Sequence[str]) -> str:
     """What follows a line about the first of `sources`, to name the others."""
-    hidden = len(sources) - _MOST_NODES
-    more = f" and {hidden:,} more" if hidden > 0 else ""
-    return f"; likewise {', '.join(sources[1:_MOST_NODES])}{more}" if len(sources) > 1 else ""
+    return f"; likewise {first_few(sources[1:], _MOST_NODES - 1)}" if len(sources) > 1 else ""

@@ -166,7 +166,7 @@ def _slices(length: int, size: int) -> Iterator[slice]:
 
 
 def _decode(x: Array) -> Array:
-    """The multiplier reads fp16's highest exponent like any other, so it has no infinities and no NaN."""
+    """`x` as the multiplier reads it: fp16's highest exponent is like any other, so nothing is infinite or NaN."""
     if np.isfinite(x).all():
         return x
     return np.nan_to_num(x, nan=1.5 * 2**16, posinf=2.0**16, neginf=-(2.0**16))

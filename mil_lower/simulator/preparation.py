@@ -28,7 +28,7 @@ _LARGE = 1 << 16  # Of a table with more elements, the frugal mode decodes only 
 
 
 def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op], keep_weights: bool) -> Block:
-    """`fixed_point` holds the ops that are to sum their products as in rule N5."""
+    """A function, ready to run. `fixed_point` holds the ops that are to sum their products as in rule N5."""
     if function.opset not in OPSETS:
         raise UnsupportedError(
             f"{package.path} uses the opset {function.opset!r}, and the simulator knows only {', '.join(OPSETS)} "
@@ -83,7 +83,7 @@ class _Preparer:
         return Block(inputs, steps, outputs, constant_outputs, captures)
 
     def _constant(self, value: Value) -> Weight | None:
-        """None for a value that a step computes."""
+        """The value as a lazy constant. None if a step computes it."""
         if value.literal is not None and value not in self.found:
             self.found[value] = Weight(
                 value.literal.key(), _shape(value), partial(self.constants.decode, value.literal)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, TypeVar
 
 from mil_lower.graph.errors import InvalidError, UnsupportedError
@@ -36,7 +37,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Kernel:
-    """`KernelTable.simulates` explains the fields."""
+    """The NumPy function for one MIL op. `KernelTable.simulates` explains the fields."""
 
     function: Callable[..., Any]
     parameters: Mapping[str, Parameter]
@@ -114,14 +115,10 @@ def _parameter(found: inspect.Parameter) -> Parameter:
         annotation = annotation.removeprefix("Sequence[")[:-1]
     convert: Callable[[Any], Any] | None = None
     if annotation in ("int", "float", "bool", "str"):
-        convert = _to_scalar
+        convert = methodcaller("item")
     elif annotation.startswith("list["):
         convert = _to_list
     return Parameter(found.default is found.empty, variadic, convert)
-
-
-def _to_scalar(array: Any) -> Any:
-    return array.item()
 
 
 def _to_list(array: Any) -> Any:

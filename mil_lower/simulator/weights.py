@@ -64,6 +64,6 @@ def cache_of(package: SavedPackage, keep_weights: bool) -> WeightCache:
 
 
 def _frugal_room(package: SavedPackage) -> int:
-    """A large package gets none, since keeping a small share of its weights would save little time."""
+    """The cache's size in bytes. A large package gets none: keeping a few of its weights would save little time."""
     stored = sum(extent.size for extent in package.check_weights().values())
     return FRUGAL_BYTES if stored <= 2 * FRUGAL_BYTES else 0

@@ -60,7 +60,7 @@ def dequantize_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int
     _check_blocks(scale, x, axis, block)
     length, whole = x.shape[axis], scale.shape[axis] * block
     if whole != length and scale.shape[axis] > 1:  # Compressed weights need whole blocks, so the last is padded.
-        widths = [(0, (whole - length) * (i == axis)) for i in range(x.ndim)]
+        widths = [(0, whole - length if i == axis else 0) for i in range(x.ndim)]
         x = derived(x, lambda a: np.pad(a, widths), ("pad", *widths), x.dtype, with_dim(x.shape, axis, whole))
     return ops.narrow(keep_quantized(x, scale, ops.with_rank(zero, x.ndim), bits), axis, 0, length)
 

@@ -35,7 +35,8 @@ def conv(
     strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
     if isinstance(padding, str):
         totals = [
-            step * (taps - 1) * (padding == "same") for step, taps in zip(dilations, weight.shape[2:], strict=True)
+            step * (taps - 1) if padding == "same" else 0
+            for step, taps in zip(dilations, weight.shape[2:], strict=True)
         ]
         pads = [(total // 2, total - total // 2) for total in totals]
     else:

@@ -52,7 +52,7 @@ FAMILIES = [
 
 
 def target_for(ios: int | None) -> Target:
-    """None is the oldest."""
+    """The target for an iOS version. None means the oldest."""
     return Target.of(ios or OLDEST_IOS, FAMILIES)
 
 
