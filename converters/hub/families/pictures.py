@@ -49,9 +49,9 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     settings, (picture, is_exact) = processor.image_settings(), processor.framing()
     sizes = {"height": Size(height), "width": Size(width)}
     # Listed sizes would suit the Neural Engine, but 30 pixels more of width already change what DETR finds.
-    if picture.shortest and picture.longest:
-        least = min(picture.own_size((_WIDEST * SIDE, SIDE)))
-        sizes = dict.fromkeys(sizes, Size(height, unit="pixels", others=range(least, picture.longest + 1)))
+    if picture.shortest:
+        most, least = picture.own_size((_WIDEST * SIDE, SIDE))
+        sizes = dict.fromkeys(sizes, Size(height, unit="pixels", others=range(least, (picture.longest or most) + 1)))
     found = Recipe(
         PictureModule(model, task),
         {"pixel_values": (FLOAT32, (1, channels, "height", "width"))},

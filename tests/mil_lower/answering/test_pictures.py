@@ -1,6 +1,7 @@
 """The picture tasks, on graphs whose answers can be worked out by hand."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -169,3 +170,13 @@ def test_one_call_gives_detrs_answer_and_the_packages_objects(tmp_path, monkeypa
     assert [round(one["confidence"], 2) for one in found["objects"]] == [0.9, 0.3]
     assert found["outputs"]["confidence"]["shape"] == [2, 2]
     assert len(opened(package)(file, threshold=0.05)) == 3  # As many as it has boxes.
+
+
+def test_a_package_of_format_1_is_framed_as_its_note_says():
+    """Its processor scales the shorter side to 16 and cuts out 14. It has the labels ant, bee and ant."""
+    package = Path(__file__).parents[2] / "fixtures" / "format-1" / "vit.mlpackage"
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 24, 3), dtype=np.uint8))
+    model = mil_lower.load(package, runtime="simulator")
+    logits = model.predict({"pixel_values": image.crop((5, 1, 19, 15))})["logits"]
+    want = sorted(zip(logits[0].tolist(), ("ant", "bee", "ant"), strict=True), reverse=True)
+    assert [(one["score"], one["label"]) for one in opened(package)(image, function_to_apply="none")] == want
