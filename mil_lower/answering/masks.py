@@ -60,14 +60,12 @@ class MaskFiller(TextTask[MaskedWords]):
     def _targets(self, targets: Any) -> Array | None:
         if targets is None:
             return None
-        found = set()
+        found = set[int]()
         for target in texts_in("targets", targets):
-            if (token := self.tokenizer.id_of(target)) is None and (ids := self.tokenizer.encode(target, False)):
-                token = ids[0]
-                _log.warning(
-                    "the target %r is not a token, so %r stands for it", target, self.tokenizer.spelling(token)
-                )
-            found |= set() if token is None else {token}
+            ids = self.tokenizer.encode(target, False) if (token := self.tokenizer.id_of(target)) is None else [token]
+            if len(ids) > 1:
+                _log.warning("the target %r is several tokens, so only its first is scored", target)
+            found.update(ids[:1])
         if not found:
             raise InvalidError(f"targets is {targets!r}, which has no tokens")
         self.medium.check(sorted(found))
