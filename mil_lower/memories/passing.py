@@ -25,10 +25,11 @@ def pass_memories(graph: Graph, signature: Signature, workflow: Workflow) -> tup
     for name, memory in passed.items():
         if POSITION in graph.inputs:
             slots = passed_slots(workflow, graph.name) if memory.appends else memory.shape[2]
-            given[graph.states[name]] = opened.input(name, FLOAT16, with_dim(tuple(memory.shape), 2, slots))
+            held = opened.input(name, FLOAT16, with_dim(tuple(memory.shape), 2, slots))
+            given[graph.states[name]] = ops.cast(held, graph.states[name].dtype)  # Precision may have widened it.
         if (new := graph.updates.get(name)) is not None:
             write = new.made_by(ops.update_slice) if memory.appends else None
-            closed.output(str(memory.output), write.operands[1] if write else new)
+            closed.output(str(memory.output), ops.cast(write.operands[1] if write else new, FLOAT16))
     copy_results(closed, opened, Rewriter(given=given))
 
     def ports(old: list[Port], values: dict[str, Value]) -> list[Port]:

@@ -31,6 +31,12 @@ def bart(tmp_path_factory):
     return folder, mil_lower.convert(folder, tmp_path_factory.mktemp("out") / "m.mlpackage", dims={"sequence": 8})
 
 
+def test_a_passed_cache_that_one_chunk_fills(tmp_path):
+    folder, package = text_model(tmp_path, "T5ForConditionalGeneration", **RULES), tmp_path / "m.mlpackage"
+    mil_lower.convert(folder, package, context=20, cache="io", precision="fp32")
+    assert generated(package, "--prompt", PROMPT, "--max-tokens", 19)["ids"] == their_answer(folder, max_new_tokens=19)
+
+
 @pytest.mark.parametrize(("class_name", "cache"), list(zip(TEXT_MODELS, ("state", "io", "state"), strict=True)))
 def test_logits_and_text_are_those_of_transformers(tmp_path, class_name, cache):
     folder, package, torch = text_model(tmp_path, class_name, **RULES), tmp_path / "m.mlpackage", library("torch")
