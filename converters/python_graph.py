@@ -26,4 +26,4 @@ def _name_nodes(graph: Graph) -> None:
     for index, node in enumerate(nested(graph.nodes)):
         node.origin = node.origin or Origin(node.op.name, f"{node.op.name}_{index}")
         for position, value in enumerate(node.outputs):
-            value.name = value.name or f"{node.op.name}_{index}" + f"_{position}" * (position > 0)
+            value.name = value.name or f"{node.op.name}_{index}" + (f"_{position}" if position else "")

@@ -66,7 +66,7 @@ class Summary:
             (
                 kind,
                 f"{f.function}: {f.name}" if f.function else f.name,
-                f.type + f"  (from {f.source})" * bool(f.source),
+                f.type + (f"  (from {f.source})" if f.source else ""),
             )
             for kind, features in (("input", self.inputs), ("state", self.states), ("output", self.outputs))
             for f in features
@@ -79,15 +79,15 @@ class Summary:
         lines = [
             *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
             facts,
-            *[f"Neural Engine, estimated: {self.neural_engine}"] * bool(self.neural_engine),
-            *[f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] * (self.bytes_saved > 0),
+            *([f"Neural Engine, estimated: {self.neural_engine}"] if self.neural_engine else []),
+            *([f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] if share > 0 else []),
             *(f"fp32    {region}" for region in regions[:_MOST_REGIONS]),
-            *[f"fp32    and {hidden} more"] * (hidden > 0),
+            *([f"fp32    and {hidden} more"] if hidden > 0 else []),
             *(f"{key}: {' '.join(text.split())}" for key, text in self.metadata.items()),
             *self.notes,
         ]
-        loss = [str(self.compression)] * bool(self.compression)
-        verdict = [str(self.verification)] * (self.verification is not None)
+        loss = [str(self.compression)] if self.compression else []
+        verdict = [] if self.verification is None else [str(self.verification)]
         verdict += self.measurement.notes if self.measurement else []
         return "\n".join([self.package, *(f"  {line}" for line in lines), *loss, *verdict])
 
@@ -206,7 +206,7 @@ def _swift_type(type: Any, carried: list[str] | None) -> str:
     if kind == "dictionaryType":
         return f"[{'Int64' if type.dictionaryType.HasField('int64KeyType') else 'String'}: Double]"
     if kind not in ("multiArrayType", "stateType"):
-        return str(kind).removesuffix("Type").title() + "?" * bool(type.isOptional)
+        return str(kind).removesuffix("Type").title() + ("?" if type.isOptional else "")
     array = type.multiArrayType if kind == "multiArrayType" else type.stateType.arrayType
     shape = _spelled(array.shape or carried or "?")
     if ranges := array.shapeRange.sizeRanges:

@@ -45,7 +45,7 @@ def refuse_altered(files: Files, settings: dict[str, Any]) -> None:
         for name in ("quantization_config", "quantization"):  # The second is MLX's.
             if isinstance(part, dict) and (given := part.get(name)):
                 method = given.get("quant_method") if isinstance(given, dict) else None
-                raise quantized(f"{CONFIG} has '{name}'" + f" ({method})" * bool(method))
+                raise quantized(f"{CONFIG} has '{name}'" + (f" ({method})" if method else ""))
 
 
 def quantized(sign: str) -> UnsupportedError:

@@ -75,7 +75,7 @@ def _inspect_model(model: str, bindings: dict[str, Any]) -> Result:
         *(f"  output  {name}: {text}" for name, text in outputs.items()),
         *_section("Unsupported", source.unsupported),
         *_section("Dims", source.open_dims),
-        *["Every op is supported and every dim has a value."] * (not source.unsupported and not source.open_dims),
+        *([] if source.unsupported or source.open_dims else ["Every op is supported and every dim has a value."]),
     ]
     data = {"inputs": inputs, "outputs": outputs, "unsupported": source.unsupported, "open_dims": source.open_dims}
     return Result(data, "\n".join(lines), 2 if source.unsupported else 0)

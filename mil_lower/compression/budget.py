@@ -34,7 +34,7 @@ def parse_size(size: object) -> int:
     return round(count)
 
 
-def spelled_upward(size: int) -> str:
+def format_size_up(size: int) -> str:
     """The size as text that `parse_size` takes, rounded up."""
     unit, name = (1e6, "MB") if size >= 1e6 else (1e3, "kB")
     return f"{math.ceil(size / unit * 10) / 10:.1f}{name}"

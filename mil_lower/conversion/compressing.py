@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mil_lower.compression.budget import LADDER, spelled_upward
+from mil_lower.compression.budget import LADDER, format_size_up
 from mil_lower.compression.compressor import Compressed, Compressor
 from mil_lower.compression.data import Model
 from mil_lower.compression.schemes import SCHEMES
@@ -64,8 +64,8 @@ def write_compressed(
             # Rare: the choice of precision has kept some constants in fp32.
             least, tries = size, tries + 1
             spare = -1 if chosen == formats else max(spare - ((size - budget + _MARGIN_BYTES) << tries), 0)
-    spared = " or --uncompressed" * bool(options.uncompressed)
+    spared = " or --uncompressed" if options.uncompressed else ""
     raise InvalidError(
         f"it does not fit in {format_size(budget)}: with 4 bits for each weight, the least size is "
-        f"{spelled_upward(least)}. Change --max-size{spared}"
+        f"{format_size_up(least)}. Change --max-size{spared}"
     )

@@ -103,7 +103,7 @@ def _read_settings(given: Any) -> dict[str, str]:
         if key not in (*_CHOICES, "boxes", "scores"):
             raise InvalidError(f"a detector has no setting '{key}': there are boxes, scores, {', '.join(_CHOICES)}")
         if value not in _CHOICES.get(key, [value]):
-            named = ", or name the outputs: boxes=OUTPUT,scores=OUTPUT" * (key == "layout")
+            named = ", or name the outputs: boxes=OUTPUT,scores=OUTPUT" if key == "layout" else ""
             raise InvalidError(f"a detector's {key} is '{value}': give one of {', '.join(_CHOICES[key])}{named}")
     if "layout" not in settings and not {"boxes", "scores"} <= set(settings):
         raise InvalidError("a detector needs a layout, yolo or detr, or both outputs: boxes=OUTPUT,scores=OUTPUT")

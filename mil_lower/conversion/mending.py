@@ -102,10 +102,10 @@ class Mender:
         expected = self._expected
         binding = [probe for probe in expected.results if probe.demand is not Demand.NONE and not probe.repeats]
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
-        self.search.hold_states({name for probe in binding for name in self._outgrowing(probe)})
+        self.search.keep_states_exact({name for probe in binding for name in self._outgrowing(probe)})
         self.search.fit_ranges(probes)
         # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
-        if self._aim.compresses or expected.drawn or expected.has_loops:
+        if self._aim.compresses or expected.random_results or expected.has_loops:
             self.search.widen(probes)
 
     def _outgrowing(self, probe: Probe) -> Iterator[str]:
@@ -151,7 +151,7 @@ class Mender:
             if self._aim.compresses and -math.inf < margin < (0 if goals.yours.is_coarse else -_FP16_SHARE):
                 return
             if self._drifts():
-                yield search.hold_feedback(products=extra > 0)
+                yield search.keep_feedback_exact(products=extra > 0)
             if not self.check.agrees or not probes:
                 worst = self._short_of_the_aim()[:_EMULATED]
                 probes |= {one[:2]: self._expected.until(one.probe, one.end) for one in worst}
@@ -159,7 +159,7 @@ class Mender:
             if self.check.agrees:
                 return
         for products in (False, True):
-            yield search.widen_blindly(products, states=not self._part.source.workflow.memories)
+            yield search.widen_all(products, states=not self._part.source.workflow.memories)
             if self.check.agrees:
                 return
 

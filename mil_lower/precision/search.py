@@ -87,16 +87,16 @@ class Search:
             for node, largest in out_of_range(self.choice.graphs[name].nodes, plan, ranges):
                 self._keep([node], f"values reach {largest:.2g}, and no scale brings them within fp16's range")
 
-    def hold_states(self, names: Collection[str]) -> bool:
+    def keep_states_exact(self, names: Collection[str]) -> bool:
         """Keeps these states exactly."""
         graphs = {name: widen_states(graph, names) for name, graph in self.choice.graphs.items()}
         if is_new := any(graph is not self.choice.graphs[name] for name, graph in graphs.items()):
             self.choice = Choice(graphs, NodeKeys(graphs), self.choice.kept)
         return is_new
 
-    def hold_feedback(self, products: bool) -> bool:
+    def keep_feedback_exact(self, products: bool) -> bool:
         """Keeps exactly the states that are computed from themselves, with or without the layers that do so."""
-        is_new = self.hold_states({name for graph in self.choice.graphs.values() for name in fed_back(graph)})
+        is_new = self.keep_states_exact({name for graph in self.choice.graphs.values() for name in fed_back(graph)})
         paths = [path for graph in self.choice.graphs.values() for path in fed_back(graph).values()]
         return self._keep(_with_products((node for path in paths for node in path), products), DRIFT) or is_new
 
@@ -127,9 +127,11 @@ class Search:
                 trial = lighter
         return self.choice is not before
 
-    def widen_blindly(self, products: bool, states: bool) -> bool:
+    def widen_all(self, products: bool, states: bool) -> bool:
         """The last resort: everything in fp32, with or without the layers that have weights."""
-        is_new = states and self.hold_states({name for graph in self.choice.graphs.values() for name in graph.states})
+        is_new = states and self.keep_states_exact(
+            {name for graph in self.choice.graphs.values() for name in graph.states}
+        )
         nodes = (node for graph in self.choice.graphs.values() for node in nested(graph.nodes))
         return self._keep(_with_products(nodes, products), UNTRACED) or is_new
 

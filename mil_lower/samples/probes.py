@@ -92,7 +92,7 @@ class Prober(ABC):
         """For sizes at which the other probes were outside the model's domain."""
         return []
 
-    def stirring(self) -> Iterator[Probe]:
+    def louder_probes(self) -> Iterator[Probe]:
         """More to try for an output that the usual probes left empty or all zeros."""
         return iter(())
 

@@ -48,7 +48,7 @@ class TensorProber(Prober):
         )
         return self._taken(draft._replace(work=0) for draft in drafts if self._signals)
 
-    def stirring(self) -> Iterator[Probe]:
+    def louder_probes(self) -> Iterator[Probe]:
         """Other noise, ever louder."""
         for seed, gain in enumerate((1, 4, 16, 64)):
             noise = self._styled("other noise", Style("noise", "any"), Demand.FULL, seed=seed + 1)
@@ -66,7 +66,8 @@ class TensorProber(Prober):
     def _recordings(self) -> list[str]:
         kinds = self._kinds.values()
         has_text = Kind.TOKENS in kinds and self._source.tokenizer is not None
-        return ["a photo"] * (Kind.PICTURE in kinds) + ["speech"] * (Kind.AUDIO in kinds) + ["text"] * has_text
+        used = {"a photo": Kind.PICTURE in kinds, "speech": Kind.AUDIO in kinds, "text": has_text}
+        return [name for name, is_used in used.items() if is_used]
 
     def _ordinary_name(self) -> str:
         return " and ".join(self._recordings()) or (

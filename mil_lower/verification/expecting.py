@@ -137,12 +137,12 @@ class Expectation:
                 with_signal |= {name} if name in with_signal or has_signal(array) else set()
                 not_finite |= set() if _fits(array, name in halved, self._fills) else {name}
         self.results[probe] = results
-        self.random[probe] = self._random(probe, names, results) if self.drawn else {}
+        self.random[probe] = self._random(probe, names, results) if self.random_results else {}
         self._powers[probe] = {name: sum(found) / len(found) for name, found in powers.items()}
         self._with_signal[probe], self._not_finite[probe] = with_signal, not_finite
 
     def _random(self, probe: Probe, names: Collection[str] | None, results: Results) -> dict[str, float]:
-        found = dict.fromkeys(self.drawn, 0.0)
+        found = dict.fromkeys(self.random_results, 0.0)
         for first, second in zip(results, self._run(probe, names), strict=True):
             found |= {key: max(found[key], distance(second[key], first[key])) for key in found if key in first}
         if self.reference.independent:  # Noise that the inputs scale to zero can be compared.
@@ -180,7 +180,7 @@ class Expectation:
                 count = countdown()
 
     @cached_property
-    def drawn(self) -> list[str]:
+    def random_results(self) -> list[str]:
         return [key for graph in self.source.functions.values() for key in _drawn_at_random(graph)]
 
     def _keep_meaningful(self) -> None:
@@ -203,7 +203,7 @@ class Expectation:
 
     def _try_louder(self, prober: Prober) -> None:
         """Adds louder probes, on which only the outputs that are still blank are compared."""
-        for probe in prober.stirring() if self.blank_outputs else ():
+        for probe in prober.louder_probes() if self.blank_outputs else ():
             if not (idle := self.blank_outputs):
                 return
             with suppress(*INPUT_ERRORS):

@@ -59,7 +59,7 @@ def read_causal(files: Files, request: Request) -> Source:
             )
     notes = [f"Traced from transformers' {type(model).__name__}.", *checkpoint.notes]
     if (stage := source.workflow.generate) and stage.recurrent:
-        padding = ", and a short chunk must be padded with the id -1" * (stage.chunk > 1)
+        padding = ", and a short chunk must be padded with the id -1" if stage.chunk > 1 else ""
         notes.append(f"Its state is recurrent: a call can go back only to position 0{padding}.")
     return replace(source, presets=Presets(notes=notes + generation_notes(generation_settings(files))))
 

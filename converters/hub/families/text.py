@@ -140,7 +140,7 @@ def _token_types(model: Any, task: Task, tokenizer: Any, asked: bool) -> tuple[b
     if tokenizer is None:
         return False, None, [f"The checkpoint has no tokenizer, so {_TYPES} are taken to be 0. {how_to_ask}"]
     with blaming("its tokenizer fails"):
-        encodings = [tokenizer("a b"), *[tokenizer("a b", "c d e")] * (task in _TAKES_PAIRS)]
+        encodings = [tokenizer("a b"), *([tokenizer("a b", "c d e")] if task in _TAKES_PAIRS else [])]
     if not any(any(encoding.get(_TYPES, ())) for encoding in encodings):
         return False, None, []
 
