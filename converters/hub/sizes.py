@@ -90,10 +90,11 @@ def _default_note(name: str, size: Size, chosen: Dim) -> str:
     listed = ", ".join(map(str, sorted(getattr(chosen, "choices", ()))))
     what = f"fixed at {high}" if low == high else f"one of {listed}" if listed else f"from {low} to {high}"
     why = f" {size.why}" if size.why and low < high else ""
+    smaller = max(size.default // 2, size.least)
     return (
         f"No --dim was given for '{name}', so it is {what} {size.unit}.{why} To change that, pass "
-        f"--dim {name}=N, a list such as {name}={max(size.default // 2, size.least)},{size.default}, "
-        f"or a range such as {name}={size.least}..{size.default}."
+        f"--dim {name}=N, a list such as {name}={smaller},{size.default}, "
+        f"or a range such as {name}={smaller}..{size.default}."
     )
 
 

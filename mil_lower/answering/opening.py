@@ -38,7 +38,7 @@ def pipeline(
     if (task := task_of(load(package, runtime=runtime, compute_units=compute_units), function)) is None:
         raise InvalidError(
             f"{package} does not say how a text, a picture or a recording leads to an answer: call it on arrays with "
-            "mil_lower.load, or convert its checkpoint, or convert it with --image and --labels"
+            "mil_lower.load, or convert it again, from its checkpoint or with --image and --labels"
         )
     return task
 

@@ -20,6 +20,12 @@ _log = logging.getLogger("mil_lower")
 
 
 class TextTask(Task[Text, Out]):
+    _pads = False  # The call asks for padding to the package's length.
+
+    def checked(self, options: Mapping[str, Any], method: Any = None) -> dict[str, Any]:
+        self._pads = options.get("padding") == "max_length"
+        return super().checked({name: value for name, value in options.items() if name != "padding"}, method)
+
     def from_command(self, texts: Sequence[str], file: str | None, **options: Any) -> Any:
         return self(text_of(texts, file, most=1)[0], **options)
 
@@ -54,8 +60,11 @@ class TextTask(Task[Text, Out]):
         if not tokens:
             raise InvalidError("the text has no tokens")
         length = shortest_fitting(self.interpreter.input_type(self.input).shape[-1], len(tokens))
-        if self.medium.feels_padding and length > len(tokens):
-            _log.warning("a text of %d tokens is padded to %d, which changes this model's results", len(tokens), length)
+        if self.medium.feels_padding and length > len(tokens) and not self._pads:
+            raise InvalidError(
+                f"the text has {len(tokens)} tokens, and padding it to the package's {length} would change this "
+                'model\'s results. If it was trained on padded texts, call the pipeline with padding="max_length"'
+            )
         types = {self.medium.types: [token.type for token in tokens]} if self.medium.types else {}
         return self.run({self.input: [token.id for token in tokens], **types})
 

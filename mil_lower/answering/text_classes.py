@@ -38,7 +38,6 @@ class TextClassifier(TextTask[ClassScores]):
         function_to_apply: Any = None,
         truncation: Any = None,
         max_length: int | None = None,
-        padding: Any = None,  # It changes no answer.
     ) -> Any:
         tokens = self.fitted(self.tokenizer.tokens(*_texts(given)), truncation, max_length)
         logits = self.outputs_for(tokens)[self.output][0]

@@ -21,7 +21,7 @@ LONGEST_AXIS, LONGEST_INNER_AXIS = 65536, 32768
 _WIDEST_KERNEL, _HIGHEST_KERNEL, _WIDEST_MAX_POOL = 15, 31, 8
 
 _MOVE = "move it to the start or the end of the model, or into the app"
-FP32 = Obstacle("C1", "computes in fp32", "convert with --precision auto and sample --inputs, or rescale the model")
+FP32 = Obstacle("C1", "computes in fp32", "--precision auto keeps in fp32 only what needs it; try sample --inputs too")
 _INT32 = Obstacle("N2", "works on int32", "do all integer work at the start of the model")
 _RUN_TIME_INDEX = Obstacle("N2", "takes an index computed at run time", f"make the index constant, or {_MOVE}")
 _RUN_TIME_SHAPE = Obstacle("C2", "takes a shape computed at run time", "pin the dims with --dim NAME=64")

@@ -127,7 +127,7 @@ def _vocabulary(config: Any, tokenizer: Any) -> tuple[int | None, int]:
 def _second_text(input_ids: torch.Tensor, attention_mask: torch.Tensor, separator: int) -> torch.Tensor:
     """BERT's token types: 1 for the real tokens after the first separator, and 0 for the rest."""
     is_separator = (input_ids == separator).float()
-    return (is_separator.cumsum(1) > is_separator).long() * attention_mask
+    return ((is_separator.cumsum(1) > is_separator) & (attention_mask != 0)).long()
 
 
 def _token_types(model: Any, task: Task, tokenizer: Any, asked: bool) -> tuple[bool, int | None, list[str]]:

@@ -179,8 +179,11 @@ def test_features_of_a_model_that_feels_padding(tmp_path):
     same(ours(tmp_path)([TEXT, "a"]), theirs("feature-extraction", tmp_path)([TEXT, "a"]))
 
 
-def test_a_model_that_takes_only_a_fixed_length(tmp_path, caplog):
+def test_a_model_that_takes_only_a_fixed_length(tmp_path):
     got = ours(bert(tmp_path, "FNetModel"))
     same(got(LONG), theirs("feature-extraction", tmp_path)(LONG, truncation=True))
-    assert "is padded" not in caplog.text and got("a") and "padded to 40" in caplog.text
+    with pytest.raises(mil_lower.InvalidError, match="has 3 tokens, and padding it to the package's 40"):
+        got("a")
+    padded = theirs("feature-extraction", tmp_path)("a", tokenize_kwargs={"padding": "max_length"})
+    same(got("a", padding="max_length")[0], padded[0][:3])
     assert mil_lower.verify(tmp_path, tmp_path / "m.mlpackage").passed
