@@ -16,6 +16,7 @@ from mil_lower.cli.demo import demo
 from mil_lower.cli.generate import generate
 from mil_lower.cli.inspect import inspect
 from mil_lower.cli.run import run
+from mil_lower.cli.serve import serve
 from mil_lower.cli.values import plain_word
 from mil_lower.cli.verify import verify
 
@@ -37,7 +38,7 @@ _REMOTE_DEVICES = "coremltools.models.ml_program.experimental"  # Imported for e
 
 
 @click.group(
-    commands=[convert, demo, generate, inspect, run, verify],
+    commands=[convert, demo, generate, inspect, run, serve, verify],
     context_settings={"help_option_names": ["-h", "--help"], "token_normalize_func": plain_word},
 )
 @click.version_option(package_name="mil-lower")

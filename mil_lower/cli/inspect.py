@@ -100,7 +100,7 @@ def _swift_package(path: Path, folder: Path) -> Result:
     lines = [
         f"{folder} holds the Swift library {made.module}, with the class {made.model}. Its README.md shows the calls.",
         *made.notes,
-        "This Swift has not been built yet: it was parsed, and checked against Apple's reference.",
+        "It builds and runs on Linux. The files in Library/Apple have not been built against Apple's SDK.",
     ]
     data = {"folder": str(folder), "module": made.module, "class": made.model, "files": list(made.files)}
     return Result(data | {"notes": made.notes}, "\n".join(lines))

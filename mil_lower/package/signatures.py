@@ -50,7 +50,7 @@ def signature_of(package: SavedPackage, function: str | None = None) -> Signatur
     signature = Signature()
     is_detector = suppression_of(program.spec) is not None
     for feature in program.code.description.input if is_detector else description.input:
-        dtype, sizes, image = _declared(feature)
+        dtype, sizes, image = declared(feature)
         named = {f"{feature.name}_dim{axis}": size for axis, size in enumerate(sizes)}
         signature.dims |= {dim: size for dim, size in named.items() if not size.isdigit()}
         shape = [int(size) if size.isdigit() else dim for dim, size in named.items()]
@@ -58,7 +58,7 @@ def signature_of(package: SavedPackage, function: str | None = None) -> Signatur
     return signature
 
 
-def _declared(feature: Any) -> tuple[str, list[str], Pixels | None]:
+def declared(feature: Any) -> tuple[str, list[str], Pixels | None]:
     """An input's dtype, each axis's sizes as `--dim` spells them, and its pixel format if it is an image."""
     array, image = feature.type.multiArrayType, feature.type.imageType
     if feature.type.HasField("multiArrayType"):

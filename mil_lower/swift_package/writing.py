@@ -10,27 +10,20 @@ from pathlib import Path
 
 import jinja2
 
-from mil_lower.generation.chat import Conversation
-from mil_lower.generation.sampling import stored_settings
+from mil_lower.answering.opening import task_for
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
-from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
-from mil_lower.package.signatures import record_of, signature_of
+from mil_lower.package.signatures import record_of
 from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
-from mil_lower.swift_package.facts import Fact, facts_source, sampling_fact, workflow_facts
+from mil_lower.swift_package.description import describe
+from mil_lower.swift_package.faces import TENSORS, face_of
 from mil_lower.swift_package.tokenizer import for_swift
-from mil_lower.workflow.rows import longest
 
-_DATA = resources.files("mil_lower.swift_package") / "data"
-_SHARED = ["Functions", "Limits", "PassedCache", "Sampling", "Text"]
-_SOURCES = {  # By the class that an app uses.
-    "LanguageModel": [*_SHARED, "LanguageModel"],
-    "TextToTextModel": [*_SHARED, "EncoderDecoder", "TextToTextModel"],
-    "SpeechModel": [*_SHARED, "EncoderDecoder", "Audio", "Timestamps", "SpeechModel"],
-}
+_HERE = Path(__file__).parent
+LIBRARY = _HERE / "library" / "Sources" / "MilLower"
 
 
 @dataclass
@@ -42,34 +35,43 @@ class SwiftPackage:
 
 
 def swift_package(package: SavedPackage) -> SwiftPackage:
-    workflow = record_of(package).workflow
-    if (stage := workflow.generate) is None:
-        raise InvalidError(
-            f"{package.path} was not converted from a checkpoint that generates text, so there is no Swift package "
-            "to write. Leave out the folder, and --swift prints the code that calls it"
-        )
-    tokenizer, length = _tokenizer(package), longest(input_types(signature_of(package))[next(iter(workflow.inputs))])
-    model = "SpeechModel" if workflow.windows else "TextToTextModel" if workflow.calls else "LanguageModel"
-    facts = [*workflow_facts(workflow, stage, length), sampling_fact(stored_settings(package))]
-    facts += [] if workflow.calls else [Fact("chatEndTokens", "[Int]", _chat_end_tokens(tokenizer))]
-    ported = for_swift(tokenizer.files if tokenizer else package.tokenizer_files())
-    facts += [Fact("hasTokenizer", "Bool", not ported.obstacle), Fact("letterToken", "Int?", ported.letter)]
-    notes = [f"Only the methods that take token ids will work, as {ported.obstacle}."] * bool(ported.obstacle)
+    """The library's sources are put into the model's own module, so that an app can have several such packages."""
+    sources = {f"Library/{path.relative_to(LIBRARY)}": path.read_bytes() for path in sorted(LIBRARY.rglob("*.swift"))}
+    functions = dict.fromkeys([package.program.default_function, *package.program.descriptions])
+    workflows = {(found := record_of(package, name).workflow).functions[0]: found for name in functions}
+    classes: dict[str, list[tuple[str, int]]] = {}
+    faces, notes = [], []
+    for number, (function, workflow) in enumerate(workflows.items(), 1):
+        tokenizer = _tokenizer(package, function)
+        ported = for_swift(tokenizer.files) if tokenizer else None
+        if ported and ported.obstacle:
+            notes.append(f"On Apple's systems, only the methods that take token ids will work, as {ported.obstacle}.")
+        elif ported:
+            sources |= {f"Models/{number}/Tokenizer/{file}": data for file, data in ported.files.items()}
+        sources[f"Models/{number}/model.json"] = describe(package, workflow, tokenizer, ported)
+        chats = bool(tokenizer and tokenizer.chat_template)
+        faces.append(face_of(workflow, chats) if task_for(package, function) else TENSORS)
+        for kind in dict.fromkeys((faces[-1].name, TENSORS.name)):
+            classes.setdefault(kind, []).append((literal(function), number))
 
-    name = package.path.resolve().stem
-    module, (ios, macos) = _module_name(name), oldest_systems(package.spec.specificationVersion)
-    values = {"module": module, "model": model, "notes": notes, "resource": literal(name)}
-    values |= {"ios": ios.removeprefix("iOS"), "macos": macos.removeprefix("macOS")}
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
-    has_chat = bool(tokenizer and tokenizer.chat_template and not workflow.calls)
-    files = {}
-    for path in ("Package.swift", "README.md", "Sources/generate/main.swift"):
-        template = environment.from_string((_DATA / f"{Path(path).name}.jinja").read_text(encoding="utf-8"))
-        files[path] = template.render(values, has_chat=has_chat).encode()
-    library = {f"{source}.swift": (_DATA / f"{source}.swift").read_bytes() for source in _SOURCES[model]}
-    library["Facts.swift"] = facts_source(facts).encode()
-    library |= {f"Tokenizer/{file}": data for file, data in ported.files.items()}
-    return SwiftPackage(module, model, files | {f"Sources/{module}/{path}": library[path] for path in library}, notes)
+    name, face = package.path.resolve().stem, faces[0]
+    module, (ios, macos) = _module_name(name, face.generates), oldest_systems(package.spec.specificationVersion)
+    commands = {"predict": f"[{', '.join(f'{kind}.self' for kind in classes)}]"}
+    commands |= {"generate": f"{face.name}.self"} if face.generates else {}
+    values = {"module": module, "face": face, "classes": classes, "commands": commands, "notes": notes}
+    values |= {"ios": max(int(ios.removeprefix("iOS")), 16), "macos": max(int(macos.removeprefix("macOS")), 13)}
+    values |= {"resource": literal(name), "needs_tokenizer": any("/Tokenizer/" in path for path in sources)}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "templates"),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    paths = ("Package.swift", "README.md", f"Sources/{module}/Face.swift")
+    files = {path: environment.get_template(f"{Path(path).name}.jinja").render(values).encode() for path in paths}
+    for command, tasks in commands.items():
+        files[f"Sources/{command}/main.swift"] = f"import {module}\n\nawait Command.{command}(with: {tasks})\n".encode()
+    return SwiftPackage(module, face.name, files | {f"Sources/{module}/{path}": sources[path] for path in sources}, notes)
 
 
 def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:
@@ -89,19 +91,13 @@ def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:
             entry.rename(folder / entry.name)
 
 
-def _tokenizer(package: SavedPackage) -> Tokenizer | None:
+def _tokenizer(package: SavedPackage, function: str) -> Tokenizer | None:
     with suppress(InvalidError):
-        return find_tokenizer(package)
+        return find_tokenizer(package, function=function)
     return None
 
 
-def _chat_end_tokens(tokenizer: Tokenizer | None) -> list[int]:
-    with suppress(InvalidError):  # There is no template, or it fails.
-        return Conversation(tokenizer).end_tokens if tokenizer else []
-    return []
-
-
-def _module_name(stem: str) -> str:
+def _module_name(stem: str, generates: bool) -> str:
     """smol-135m gives Smol135mGeneration. The ending keeps it apart from keywords, Apple's modules and our classes."""
     name = "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", stem))
-    return f"{name if name[:1].isalpha() else f'Model{name}'}Generation"
+    return (name if name[:1].isalpha() else f"Model{name}") + ("Generation" if generates else "Prediction")

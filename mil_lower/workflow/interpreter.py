@@ -19,6 +19,8 @@ Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls 
 Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its inputs.
 Choose: TypeAlias = Callable[[Array, Sequence[int]], int]  # The next token, from its scores and the tokens so far.
 
+_FEW = 4
+
 
 def likeliest(scores: Array, ids: Sequence[int]) -> int:
     return int(scores.argmax())
@@ -69,7 +71,9 @@ class Interpreter:
         del self.held[0 if stage.recurrent and shared < len(self.held) else shared :]
         outputs: Mapping[str, Any] = {}
         while (at := len(self.held)) < end:
-            reader = function or stage.cheapest(at, stage.chunk, logits=False)
+            # The few tokens that an answer starts from are not worth loading another function for (rule N29).
+            is_few = stage.start and end - at <= _FEW
+            reader = function or stage.cheapest(at, 1 if is_few else stage.chunk, logits=False)
             real = ids[at : min(at + reader.tokens, end)]
             padded = real if stage.recurrent else ids[at : at + reader.tokens]
             outputs = self.call(reader.name, stage.inputs(reader, padded, at))

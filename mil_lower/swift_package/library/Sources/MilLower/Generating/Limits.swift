@@ -1,12 +1,22 @@
 import Foundation
 
 /// What the checkpoint says of the tokens that it may write. The settings mean what they do in transformers.
-struct TokenRules: Sendable {
+struct TokenRules: Decodable, Sendable {
+    /// Two values that JSON holds as a list.
+    struct Pair<First: Decodable & Sendable, Second: Decodable & Sendable>: Decodable, Sendable {
+        let values: (First, Second)
+
+        init(from decoder: any Decoder) throws {
+            var list = try decoder.unkeyedContainer()
+            values = (try list.decode(First.self), try list.decode(Second.self))
+        }
+    }
+
     let suppressTokens: [Int]
     let beginSuppressTokens: [Int]
     let badWordsIds: [[Int]]
     /// Some ids, and the bias of the last one.
-    let sequenceBias: [([Int], Double)]
+    let sequenceBias: [Pair<[Int], Double>]
     var forcedBosTokenId: Int?
     let forcedEosTokenId: Int?
     let minLength: Int
@@ -18,7 +28,7 @@ struct TokenRules: Sendable {
     let repetitionPenalty: Double
     let encoderRepetitionPenalty: Double
     /// Its start and its factor.
-    let exponentialDecayLengthPenalty: (Int, Double)?
+    let exponentialDecayLengthPenalty: Pair<Int, Double>?
     let stopStrings: [String]
 
     /// The checkpoint's own limit. A `maxLength` that the prompt already reaches sets none.
@@ -31,7 +41,7 @@ struct TokenRules: Sendable {
 }
 
 /// Applies the rules to the scores of each token of one answer, in transformers' order.
-public struct Limits {
+public struct Limits: Sendable {
     let rules: TokenRules
     let endTokens: [Int]
     let promptLength: Int
@@ -45,7 +55,7 @@ public struct Limits {
         var scores: [Double] = logits.map { Double($0) }
         let written = ids.count - promptLength
         let ends: Set<Int> = Set(endTokens.filter { scores.indices.contains($0) })
-        for (phrase, bias) in rules.sequenceBias {
+        for (phrase, bias) in rules.sequenceBias.map(\.values) {
             if let token = completion(of: phrase, after: ids) {
                 scores[token] += bias
             }
@@ -67,7 +77,7 @@ public struct Limits {
             scores = scores.indices.map { $0 == forced ? 0 : -Double.infinity }
         }
 
-        if let (start, factor) = rules.exponentialDecayLengthPenalty, written > start {
+        if let (start, factor) = rules.exponentialDecayLengthPenalty?.values, written > start {
             let growth: Double = min(pow(factor, Double(written - start)), 1e200) - 1
             for token in ends where scores[token].isFinite {
                 scores[token] += abs(scores[token]) * growth
@@ -84,24 +94,22 @@ public struct Limits {
 }
 
 extension Limits {
-    /// For an answer of at most `maxTokens` after `prompt`. An encoder-decoder's `source` is what its encoder read.
-    public init(after prompt: [Int], maxTokens: Int = Int.max, source: [Int]? = nil) {
-        self.init(after: prompt, maxTokens: maxTokens, source: source ?? prompt, rules: Facts.rules, alsoEnding: [])
-    }
-
-    init(after prompt: [Int], maxTokens: Int, source: [Int], rules: TokenRules, alsoEnding: [Int]) {
+    init(
+        after prompt: [Int], maxTokens: Int, source: [Int], stage: Generate, rules: TokenRules? = nil,
+        alsoEnding: [Int] = []
+    ) {
         // The last token is never read, so a sequence can be one longer than the context.
-        let most = prompt.count + min(max(maxTokens, 0), Facts.context + 1 - prompt.count)
+        let most = prompt.count + min(max(maxTokens, 0), stage.context + 1 - prompt.count)
         self.init(
-            rules: rules, endTokens: Facts.endTokens + alsoEnding, promptLength: prompt.count, mostTokens: most,
-            source: source)
+            rules: rules ?? stage.rules, endTokens: stage.endTokens + alsoEnding, promptLength: prompt.count,
+            mostTokens: most, source: source)
     }
 }
 
 /// Whether the last token completes one of the strings. `decode` must keep special tokens.
-func completesStopString(_ strings: [String], ids: [Int], decode: ([Int]) -> String) -> Bool {
-    func scalars(_ tokens: [Int]) -> [Unicode.Scalar] {
-        var found = Array(decode(tokens).unicodeScalars)
+func completesStopString(_ strings: [String], ids: [Int], decode: ([Int]) throws -> String) throws -> Bool {
+    func scalars(_ tokens: [Int]) throws -> [Unicode.Scalar] {
+        var found = Array(try decode(tokens).unicodeScalars)
         while found.last?.value == 0xFFFD {  // Part of a character.
             found.removeLast()
         }
@@ -110,8 +118,8 @@ func completesStopString(_ strings: [String], ids: [Int], decode: ([Int]) -> Str
     guard !strings.isEmpty else {
         return false
     }
-    let text = scalars(ids)
-    let old = min(scalars(Array(ids.dropLast())).count, text.count)
+    let text = try scalars(ids)
+    let old = min(try scalars(Array(ids.dropLast())).count, text.count)
     return (old..<text.count).contains { end in
         strings.contains { text[...end].reversed().starts(with: $0.unicodeScalars.reversed()) }
     }
@@ -119,6 +127,7 @@ func completesStopString(_ strings: [String], ids: [Int], decode: ([Int]) -> Str
 
 /// Above 1, it makes these tokens less likely.
 func penalize(_ scores: inout [Double], tokens: [Int], by penalty: Double) {
+    guard penalty != 1 else { return }
     for token in Set(tokens) where scores.indices.contains(token) {
         scores[token] *= scores[token] < 0 ? penalty : 1 / penalty
     }

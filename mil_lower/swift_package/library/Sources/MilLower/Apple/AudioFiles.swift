@@ -1,7 +1,9 @@
+#if canImport(CoreML)
 import AVFoundation
+import Foundation
 
 /// The average of a file's channels, at `rate` Hz.
-func readAudio(_ url: URL, rate: Double) throws -> [Float] {
+public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
     let file = try AVAudioFile(forReading: url, commonFormat: .pcmFormatFloat32, interleaved: false)
     let block = try makeBuffer(file.processingFormat, frames: 65536)
     var samples: [Float] = []
@@ -13,10 +15,10 @@ func readAudio(_ url: URL, rate: Double) throws -> [Float] {
         samples += averaged(block)
     }
     let recorded = file.processingFormat.sampleRate
-    if recorded == rate || samples.isEmpty {
+    if recorded == Double(rate) || samples.isEmpty {
         return samples
     }
-    return try resample(samples, from: recorded, to: rate)
+    return try resample(samples, from: recorded, to: Double(rate))
 }
 
 private func resample(_ samples: [Float], from recorded: Double, to rate: Double) throws -> [Float] {
@@ -24,7 +26,7 @@ private func resample(_ samples: [Float], from recorded: Double, to rate: Double
         let wanted = AVAudioFormat(standardFormatWithSampleRate: rate, channels: 1),
         let converter = AVAudioConverter(from: given, to: wanted)
     else {
-        throw GenerationError("Audio at \(recorded) Hz cannot be resampled.")
+        throw ModelError("Audio at \(recorded) Hz cannot be resampled.")
     }
     let whole = try makeBuffer(given, frames: samples.count)
     whole.floatChannelData?[0].update(from: samples, count: samples.count)
@@ -43,7 +45,7 @@ private func resample(_ samples: [Float], from recorded: Double, to rate: Double
             return next
         }
         if status == .error {
-            throw GenerationError(failure?.localizedDescription ?? "The audio cannot be resampled.")
+            throw ModelError(failure?.localizedDescription ?? "The audio cannot be resampled.")
         }
         resampled += averaged(block)
         if status == .endOfStream || block.frameLength == 0 {
@@ -71,7 +73,7 @@ private func makeBuffer(_ format: AVAudioFormat, frames: Int) throws -> AVAudioP
     guard let capacity = AVAudioFrameCount(exactly: frames),
         let buffer = AVAudioPCMBuffer(pcmFormat: format, frameCapacity: capacity)
     else {
-        throw GenerationError("The recording is too long.")
+        throw ModelError("The recording is too long.")
     }
     return buffer
 }
@@ -89,3 +91,4 @@ private func averaged(_ buffer: AVAudioPCMBuffer) -> [Float] {
     }
     return samples
 }
+#endif

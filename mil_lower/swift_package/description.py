@@ -1,0 +1,76 @@
+"""model.json: what the Swift library needs to know of one model, as its `ModelDescription` decodes it."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from mil_lower.generation.chat import Conversation
+from mil_lower.generation.sampling import Sampling, stored_settings
+from mil_lower.generation.text import Tokenizer
+from mil_lower.graph import dims
+from mil_lower.graph.binding import parse_dim
+from mil_lower.graph.errors import InvalidError
+from mil_lower.package.manifest import KEY
+from mil_lower.package.reading import SavedPackage
+from mil_lower.package.signatures import declared, signature_of
+from mil_lower.swift_package.tokenizer import SwiftTokenizer
+from mil_lower.workflow.data import Workflow
+
+
+def describe(
+    package: SavedPackage, workflow: Workflow, tokenizer: Tokenizer | None, ported: SwiftTokenizer | None
+) -> bytes:
+    """Every field is written, so that the defaults stand in Python alone."""
+    metadata, stored = package.spec.description.metadata.userDefined.get(KEY), stored_settings(package)
+    recommended = Sampling.of(stored) if stored.get("do_sample") else Sampling(temperature=0)
+    windows = asdict(workflow.windows) if workflow.windows else {}
+    data = {
+        "fingerprint": metadata and str(zlib.adler32(metadata.encode())),
+        "is_multifunction": package.program.is_multifunction,
+        "has_state": any(entry.state for entry in package.program.descriptions.values()),
+        "functions": {name: _function(package, name) for name in workflow.functions},
+        "calls": [call.function for call in workflow.calls],
+        "generate": workflow.generate and asdict(workflow.generate),
+        "windows": {key: value for key, value in windows.items() if key != "stages"} or None,
+        "timestamps": windows.get("timestamps"),
+        "memories": {name: asdict(memory) for name, memory in workflow.memories.items()},
+        "input": _first(workflow.inputs),
+        "output": _first(workflow.outputs),
+        "recommended": asdict(recommended) | {"seed": None, "repetition_penalty": 1},
+        "chat_end_tokens": _chat_end_tokens(tokenizer),
+        "tokenizer": ported and {"is_portable": not ported.obstacle, "letter": ported.letter},
+    }
+    return json.dumps(data, indent=1).encode()
+
+
+def _first(ends: dict[str, Any]) -> dict[str, Any] | None:
+    return next(({**asdict(end), "name": name, "kind": type(end).__name__} for name, end in ends.items()), None)
+
+
+def _function(package: SavedPackage, name: str) -> dict[str, Any]:
+    signature, inputs = signature_of(package, name), []
+    names = {port.feature: port.name for port in signature.inputs}
+    for feature in package.program.describe(name)[1].input:
+        if not feature.type.isOptional:
+            dtype, sizes, image = declared(feature)
+            known = {"name": names.get(feature.name, feature.name), "feature": feature.name}
+            scalar = None if image else dtype if dtype.startswith("float") else "int32"
+            inputs.append(known | {"scalar": scalar, "shape": list(map(_size, sizes))})
+    outputs = {port.feature: port.name for port in signature.outputs if port.feature != port.name}
+    return {"inputs": inputs, "outputs": outputs, "filler": signature.filler}
+
+
+def _size(spelled: str) -> dict[str, Any]:
+    size = parse_dim("size", spelled)
+    least, most = map(int, dims.bounds(size))
+    return {"least": least, "most": most, "listed": list(getattr(size, "choices", ()))}
+
+
+def _chat_end_tokens(tokenizer: Tokenizer | None) -> list[int]:
+    with suppress(InvalidError):  # There is no template, or it fails.
+        return Conversation(tokenizer).end_tokens if tokenizer else []
+    return []

@@ -1,0 +1,125 @@
+/// Runs a workflow on an engine. It is the twin of mil-lower's `Interpreter` in Python.
+final class Interpreter {
+    let description: ModelDescription
+    /// The tokens that the memories hold.
+    var held: [Int] = []
+    /// Asked before each call.
+    var isCancelled: () -> Bool = { false }
+
+    private let engine: any Engine
+    private var memories: [String: HostMemory] = [:]
+
+    init(_ description: ModelDescription, engine: any Engine) {
+        (self.description, self.engine) = (description, engine)
+    }
+
+    /// One call, under the source's names, with any memories that the host holds.
+    func call(_ name: String, _ inputs: [String: Value], position: Int = 0) throws -> [String: Value] {
+        guard let function = description.functions[name] else {
+            throw ModelError("The model has no function '\(name)'.")
+        }
+        if isCancelled() { throw CancellationError() }
+        var features = inputs
+        if let filler = function.filler { features[filler] = .tensor(Tensor(zeros: [1], of: .float32)) }
+        for input in function.inputs {
+            let given = features.removeValue(forKey: input.name)
+            if given == nil, let memory = description.memories[input.name] {
+                let slots = input.shape[2].most
+                features[input.feature] = .tensor(
+                    memories[input.name, default: HostMemory(memory)].tensor(slots: slots))
+            } else {
+                features[input.feature] = try given.map { try checked($0, for: input) } ?? features[input.feature]
+            }
+        }
+        if let lacking = function.inputs.first(where: { features[$0.feature] == nil }) {
+            throw ModelError("The input '\(lacking.name)' is missing.")
+        }
+        var outputs: [String: Value] = [:]
+        for (feature, value) in try engine.call(name, inputs: features) {
+            outputs[function.outputs[feature] ?? feature] = value
+        }
+        for (key, memory) in description.memories {
+            if let output = memory.output, case .tensor(let new) = outputs[output] {
+                try memories[key, default: HostMemory(memory)].store(new, at: position)
+            }
+        }
+        return outputs
+    }
+
+    /// The outputs of the `Call` stages.
+    func run(_ inputs: [String: Value]) throws -> [String: Value] {
+        held = []
+        return try description.calls.reduce(into: [:]) { $0.merge(try call($1, inputs)) { _, new in new } }
+    }
+
+    func resetState() throws {
+        (held, memories) = ([], [:])
+        try engine.resetState()
+    }
+
+    /// Core ML may end the app over an input that does not fit.
+    private func checked(_ value: Value, for input: ModelDescription.Input) throws -> Value {
+        var (shape, fitted) = ([Int](), value)
+        switch (value, input.scalar) {
+        case (.tensor(let tensor), .some(let scalar)):
+            shape = tensor.shape
+            guard tensor.scalar == scalar || scalar != .int32 else {
+                throw ModelError("The input '\(input.name)' takes integers.")
+            }
+            fitted = tensor.scalar == scalar ? value : .tensor(Tensor(tensor.floats, shape: shape, as: scalar))
+        case (.picture(let picture), .none):
+            shape = [picture.height, picture.width] + (picture.channels == 3 ? [3] : [])
+        default:
+            throw ModelError("The input '\(input.name)' takes \(input.scalar == nil ? "a picture" : "a tensor").")
+        }
+        guard shape.count == input.shape.count, zip(shape, input.shape).allSatisfy({ $1.fitting($0) == $0 }) else {
+            let sizes = input.shape.map {
+                $0.listed.isEmpty && $0.least < $0.most
+                    ? "\($0.least)...\($0.most)" : $0.listed.isEmpty ? "\($0.most)" : "\($0.listed)"
+            }
+            throw ModelError(
+                "The input '\(input.name)' has the shape \(shape), but takes [\(sizes.joined(separator: ", "))].")
+        }
+        return fitted
+    }
+}
+
+/// A memory that the host holds, in Float16. It grows with the number of slots that the functions take.
+struct HostMemory {
+    private let memory: ModelDescription.Memory
+    private var current: Tensor
+
+    init(_ memory: ModelDescription.Memory) {
+        self.memory = memory
+        current = Tensor(zeros: [memory.shape[0], memory.shape[1], 0, memory.shape[3]], of: .float16)
+    }
+
+    /// Its first slots. Those that were never written are zeros, since a NaN would spread even from a masked one.
+    mutating func tensor(slots: Int) -> Tensor {
+        if current.shape[2] != slots {
+            let old = current
+            current = Tensor(zeros: [memory.shape[0], memory.shape[1], slots, memory.shape[3]], of: .float16)
+            copyRows(of: old, at: 0)
+        }
+        return current
+    }
+
+    mutating func store(_ new: Tensor, at position: Int) throws {
+        guard new.scalar == .float16, new.shape.count == 4, [0, 1, 3].allSatisfy({ new.shape[$0] == memory.shape[$0] })
+        else {
+            throw ModelError("The model writes \(new.scalar)\(new.shape) to a memory of float16\(memory.shape).")
+        }
+        if memory.appends { copyRows(of: new, at: position) } else { current = new }
+    }
+
+    /// Rows past the last slot come from padding.
+    private func copyRows(of source: Tensor, at slot: Int) {
+        var shape = source.shape
+        shape[2] = min(shape[2], current.shape[2] - slot)
+        guard shape[2] > 0 else { return }
+        withExtendedLifetime(source) {
+            let target = current.start + 2 * slot * shape[3]
+            copyElements(shape: shape, size: 2, from: source.start, source.strides, to: target, current.strides)
+        }
+    }
+}

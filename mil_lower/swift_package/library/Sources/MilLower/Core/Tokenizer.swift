@@ -1,0 +1,37 @@
+public struct ChatMessage: Sendable {
+    public enum Role: String, Sendable {
+        case system, user, assistant
+    }
+
+    public var role: Role
+    public var content: String
+
+    public init(_ role: Role, _ content: String) {
+        (self.role, self.content) = (role, content)
+    }
+}
+
+/// Between text and tokens. On Apple's systems it is swift-transformers, and elsewhere the tokenizer of mil-lower.
+public protocol TextTokenizer: Sendable {
+    func encode(_ text: String, addSpecialTokens: Bool) throws -> [Int]
+    /// Up to where the assistant's next message starts.
+    func encode(chat: [ChatMessage]) throws -> [Int]
+    func decode(_ ids: [Int], skipSpecialTokens: Bool) throws -> String
+    /// Each as the vocabulary spells it.
+    func tokens(_ ids: [Int]) throws -> [String]
+    func id(of token: String) throws -> Int?
+}
+
+struct TokenizerFacts: Decodable, Sendable {
+    /// Whether swift-transformers can load it.
+    let isPortable: Bool
+    /// If there are byte tokens, the token of a letter.
+    let letter: Int?
+}
+
+/// Core ML would read outside its tables without an error.
+func checkTokens(_ ids: some Sequence<Int>, vocabularySize: Int) throws {
+    if let stray = ids.first(where: { $0 < 0 || $0 >= vocabularySize }) {
+        throw ModelError("The token \(stray) is outside the vocabulary, 0 to \(vocabularySize - 1).")
+    }
+}
