@@ -27,12 +27,13 @@ _JUDGE_MODULES = ("arrays", "parts", "judging", "objects")
 _README = """\
 This folder checks a Core ML model on your Mac. In Terminal, from this folder:
 
-    python3 -m venv .venv
+    python3.13 -m venv .venv
     .venv/bin/pip install coremltools numpy pillow
     .venv/bin/python validate_on_device.py
 
-That needs Python 3.10 to 3.13. It prints a table, and writes results.json and results-differences.md:
-please send both back.
+Python 3.10, 3.11 and 3.12 will do as well. For later ones coremltools 9.0 has no Mac wheel, and what pip builds in
+its place cannot run a model. The script prints a table, and writes results.json and results-differences.md: please send
+both back.
 Add --help for the options, such as running on a connected iPhone.
 """
 

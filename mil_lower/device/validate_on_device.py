@@ -28,7 +28,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -55,13 +55,12 @@ Json = dict[str, Any]
 
 def to_feature(value: Any, is_image: bool) -> Any:
     """An input as coremltools takes it. An image is `[height, width, 3]` in RGB order, or `[height, width]`."""
-    # Core ML is handed the array's own memory, which must be writable and must not run backwards.
-    array = np.array(value, order="C")
+    array = np.asarray(value)
     if not is_image:
         return array if array.ndim else array.item()  # A detector's thresholds are plain numbers.
     from PIL import Image
 
-    return Image.fromarray(array.astype(np.float32) if array.dtype.kind == "f" else array)
+    return Image.fromarray(array.astype(np.float32 if array.dtype.kind == "f" else array.dtype, order="C"))
 
 
 def from_feature(value: Any) -> Any:
@@ -108,44 +107,74 @@ def closeness(got: Any, simulated: Any) -> Json | None:
     return {"equal": int(equal.sum()), "size": got.size, "snr_db": snr, "not_finite": int(strays.sum())}
 
 
+class Compiled:
+    """The functions of a compiled package. Each holds a copy of the weights, so two at most stay loaded (rule N29)."""
+
+    # Inputs that Core ML may still hold. It must not be their last owner (rule D15). The first is never given to it.
+    _lent: ClassVar[list[Any]] = [np.empty(0)]
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._loaded: dict[tuple[str | None, str], Any] = {}
+
+    def model(self, function: str | None, unit: str) -> Any:
+        import coremltools as ct
+
+        if (model := self._loaded.pop((function, unit), None)) is None:
+            self._loaded = dict(list(self._loaded.items())[-1:])
+            # Unlike MLModel, which only warns (rule D1), this raises if the model does not load.
+            model = ct.models.CompiledMLModel(self.path, compute_units=ct.ComputeUnit[unit], function_name=function)
+        self._loaded[function, unit] = model
+        return model
+
+    def predict(self, function: str | None, unit: str, inputs: Json, state: Any) -> tuple[Json, float]:
+        """The outputs, and the seconds that they took."""
+        model, given = self.model(function, unit), dict(inputs)
+        owners = list(map(sys.getrefcount, self._lent))
+        self._lent[1:] = [array for array, count in zip(self._lent, owners, strict=True) if count > owners[0]]
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):  # coremltools would make its own fp32 copy of fp16 (rule D1).
+                given[name] = value.astype(np.float32 if value.dtype == np.float16 else value.dtype, order="C")
+                self._lent.append(given[name])
+        start = time.perf_counter()
+        outputs = model.predict(given, state=state)
+        return outputs, time.perf_counter() - start
+
+
 class Mac:
     """Core ML on this machine."""
 
     def __init__(self, package: Path, unit: str, scratch: Path) -> None:
         import coremltools as ct
 
-        self.ct, self.unit = ct, ct.ComputeUnit[unit]
-        self.compiled = ct.utils.compile_model(str(package), destination_path=str(scratch / f"{unit}.mlmodelc"))
-        self.models: dict[str | None, Any] = {}
+        if not (path := scratch / "model.mlmodelc").exists():  # The process of an earlier unit may have made it.
+            ct.utils.compile_model(str(package), destination_path=str(path))
+        self.ct, self.unit, self.compiled = ct, unit, Compiled(str(path))
 
     def obstacle(self, case: Json) -> str | None:
         return None
 
     def load(self, function: str | None) -> float:
-        # Unlike MLModel, which only warns (rule D1), this raises if the model does not load.
         start = time.perf_counter()
-        model = self.ct.models.CompiledMLModel(self.compiled, compute_units=self.unit, function_name=function)
-        self.models[function] = model
+        self.compiled.model(function, self.unit)
         return time.perf_counter() - start
 
     def make_state(self, function: str | None) -> Any:
-        return self.models[function].make_state()
+        return self.compiled.model(function, self.unit).make_state()
 
     def predict(self, function: str | None, inputs: Json, state: Any) -> tuple[Json, float]:
-        inputs = dict(inputs)  # coremltools replaces its fp16 entries (rule D1).
-        start = time.perf_counter()
-        outputs = self.models[function].predict(inputs, state=state)
-        return outputs, time.perf_counter() - start
+        return self.compiled.predict(function, self.unit, inputs, state)
 
     def compute_plan(self) -> Any:
-        return self.ct.models.compute_plan.MLComputePlan.load_from_path(self.compiled, compute_units=self.unit)
+        unit = self.ct.ComputeUnit[self.unit]
+        return self.ct.models.compute_plan.MLComputePlan.load_from_path(self.compiled.path, compute_units=unit)
 
     def hardware(self) -> str:
         devices = self.ct.models.MLModel.get_available_compute_devices()
         return f"macOS {platform.mac_ver()[0]} on {_chip()}, with {', '.join(map(_device_name, devices))}"
 
     def close(self) -> None:
-        self.models.clear()
+        del self.compiled
 
 
 class Phone:

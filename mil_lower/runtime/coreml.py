@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from mil_lower.apple import Model_pb2, ct
 from mil_lower.compute_units import check_compute_units, default_compute_units
-from mil_lower.device.validate_on_device import from_feature, to_feature
+from mil_lower.device.validate_on_device import Compiled, from_feature, to_feature
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.stages import split_thresholds
@@ -28,6 +28,9 @@ _DTYPES = {
     _ARRAY.INT8: np.int8,
     _ARRAY.INT32: np.int32,
 }
+
+# A package is compiled once, whichever of its functions and compute units are used.
+_COMPILED: weakref.WeakKeyDictionary[SavedPackage, Compiled] = weakref.WeakKeyDictionary()
 
 
 class CoreMLState:
@@ -66,14 +69,18 @@ class CoreMLRuntime:
         self._types = tensor_types(code.body.inputs)
         self._states = {state.name: tuple(state.type.stateType.arrayType.shape) for state in self._description.state}
 
-        # MLModel would only warn that the load failed (rule D1). These two calls raise, at times a bare Exception.
+        self._function = code.name if package.program.is_multifunction else None
+        self._model()
+
+    def _model(self) -> Any:
+        """Loaded again if other functions have taken its place."""
+        package = self._package
         try:
-            compiled = ct.utils.compile_model(str(package.path.absolute()))
-            weakref.finalize(self, shutil.rmtree, compiled, ignore_errors=True)
-            name = code.name if package.program.is_multifunction else None
-            units = ct.ComputeUnit[self._compute_units]
-            self._model = ct.models.CompiledMLModel(compiled, compute_units=units, function_name=name)
-        except Exception as error:
+            if package not in _COMPILED:
+                _COMPILED[package] = Compiled(path := ct.utils.compile_model(str(package.path.absolute())))
+                weakref.finalize(package, shutil.rmtree, path, ignore_errors=True)
+            return _COMPILED[package].model(self._function, self._compute_units)
+        except Exception as error:  # coremltools raises plain Exception too.
             raise UnsupportedError(
                 f"Core ML on this Mac cannot load {package.path} for {self._compute_units}: {error}\n"
                 "Check that its target is not newer than this macOS, and run `mil-lower inspect` on it."
@@ -85,7 +92,7 @@ class CoreMLRuntime:
         if stateful and not self._states:
             # Core ML makes only the state of the function that it loaded.
             return CoreMLRuntime(self._package, stateful[0], self._compute_units).make_state()
-        return CoreMLState(self._model.make_state() if self._states else None, self._states)
+        return CoreMLState(self._model().make_state() if self._states else None, self._states)
 
     def predict(self, inputs: Mapping[str, Any], state: CoreMLState | None = None) -> dict[str, Any]:
         """Runs the function. Outputs have their declared dtype, and a scalar has shape (1,)."""
@@ -100,8 +107,10 @@ class CoreMLRuntime:
             if feature.name in inputs
         }
         native = self._native(state)
+        self._model()
         try:
-            outputs = self._model.predict(features | thresholds, state=native)
+            call = (self._function, self._compute_units, features | thresholds, native)
+            outputs, _ = _COMPILED[self._package].predict(*call)
         except RuntimeError as error:
             raise UnsupportedError(f"Core ML on this Mac failed to run the package: {error}") from error
         return {feature.name: _present(feature.type, outputs[feature.name]) for feature in self._outputs}

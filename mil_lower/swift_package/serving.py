@@ -79,9 +79,9 @@ class _Server:
             case {"op": "decode", "ids": ids, "flag": skip_special_tokens}:
                 return {"text": self._tokenizer.decode(ids, skip_special_tokens)}
             case {"op": "tokens", "ids": ids}:
-                return {"texts": self._tokenizer.tokens(ids)}
+                return {"texts": list(map(self._tokenizer.spelling, ids))}
             case {"op": "id", "text": token}:
-                return {"ids": [] if (found := self._tokenizer.token_id(token)) is None else [found]}
+                return {"ids": [] if (found := self._tokenizer.id_of(token)) is None else [found]}
         raise InvalidError(f"this mil-lower does not know the request {request.get('op')!r}: write the Swift again")
 
     @cached_property

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,8 @@ class PlanProxy:
 
 
 def install(patch, fault=""):
-    """`patch` is a `pytest.MonkeyPatch`."""
+    """`patch` is a `pytest.MonkeyPatch`. Returns what Core ML has compiled, has loaded, and still holds of inputs."""
+    seen = types.SimpleNamespace(compiled=[], loaded=weakref.WeakSet(), most_loaded=0, held=[])
     where, what, only = [*fault.split(":"), "", ""][:3]
 
     def misbehave(place, unit=""):
@@ -97,11 +99,14 @@ def install(patch, fault=""):
             assert path.endswith(".mlmodelc")
             misbehave("load", unit)
             self.unit, self.simulator = unit, Simulator(read_package(path), function or None, unit)
+            seen.loaded.add(self)
+            seen.most_loaded = max(seen.most_loaded, len(seen.loaded))
 
         def newState(self):
             return StateProxy(self.simulator.make_state())
 
         def predict(self, inputs, state):
+            seen.held = list(inputs.values())  # Core ML lets go of them a while after the call (rule D15).
             # An input of 13 is the one on which "unlucky" faults strike.
             unlucky = any(np.all(np.asarray(value) == 13) for value in inputs.values())
             skewed = misbehave("predict", self.unit) or (unlucky and misbehave("unlucky", self.unit))
@@ -111,6 +116,7 @@ def install(patch, fault=""):
         @staticmethod
         def compileModel(path):
             misbehave("compile")
+            seen.compiled.append(path)
             return shutil.copytree(path, tempfile.mkdtemp(".mlmodelc"), dirs_exist_ok=True)
 
         @staticmethod
@@ -129,6 +135,7 @@ def install(patch, fault=""):
         patch.setattr(module, "_MLModelProxy", ModelProxy)
     for module in (ct.models.model, ct.models._compiled_model, ct.models.utils):
         patch.setattr(module, "_macos_version", lambda: (26, 0))
+    return seen
 
 
 def as_native(value):

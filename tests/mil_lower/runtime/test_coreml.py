@@ -1,6 +1,7 @@
 import gc
 import platform
 import tempfile
+import weakref
 
 import numpy as np
 import pytest
@@ -14,18 +15,23 @@ from tests.mil_lower.device.packages import f16, filled
 
 
 @pytest.fixture(scope="module")
-def doubler(tmp_path_factory):
-    return read_package(packages.doubler(tmp_path_factory.mktemp("doubler")))
+def saved(tmp_path_factory):
+    return {make: make(tmp_path_factory.mktemp("package")) for make in (packages.doubler, packages.tally)}
 
 
-@pytest.fixture(scope="module")
-def tally(tmp_path_factory):
-    return read_package(packages.tally(tmp_path_factory.mktemp("tally")))
+@pytest.fixture
+def doubler(saved):
+    return read_package(saved[packages.doubler])
+
+
+@pytest.fixture
+def tally(saved):
+    return read_package(saved[packages.tally])
 
 
 @pytest.fixture
 def mac(monkeypatch):
-    stand_in.install(monkeypatch)
+    return stand_in.install(monkeypatch)
 
 
 def test_refuses_off_macos(doubler, monkeypatch):
@@ -101,9 +107,31 @@ def test_a_failed_prediction_gives_core_mls_reason(doubler, monkeypatch):
         CoreMLRuntime(doubler).predict({"x": f16(1, 2, 3)})
 
 
-def test_the_compiled_model_goes_with_the_runtime(doubler, mac, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_a_package_is_compiled_once_and_two_functions_at_most_stay_loaded(tally, mac):
+    model = Model(tally, "coreml")
+    for total in (2, 4):
+        assert model.predict({"x": f16(2)}, function="add")["y"] == total
+        np.testing.assert_array_equal(model.predict({"x": f16(1, 2, 3)}, function="double")["y"], f16(2, 4, 6))
+        assert model.predict({"x": f16(1)}, function="scale")["y"] == total
+    assert (len(mac.compiled), mac.most_loaded) == (1, 2)
+
+
+def test_core_ml_is_never_the_last_owner_of_an_input(doubler, mac):
     runtime = CoreMLRuntime(doubler)
+    runtime.predict({"x": f16(1, 2, 3)})
+    held = mac.held
+    first = weakref.ref(held[0])
+    for _ in range(3):
+        runtime.predict({"x": f16(1, 2, 3)})
+    held.clear()
+    assert first() is not None
+    runtime.predict({"x": f16(1, 2, 3)})
+    assert first() is None
+
+
+def test_the_compiled_model_goes_with_the_package(saved, mac, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    runtime = CoreMLRuntime(read_package(saved[packages.doubler]))
     assert len(list(tmp_path.iterdir())) == 1
     del runtime
     gc.collect()
