@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from scripts import write_operators_page
-from tests.swift import parse_swift
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -62,12 +61,6 @@ def test_links(page):
 def test_every_page_that_the_code_names_exists():
     named = {name for text in sources() for name in re.findall(r"docs/[\w-]+\.md", text)}
     assert named and [name for name in named if not (ROOT / name).exists()] == []
-
-
-def test_swift_examples_parse():
-    texts = (page.read_text(encoding="utf-8") for page in PAGES)
-    blocks = [block for text in texts for block in re.findall(r"^```swift\n(.*?)^```", text, re.DOTALL | re.MULTILINE)]
-    assert blocks and all(map(parse_swift, blocks))
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="onnx for Python 3.10 lacks the newest opset")

@@ -44,7 +44,12 @@ def describe(
         "chat_end_tokens": _chat_end_tokens(tokenizer),
         "tokenizer": ported and {"is_portable": not ported.obstacle, "letter": ported.letter},
     }
-    return json.dumps(data, indent=1).encode()
+    return as_json(data).encode()
+
+
+def as_json(data: Any) -> str:
+    """JSON has no infinity, which a token's bias may be, so it is written as a string."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: str(float(name))), indent=1)
 
 
 def _first(ends: dict[str, Any]) -> dict[str, Any] | None:

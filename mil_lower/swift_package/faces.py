@@ -24,8 +24,12 @@ _CHATTING = _CONTINUING._replace(call=_streaming('chat: [ChatMessage(.user, "Nam
 # By the medium of the input and the meaning of the first output.
 _FACES = {
     ("Text", "TokenScores"): _CONTINUING._replace(name="TextToTextModel"),
-    ("Audio", "TokenScores"): Face("SpeechModel", "print(try await model.transcribe(recordingURL))", "--inputs talk.wav", True),
+    ("Audio", "TokenScores"): Face(
+        "SpeechModel", "print(try await model.transcribe(recordingURL))", "--inputs talk.wav", True
+    ),
 }
+EXAMPLES = [TENSORS, _CONTINUING, _CHATTING, *_FACES.values()]
+CLASSES = list(dict.fromkeys(face.name for face in EXAMPLES))
 
 
 def face_of(workflow: Workflow, chats: bool) -> Face:

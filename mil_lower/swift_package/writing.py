@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -71,7 +70,9 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
     files = {path: environment.get_template(f"{Path(path).name}.jinja").render(values).encode() for path in paths}
     for command, tasks in commands.items():
         files[f"Sources/{command}/main.swift"] = f"import {module}\n\nawait Command.{command}(with: {tasks})\n".encode()
-    return SwiftPackage(module, face.name, files | {f"Sources/{module}/{path}": sources[path] for path in sources}, notes)
+    return SwiftPackage(
+        module, face.name, files | {f"Sources/{module}/{path}": sources[path] for path in sources}, notes
+    )
 
 
 def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:

@@ -9,6 +9,6 @@ let package = Package(
     platforms: [.iOS(.v16), .macOS(.v13)],
     targets: [
         .target(name: "MilLower"),
-        .testTarget(name: "MilLowerTests", dependencies: ["MilLower"]),
+        .testTarget(name: "MilLowerTests", dependencies: ["MilLower"], resources: [.copy("counter.json")]),
     ]
 )

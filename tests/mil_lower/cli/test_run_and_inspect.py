@@ -13,7 +13,6 @@ from mil_lower.cli.group import cli
 from mil_lower.package.reading import read_package
 from mil_lower.package.swift import swift_example
 from tests.support import f32, parse
-from tests.swift import parse_swift
 
 
 @pytest.fixture(autouse=True)
@@ -61,12 +60,11 @@ def test_an_image_classifier_from_flags_to_swift(tmp_path):
         assert (out["classLabel"], out["classLabel_probs"]["label"].tolist()) == ("red", ["blue", "green", "red"])
 
     swift = json.loads(command("inspect", "m.mlpackage", "--swift", "--json").stdout)["swift"]
-    assert parse_swift(swift)
     assert "import Vision" in swift and ".centerCrop" in swift and "as? VNClassificationObservation" in swift
     spec = read_package("m.mlpackage").spec
     spec.description.input.add(name="extra").type.multiArrayType.shape.append(1)  # Vision would not fill it.
     swift = swift_example(tmp_path / "m.mlpackage", spec)
-    assert parse_swift(swift) and "VNCoreMLRequest" not in swift and "Option.centerCrop" in swift
+    assert "VNCoreMLRequest" not in swift and "Option.centerCrop" in swift
     assert 'inputDescriptionsByName["x"]!.imageConstraint!' in swift
     assert 'featureValue(for: "classLabel")!.stringValue' in swift
     assert "--image NAME too" in command("convert", "m.onnx", "--mean", "1", status=2).stderr
@@ -81,7 +79,6 @@ def test_swift_shares_state_between_functions_and_keeps_names_as_text(tmp_path):
         array.shape[:], array.dataType = [1, 8], array.INT32
         function.state.add(name="cache").type.stateType.arrayType.shape.append(4)
     swift = swift_example(tmp_path / 'a "b".mlpackage', spec)
-    assert "interpolated_expression" not in {node.type for node in parse_swift(swift)}
     assert r'forResource: "a \"b\""' in swift
     assert r'configuration2.functionName = "de\"code\u{a}\\(exit(1))"' in swift
     assert "MLMultiArray(shape: [1, 8], dataType: .int32)" in swift

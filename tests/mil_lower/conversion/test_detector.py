@@ -20,7 +20,6 @@ from mil_lower.package.reading import read_package
 from mil_lower.samples import recordings
 from tests.mil_lower.device import stand_in
 from tests.support import assert_close, f32, onnx_runtime, parse
-from tests.swift import parse_swift
 
 LABELS = ["cat", "dog", "cat"]
 PICTURE = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
@@ -288,7 +287,6 @@ def test_the_swift_asks_vision_for_objects(tmp_path):
     convert(YOLO, tmp_path)
     (package,) = tmp_path.glob("*.mlpackage")
     swift = CliRunner().invoke(cli, ["inspect", str(package), "--swift"]).stdout
-    assert parse_swift(swift)
     assert '["iouThreshold": 0.45, "confidenceThreshold": 0.25]' in swift
     assert ".scaleFill" in swift and "as? VNRecognizedObjectObservation" in swift
     assert "MLMultiArray" not in swift

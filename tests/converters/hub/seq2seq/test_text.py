@@ -7,7 +7,6 @@ import pytest
 import mil_lower
 from tests.converters.hub.seq2seq.checkpoints import FRENCH, TEXT_MODELS, save, text_model
 from tests.converters.hub.tiny import edit, library
-from tests.mil_lower.generation.swift_packages import names_in, names_in_the_swift, written
 from tests.mil_lower.generation.vocabularies import generate, generated
 
 pytestmark = pytest.mark.torch
@@ -46,8 +45,6 @@ def test_logits_and_text_are_those_of_transformers(tmp_path, class_name, cache):
     if cache == "io":
         result = mil_lower.verify(folder, package, runtime="simulator")
         assert (result.passed, result.reference) == (True, "transformers")
-        assert written(package, tmp_path / "swift")["cacheShape"] == "[4, 2, 36, 8]"
-        assert names_in_the_swift(tmp_path / "swift") == names_in(package) - {"prefill"}
         return
     # The second source is shorter, and its answer is decoded over what the first left in the state.
     model, answer = mil_lower.load(package, runtime="simulator"), [41, *range(35)]
@@ -116,15 +113,6 @@ def test_sampling_and_a_target_language(bart):
 def test_bad_input_to_generate(bart, arguments, message):
     result = generate(bart[1].package, *arguments)
     assert result.exit_code == 2 and message in result.stderr
-
-
-def test_the_swift_package(bart, tmp_path):
-    facts = written(bart[1].package, tmp_path)
-    want = {"sourceLength": "8", "padding": "41"}
-    assert {name: facts[name] for name in want} == want
-    source = next(tmp_path.rglob("Facts.swift")).read_text()
-    assert "forcedEosTokenId: 40," in source and "forcedBosTokenId: nil," in source
-    assert source.count("repetitionPenalty") == source.count("repetitionPenalty: 1.3,") == 1  # It applies once.
 
 
 def test_calls_stay_in_range(bart):

@@ -7,7 +7,6 @@ from mil_lower.package.reading import read_package
 from mil_lower.samples import recordings
 from tests.converters.hub.seq2seq.checkpoints import END, TIME_ZERO, whisper
 from tests.converters.hub.tiny import library
-from tests.mil_lower.generation.swift_packages import names_in, names_in_the_swift, written
 from tests.mil_lower.generation.vocabularies import generate, generated
 
 pytestmark = pytest.mark.torch
@@ -75,20 +74,6 @@ def test_verify_on_a_file_at_another_rate(tiny, tmp_path):
 def test_bad_input_to_generate(tiny, arguments, message):
     result = generate(tiny[1], *arguments)
     assert result.exit_code == 2 and message in result.stderr
-
-
-def test_the_swift_package(tiny, tmp_path):
-    facts = written(tiny[1], tmp_path)
-    want = {
-        "sourceLength": "16000",
-        "wordTokens": "40",
-        "timestampSamples": "320",
-        "latestStart": "5",
-        "taskToken": "46",
-    }
-    assert {name: facts[name] for name in want} == want
-    assert facts["languages"] == '["en": 42, "de": 43, "fr": 44]'
-    assert names_in(tiny[1]) - names_in_the_swift(tmp_path) == {"prefill", "next_position"}
 
 
 @pytest.mark.download

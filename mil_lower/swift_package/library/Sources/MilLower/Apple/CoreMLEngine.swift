@@ -86,23 +86,28 @@ private func value(_ feature: MLFeatureValue) throws -> Value {
         return .tensor(
             array.withUnsafeBytes { Tensor(copying: $0.baseAddress!, of: scalar, shape: shape, strides: strides) })
     }
-    if let buffer = feature.imageBufferValue {
-        let format = CVPixelBufferGetPixelFormatType(buffer)
-        let (width, height) = (CVPixelBufferGetWidth(buffer), CVPixelBufferGetHeight(buffer))
-        guard format == kCVPixelFormatType_OneComponent8 || format == kCVPixelFormatType_32BGRA else {
-            throw ModelError("An output is an image that has more than 8 bits for each channel.")
-        }
-        let isGrey = format == kCVPixelFormatType_OneComponent8
-        return try withRows(of: buffer, .readOnly) {
-            .picture(try Picture(rows: $0, bytesPerRow: $1, width: width, height: height, isGrey: isGrey))
-        }
-    }
+    if let buffer = feature.imageBufferValue { return .picture(try Picture(buffer)) }
     switch feature.type {
     case .dictionary:
         return .scores(feature.dictionaryValue.reduce(into: [:]) { $0["\($1.key.base)"] = $1.value.doubleValue })
     case .string: return .text(feature.stringValue)
     case .int64: return .number(Double(feature.int64Value))
     default: return .number(feature.doubleValue)
+    }
+}
+
+extension Picture {
+    /// From a buffer of 32BGRA, as a camera can give, or of OneComponent8.
+    public init(_ buffer: CVPixelBuffer) throws {
+        let format = CVPixelBufferGetPixelFormatType(buffer)
+        let (width, height) = (CVPixelBufferGetWidth(buffer), CVPixelBufferGetHeight(buffer))
+        guard format == kCVPixelFormatType_OneComponent8 || format == kCVPixelFormatType_32BGRA else {
+            throw ModelError("A pixel buffer is neither 32BGRA nor OneComponent8.")
+        }
+        let isGrey = format == kCVPixelFormatType_OneComponent8
+        self = try withRows(of: buffer, .readOnly) {
+            try Picture(rows: $0, bytesPerRow: $1, width: width, height: height, isGrey: isGrey)
+        }
     }
 }
 

@@ -108,9 +108,11 @@ public struct ModelDescription: Decodable, Sendable {
         }
     }
 
-    private static func decoded<Result: Decodable>(_ data: Data) throws -> Result {
+    static func decoded<Result: Decodable>(_ data: Data) throws -> Result {
         let decoder = JSONDecoder()
         decoder.keyDecodingStrategy = .convertFromSnakeCase
+        decoder.nonConformingFloatDecodingStrategy = .convertFromString(
+            positiveInfinity: "inf", negativeInfinity: "-inf", nan: "nan")
         return try decoder.decode(Result.self, from: data)
     }
 }

@@ -1,0 +1,1 @@
+from tests.mil_lower.generation.conftest import package  # noqa: F401
