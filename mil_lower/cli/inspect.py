@@ -85,9 +85,12 @@ def _swift(path: Path) -> Result:
     from mil_lower.package.reading import read_package
     from mil_lower.package.signatures import framings_of
     from mil_lower.package.swift import swift_example
+    from mil_lower.swift_package.writing import swift_package
 
     package = read_package(path)
-    code = swift_example(path, package.spec, framings_of(package))
+    if (code := swift_example(path, package.spec, framings_of(package))) is None:
+        why = "// Vision cannot frame a picture as this model needs. `mil-lower inspect PACKAGE --swift DIR` writes"
+        code = f"{why}\n// the Swift package that does, which is called like this.\n{swift_package(package).example}"
     return Result({"swift": code}, code)
 
 
@@ -98,11 +101,11 @@ def _swift_package(path: Path, folder: Path) -> Result:
     made = swift_package(read_package(path))
     write_folder(made.files, folder, path)
     lines = [
-        f"{folder} holds the Swift library {made.module}, with the class {made.model}. Its README.md shows the calls.",
+        f"{folder} holds the Swift library {made.module}, with the class {made.face.name}. Its README.md has an example.",
         *made.notes,
         "It builds and runs on Linux. The files in Library/Apple have not been built against Apple's SDK.",
     ]
-    data = {"folder": str(folder), "module": made.module, "class": made.model, "files": list(made.files)}
+    data = {"folder": str(folder), "module": made.module, "class": made.face.name, "files": list(made.files)}
     return Result(data | {"notes": made.notes}, "\n".join(lines))
 
 

@@ -8,13 +8,12 @@ from typing import Any, TypeAlias
 
 from mil_lower.apple import Model_pb2
 from mil_lower.package.stages import suppression_of
-from mil_lower.package.swift_framing import framing_function, vision_option
 from mil_lower.package.targets import oldest_systems
 from mil_lower.workflow.data import SOLE_FUNCTION
 from mil_lower.workflow.picture import Picture
 
 Place: TypeAlias = tuple[str, str]  # A function, and one of its image inputs.
-Options: TypeAlias = Mapping[Place, str]  # What frames it: Vision's option, with its dot, or a Swift function's name.
+Options: TypeAlias = Mapping[Place, str]  # Vision's option that frames it.
 
 _ARRAY = Model_pb2.ArrayFeatureType
 _DATA_TYPES = {_ARRAY.FLOAT16: "float16", _ARRAY.DOUBLE: "double", _ARRAY.INT8: "int8", _ARRAY.INT32: "int32"}
@@ -27,6 +26,7 @@ _ACCESSORS = {
     "int64Type": "int64Value",
     "doubleType": "doubleValue",
 }
+_FITS = {"crop": ".centerCrop", "stretch": ".scaleFill", "keep": ".scaleFill"}
 _CLASSES = (
     "let classes = (request.results ?? []).compactMap { $0 as? VNClassificationObservation }",
     "for found in classes.prefix(5) {",
@@ -41,27 +41,28 @@ _OBJECTS = (
 )
 
 
-def swift_example(path: Path, spec: Any, framings: Mapping[Place, Picture] | None = None) -> str:
-    """A function that loads the package and calls it: through Vision if it classifies or detects in a picture."""
+def swift_example(path: Path, spec: Any, framings: Mapping[Place, Picture] | None = None) -> str | None:
+    """A function that loads the package and calls it: through Vision if it classifies or detects in a picture.
+
+    None if Vision cannot frame a picture as the package needs.
+    """
     entries = list(spec.description.functions) or [spec.description]
-    framers: dict[Place, list[str]] = {}
     options: dict[Place, str] = {}
     for entry in entries:
         for feature in (feature for feature in entry.input if feature.type.HasField("imageType")):
             place = getattr(entry, "name", SOLE_FUNCTION), feature.name
             picture = (framings or {}).get(place, Picture("crop" if suppression_of(spec) is None else "stretch"))
-            options[place] = vision_option(picture, feature.type.imageType) or f"framed{len(framers) or ''}"
-            if not options[place].startswith("."):
-                framers[place] = framing_function(options[place], picture, feature.type.imageType)
+            is_flexible = picture.fit == "keep" and feature.type.imageType.WhichOneof("SizeFlexibility")
+            if picture.fit not in _FITS or min(picture.share or [1]) < 1 or picture.filter == "nearest" or is_flexible:
+                return None
+            options[place] = _FITS[picture.fit]
     by_vision = _vision_request(spec, options)
     body = by_vision or _calls(entries, bool(spec.description.functions), options)
     return "\n".join(
         [
-            *(["import CoreImage"] if framers else []),
             "import CoreML",
             *(["import Vision"] if options else []),
             "",
-            *(line for lines in framers.values() for line in (*lines, "")),
             "// Add the package to the app's target, and Xcode compiles it. It needs {} or {}.".format(
                 *oldest_systems(spec.specificationVersion)
             ),
@@ -84,16 +85,13 @@ def _vision_request(spec: Any, options: Options) -> list[str]:
     kinds = [feature.type.WhichOneof("Type") for feature in description.input if feature.name not in given]
     if kinds != ["imageType"] or description.state or (suppression is None and not description.predictedFeatureName):
         return []
-    option = next(iter(options.values()))
-    by_vision = option.startswith(".")
-    image = "url: imageURL" if by_vision else f"cgImage: {option}(imageURL)"
     entries = ", ".join(f"{literal(name)}: {value}" for name, value in given.items())
     return [
         "let model = try VNCoreMLModel(for: MLModel(contentsOf: url))  // Keep it from call to call.",
         *[f"model.featureProvider = try MLDictionaryFeatureProvider(dictionary: [{entries}])"] * bool(given),
         "let request = VNCoreMLRequest(model: model)",
-        f"request.imageCropAndScaleOption = {option if by_vision else '.scaleFill'}",
-        f"try VNImageRequestHandler({image}).perform([request])",
+        f"request.imageCropAndScaleOption = {next(iter(options.values()))}",
+        "try VNImageRequestHandler(url: imageURL).perform([request])",
         *(_CLASSES if suppression is None else _OBJECTS),
     ]
 
@@ -128,14 +126,8 @@ def _call(entry: Any, tag: str, state: str | None, options: Options) -> list[str
             constraint = f"model{tag}.modelDescription.inputDescriptionsByName[{name}]!.imageConstraint!"
             option = options[getattr(entry, "name", SOLE_FUNCTION), feature.name]
             lines.append(f"inputs{tag}[{name}] = try MLFeatureValue(")
-            if option.startswith("."):
-                lines.append(f"    imageAt: imageURL, constraint: {constraint},")
-                lines.append(f"    options: [.cropAndScale: VNImageCropAndScaleOption{option}.rawValue])")
-            else:
-                image = f"image{tag}_{len(lines)}"
-                lines.insert(-1, f"let {image} = {option}(imageURL)")
-                lines.append(f"    cgImage: {image}, pixelsWide: {image}.width, pixelsHigh: {image}.height,")
-                lines.append(f"    pixelFormatType: {constraint}.pixelFormatType)")
+            lines.append(f"    imageAt: imageURL, constraint: {constraint},")
+            lines.append(f"    options: [.cropAndScale: VNImageCropAndScaleOption{option}.rawValue])")
         else:
             value = f"MLMultiArray(shape: {list(array.shape)}, dataType: .{_DATA_TYPES.get(array.dataType, 'float32')})"
             lines.append(f"inputs{tag}[{name}] = try {value}  // Fill it: it starts undefined.")

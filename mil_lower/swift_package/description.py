@@ -15,10 +15,12 @@ from mil_lower.graph import dims
 from mil_lower.graph.binding import parse_dim
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.manifest import KEY
+from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import declared, signature_of
 from mil_lower.swift_package.tokenizer import SwiftTokenizer
 from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.picture import Picture
 
 
 def describe(
@@ -29,10 +31,10 @@ def describe(
     recommended = Sampling.of(stored) if stored.get("do_sample") else Sampling(temperature=0)
     windows = asdict(workflow.windows) if workflow.windows else {}
     data = {
-        "fingerprint": metadata and str(zlib.adler32(metadata.encode())),
+        "fingerprint": metadata and str(zlib.crc32(metadata.encode())),
         "is_multifunction": package.program.is_multifunction,
         "has_state": any(entry.state for entry in package.program.descriptions.values()),
-        "functions": {name: _function(package, name) for name in workflow.functions},
+        "functions": {name: _function(package, name, workflow) for name in workflow.functions},
         "calls": [call.function for call in workflow.calls],
         "generate": workflow.generate and asdict(workflow.generate),
         "windows": {key: value for key, value in windows.items() if key != "stages"} or None,
@@ -56,7 +58,7 @@ def _first(ends: dict[str, Any]) -> dict[str, Any] | None:
     return next(({**asdict(end), "name": name, "kind": type(end).__name__} for name, end in ends.items()), None)
 
 
-def _function(package: SavedPackage, name: str) -> dict[str, Any]:
+def _function(package: SavedPackage, name: str, workflow: Workflow) -> dict[str, Any]:
     signature, inputs = signature_of(package, name), []
     names = {port.feature: port.name for port in signature.inputs}
     for feature in package.program.describe(name)[1].input:
@@ -64,6 +66,9 @@ def _function(package: SavedPackage, name: str) -> dict[str, Any]:
             dtype, sizes, image = declared(feature)
             known = {"name": names.get(feature.name, feature.name), "feature": feature.name}
             scalar = None if image else dtype if dtype.startswith("float") else "int32"
+            if image and (picture := workflow.media(Picture).get(known["name"])):
+                shape = dict(zip(picture.layout, input_types(signature)[known["name"]].shape, strict=True))
+                known["framing"] = asdict(picture) | {"is_square": shape["W"] == shape["H"]}
             inputs.append(known | {"scalar": scalar, "shape": list(map(_size, sizes))})
     outputs = {port.feature: port.name for port in signature.outputs if port.feature != port.name}
     return {"inputs": inputs, "outputs": outputs, "filler": signature.filler}

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jinja2
 
-from mil_lower.answering.opening import task_for
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
@@ -18,7 +17,7 @@ from mil_lower.package.signatures import record_of
 from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
 from mil_lower.swift_package.description import describe
-from mil_lower.swift_package.faces import TENSORS, face_of
+from mil_lower.swift_package.faces import TENSORS, Face, face_of
 from mil_lower.swift_package.tokenizer import for_swift
 
 _HERE = Path(__file__).parent
@@ -28,7 +27,8 @@ LIBRARY = _HERE / "library" / "Sources" / "MilLower"
 @dataclass
 class SwiftPackage:
     module: str
-    model: str  # The class.
+    face: Face
+    example: str  # Swift that loads the model and calls it.
     files: dict[str, bytes]  # By relative path.
     notes: list[str]
 
@@ -48,8 +48,7 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
         elif ported:
             sources |= {f"Models/{number}/Tokenizer/{file}": data for file, data in ported.files.items()}
         sources[f"Models/{number}/model.json"] = describe(package, workflow, tokenizer, ported)
-        chats = bool(tokenizer and tokenizer.chat_template)
-        faces.append(face_of(workflow, chats) if task_for(package, function) else TENSORS)
+        faces.append(face_of(package, function, bool(tokenizer and tokenizer.chat_template)))
         for kind in dict.fromkeys((faces[-1].name, TENSORS.name)):
             classes.setdefault(kind, []).append((literal(function), number))
 
@@ -66,13 +65,14 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
+    values["example"] = example = environment.get_template("Example.swift.jinja").render(values).rstrip()
     paths = ("Package.swift", "README.md", f"Sources/{module}/Face.swift")
     files = {path: environment.get_template(f"{Path(path).name}.jinja").render(values).encode() for path in paths}
     for command, tasks in commands.items():
-        files[f"Sources/{command}/main.swift"] = f"import {module}\n\nawait Command.{command}(with: {tasks})\n".encode()
-    return SwiftPackage(
-        module, face.name, files | {f"Sources/{module}/{path}": sources[path] for path in sources}, notes
-    )
+        main = f"import {module}\n\nawait Command.{command}(with: {tasks})\n"
+        files[f"Sources/{command}/main.swift"] = main.encode()
+    files |= {f"Sources/{module}/{path}": data for path, data in sources.items()}
+    return SwiftPackage(module, face, example, files, notes)
 
 
 def write_folder(files: dict[str, bytes], folder: Path, package: Path) -> None:

@@ -25,7 +25,7 @@ await Command.predict(with: [tasks[settings["CLASS"]!]!])
 """
 _BUNDLED = """
 extension %s: @retroactive BundledTask {
-    public static let models = [(function: "", folder: URL(fileURLWithPath: ProcessInfo.processInfo.environment["FOLDER"]!))]
+    public static let models = [(function: "", folder: URL(fileURLWithPath: String(cString: getenv("FOLDER"))))]
 }
 """
 

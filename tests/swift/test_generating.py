@@ -82,7 +82,8 @@ def test_a_decoder_through_all_its_functions(tmp_path, cache):
 def test_a_seed_draws_the_same_tokens_and_a_chat_goes_on(package):
     source = """
     let model = try await LanguageModel.load(from: URL(fileURLWithPath: CommandLine.arguments[1]))
-    print(try await model.stream("w4", maxTokens: 9, sampling: Sampling(temperature: 0.8, topK: 20, seed: 5)).reduce("", +))
+    let sampling = Sampling(temperature: 0.8, topK: 20, seed: 5)
+    print(try await model.stream("w4", maxTokens: 9, sampling: sampling).reduce("", +))
     var messages: [ChatMessage] = []
     for question in ["w3", "w8 w9"] {
         messages.append(ChatMessage(.user, question))

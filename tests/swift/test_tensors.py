@@ -28,6 +28,8 @@ def saved(folder, **arrays):
 def test_names_are_the_sources(adder, tmp_path):
     given = saved(tmp_path, **{"a.b": np.float64([[0.5, 1], [2, -3]]), "k": np.int64([10, 20])})
     assert predict(adder, *given) == {"1": [[10.5, 21], [12, 17]]}
+    np.savez(tmp_path / "both.npz", **{"a.b": np.float16([[1, 2]]), "k": np.int8([-1, 1])})
+    assert predict(adder, "--inputs", tmp_path / "both.npz") == {"1": [[0, 3]]}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_names_are_the_sources(adder, tmp_path):
         ({"a.b": np.zeros((4, 2)), "k": [1, 2]}, "has the shape [4, 2], but takes [1...3, 2]"),
         ({"a.b": np.zeros((1, 2))}, "'k' is missing"),
         ({"a.b": np.zeros((1, 2)), "k": [1, 2**40]}, "no Int32"),
-        ({"a.b": np.array([["x", "y"]]), "k": [1, 2]}, "not an .npy file of plain numbers"),
+        ({"a.b": np.array([["x", "y"]]), "k": [1, 2]}, "not plain numbers"),
     ],
 )
 def test_bad_inputs(adder, tmp_path, arrays, message):

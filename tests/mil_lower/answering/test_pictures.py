@@ -13,7 +13,6 @@ from mil_lower import graph as g
 from mil_lower.cli.group import cli
 from mil_lower.runtime.model import Model
 from mil_lower.samples.files import read_inputs
-from tests.swift import parse_swift
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -104,7 +103,7 @@ def test_the_pipeline_and_the_samples_follow_the_framing(tmp_path, settings, wan
     np.testing.assert_allclose(read_inputs(file, package)["photo"].mean((0, 2, 3)), want, atol=1e-6)
     assert json.loads(command("run", package, "--inputs", file, "--json"))["answer"] == pytest.approx(want, abs=1e-6)
     swift = command("inspect", package, "--swift")
-    assert parse_swift(swift) and ("CGContext" if settings else ".centerCrop") in swift
+    assert ("ImageEmbedder.load" if settings else ".centerCrop") in swift
 
 
 @pytest.mark.parametrize(

@@ -75,20 +75,28 @@ public struct Arguments: Sendable {
         return try Arguments.url(of: inputs[0])
     }
 
-    /// For each input, an .npy file or a picture.
+    /// From an .npz file with an array for each input, or for one input an .npy file or a picture.
     func values(for wanted: [ModelDescription.Input]) throws -> [String: Value] {
-        try inputs.reduce(into: [:]) { found, given in
-            guard
-                let input = wanted.first(where: { given.hasPrefix("\($0.name)=") })
-                    ?? (wanted.count == 1 ? wanted[0] : nil)
-            else {
-                throw ModelError(
-                    "Name the input of \(given), as in --inputs NAME=FILE. There are \(wanted.map(\.name)).")
+        func input(where isMeant: (String) -> Bool, in given: String) throws -> ModelDescription.Input {
+            guard let found = wanted.first(where: { isMeant($0.name) }) ?? (wanted.count == 1 ? wanted[0] : nil) else {
+                throw ModelError("Name the input of \(given), as in --inputs NAME=FILE: \(wanted.map(\.name)).")
             }
-            let url = try Arguments.url(of: given)
-            found[input.name] =
-                try input.scalar.map { .tensor(try Tensor(npy: url, as: $0)) } ?? .picture(Picture(contentsOf: url))
+            return found
         }
+        var found: [String: Value] = [:]
+        for given in inputs {
+            let url = try Arguments.url(of: given)
+            guard ["npy", "npz"].contains(url.pathExtension.lowercased()) else {
+                let name = try input(where: { given.hasPrefix("\($0)=") }, in: given).name
+                found[name] = .picture(try Picture(contentsOf: url))
+                continue
+            }
+            for (name, array) in try SavedArray.all(in: url) {
+                let meant = try input(where: { name.isEmpty ? given.hasPrefix("\($0)=") : $0 == name }, in: given)
+                found[meant.name] = try array.value(for: meant)
+            }
+        }
+        return found
     }
 
     /// Of FILE, or of NAME=FILE.
@@ -100,54 +108,5 @@ public struct Arguments: Sendable {
             throw ModelError("\(given): there is no such file.")
         }
         return URL(fileURLWithPath: path)
-    }
-}
-
-extension Tensor {
-    /// From a file of `numpy.save`. Complex numbers become pairs along the last axis, as a package carries them.
-    init(npy url: URL, as scalar: Scalar) throws {
-        let data = try Data(contentsOf: url)
-        let damaged = ModelError(
-            "\(url.lastPathComponent) is not an .npy file of plain numbers. Save each input with numpy.save.")
-        guard data.count > 10, data.starts(with: [0x93] + "NUMPY".utf8 + [1]) else { throw damaged }
-        let start = 10 + Int(data[8]) + Int(data[9]) << 8
-        let header = String(decoding: data.prefix(start).dropFirst(10), as: UTF8.self)
-        func text(between opening: String, _ closing: Character) -> Substring {
-            header.range(of: opening).map { header[$0.upperBound...].prefix { $0 != closing } } ?? ""
-        }
-        func read<Element: BitwiseCopyable>(_ convert: (Element) -> Double) -> [Double] {
-            let size = MemoryLayout<Element>.size
-            return data.withUnsafeBytes { bytes in
-                stride(from: start, through: bytes.count - size, by: size).map {
-                    convert(bytes.loadUnaligned(fromByteOffset: $0, as: Element.self))
-                }
-            }
-        }
-        let kind = text(between: "'descr': '", "'")
-        let values: [Double] =
-            switch kind {
-            case "<f2": read { Double(float(ofHalf: $0)) }
-            case "<f4", "<c8": read { (x: Float) in Double(x) }
-            case "<f8", "<c16": read { $0 }
-            case "<i2": read { (x: Int16) in Double(x) }
-            case "<i4": read { (x: Int32) in Double(x) }
-            case "<i8": read { (x: Int64) in Double(x) }
-            case "|u1", "|b1": read { (x: UInt8) in Double(x) }
-            default: throw damaged
-            }
-        var shape = text(between: "'shape': (", ")").split { !$0.isNumber }.compactMap { Int($0) }
-        shape = shape.isEmpty ? [1] : shape
-        shape[shape.count - 1] *= kind.hasPrefix("<c") ? 2 : 1
-        guard header.contains("'fortran_order': False"), shape.reduce(1.0, { $0 * Double($1) }) == Double(values.count)
-        else { throw damaged }
-        guard scalar == .int32 else {
-            self.init(values.map(Float.init), shape: shape, as: scalar)
-            return
-        }
-        let integers = values.compactMap { Int32(exactly: $0).map(Int.init) }
-        guard integers.count == values.count else {
-            throw ModelError("\(url.lastPathComponent) holds a number that is no Int32.")
-        }
-        self.init(integers: integers, shape: shape)
     }
 }

@@ -21,6 +21,8 @@ public struct ModelDescription: Decodable, Sendable {
         public let scalar: Tensor.Scalar?
         /// For an image, the height, the width, and then 3 unless it is grey.
         public let shape: [Size]
+        /// For an image, how a picture of another size is fitted to it.
+        let framing: Framing?
 
         /// The most tokens or samples that it takes.
         var longest: Int { shape.last?.most ?? 1 }
@@ -89,6 +91,9 @@ public struct ModelDescription: Decodable, Sendable {
     /// The function that is called first.
     var firstFunction: String { calls.first ?? generate?.functions[1].name ?? "main" }
 
+    /// The output that makes the answer.
+    var firstOutput: String { output?.name ?? "" }
+
     /// Further fields of the same JSON, such as the settings of the medium under "input".
     func details<Details: Decodable>(_ type: Details.Type) throws -> Details { try ModelDescription.decoded(data) }
 
@@ -123,12 +128,12 @@ struct Ends<Medium: Decodable, Meaning: Decodable>: Decodable {
     let output: Meaning
 }
 
-/// Adler-32, which tells one text from another where nobody tries to hide a difference.
+/// CRC-32, which tells one text from another where nobody tries to hide a difference.
 func digest(of text: String) -> String {
-    var (low, high) = (1, 0)
+    var sum = UInt32.max
     for byte in text.utf8 {
-        low = (low + Int(byte)) % 65521
-        high = (high + low) % 65521
+        sum ^= UInt32(byte)
+        for _ in 0..<8 { sum = sum >> 1 ^ (sum & 1) * 0xEDB8_8320 }
     }
-    return String(high << 16 | low)
+    return String(~sum)
 }

@@ -67,7 +67,10 @@ final class Interpreter {
                 throw ModelError("The input '\(input.name)' takes integers.")
             }
             fitted = tensor.scalar == scalar ? value : .tensor(Tensor(tensor.floats, shape: shape, as: scalar))
-        case (.picture(let picture), .none):
+        case (.picture(let given), .none):
+            var picture = try given.with(channels: input.shape.count == 2 ? 1 : 3)
+            picture = try input.framing.map { try $0.frame(picture, in: $0.size(for: given, in: input)) } ?? picture
+            fitted = .picture(picture)
             shape = [picture.height, picture.width] + (picture.channels == 3 ? [3] : [])
         default:
             throw ModelError("The input '\(input.name)' takes \(input.scalar == nil ? "a picture" : "a tensor").")

@@ -1,6 +1,7 @@
 import Foundation
 
-/// The functions of a package that stay loaded. Each holds its own copy of the weights, so there are at most two.
+/// The functions of a package that stay loaded. Each holds its own copy of the weights, so there are at most two
+/// (rule N29).
 struct LoadedFunctions<Loaded> {
     /// The one that was used last comes last.
     private(set) var loaded: [(name: String, function: Loaded)] = []
@@ -27,7 +28,7 @@ struct CompiledCopies {
     func copy(of package: URL, compile: (URL) async throws -> URL) async throws -> URL {
         let (files, source) = (FileManager.default, package.resolvingSymlinksInPath())
         let folder = root.appendingPathComponent(digest(of: source.path))
-        let copy = folder.appendingPathComponent("\(try stamp(of: source)).mlmodelc")
+        let copy = folder.appendingPathComponent("\(try stamp(of: source)).mlmodelc", isDirectory: true)
         if !files.fileExists(atPath: copy.path) {
             let compiled = try await compile(source)
             defer { try? files.removeItem(at: compiled) }
@@ -39,7 +40,7 @@ struct CompiledCopies {
             defer { try? files.removeItem(at: arriving) }
             do {
                 try files.moveItem(at: arriving, to: copy)
-            } catch  where files.fileExists(atPath: copy.path) {
+            } catch where files.fileExists(atPath: copy.path) {
                 // Another load has finished first.
             }
         }
