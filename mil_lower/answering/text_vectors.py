@@ -53,17 +53,18 @@ class TextEmbedder(TextTask[Embedding]):
         if not wording.chat:
             return self.tokenizer.tokens((prompt + text).strip() if wording.strips else prompt + text)
         # Pooling may read the template's closing tokens, so they must outlast a cut. They are what two texts share.
-        tokens, one, other = (self._chat(prompt, said) for said in (text, "a", "b"))
+        chats = (self.as_chat(prompt, said) for said in (text, "a", "b"))
+        tokens, one, other = (self.tokenizer.tokens(chat, add_special_tokens=False) for chat in chats)
         closing = next((n for n, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a.id != b.id), 0)
         return [token._replace(text=None) if at >= len(tokens) - closing else token for at, token in enumerate(tokens)]
 
-    def _chat(self, prompt: str, text: str) -> list[Token]:
+    def as_chat(self, prompt: str, text: str) -> str:
         said = {"system": prompt, "user": text} if prompt else {"user": text}
         messages: list[Any] = [
             {"role": role, "content": one if self.medium.wording.chat == "flat" else [{"type": "text", "text": one}]}
             for role, one in said.items()
         ]
-        return self.tokenizer.tokens(self._template.render(messages, for_reply=False), add_special_tokens=False)
+        return self._template.render(messages, for_reply=False)
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from mil_lower.answering.task import Task
+from mil_lower.answering.text_vectors import TextEmbedder
 from mil_lower.generation.chat import Conversation
 from mil_lower.generation.sampling import Sampling, stored_settings
 from mil_lower.generation.text import Tokenizer
@@ -18,19 +20,19 @@ from mil_lower.package.manifest import KEY
 from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import declared, signature_of
-from mil_lower.swift_package.tokenizer import SwiftTokenizer
+from mil_lower.swift_package.tokenizer import tokenizer_facts
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.picture import Picture
 
 
 def describe(
-    package: SavedPackage, workflow: Workflow, tokenizer: Tokenizer | None, ported: SwiftTokenizer | None
+    package: SavedPackage, workflow: Workflow, task: Task[Any, Any] | None, tokenizer: Tokenizer | None
 ) -> bytes:
     """Every field is written, so that the defaults stand in Python alone."""
     metadata, stored = package.spec.description.metadata.userDefined.get(KEY), stored_settings(package)
     recommended = Sampling.of(stored) if stored.get("do_sample") else Sampling(temperature=0)
     windows = asdict(workflow.windows) if workflow.windows else {}
-    data = {
+    data: dict[str, Any] = {
         "fingerprint": metadata and str(zlib.crc32(metadata.encode())),
         "is_multifunction": package.program.is_multifunction,
         "has_state": any(entry.state for entry in package.program.descriptions.values()),
@@ -44,8 +46,10 @@ def describe(
         "output": _first(workflow.outputs),
         "recommended": asdict(recommended) | {"seed": None, "repetition_penalty": 1},
         "chat_end_tokens": _chat_end_tokens(tokenizer),
-        "tokenizer": ported and {"is_portable": not ported.obstacle, "letter": ported.letter},
+        "tokenizer": tokenizer and tokenizer_facts(tokenizer),
     }
+    if isinstance(task, TextEmbedder) and task.medium.wording.chat:
+        data["input"]["wording"] |= _chat_wording(task)
     return as_json(data).encode()
 
 
@@ -78,6 +82,13 @@ def _size(spelled: str) -> dict[str, Any]:
     size = parse_dim("size", spelled)
     least, most = map(int, dims.bounds(size))
     return {"least": least, "most": most, "listed": list(getattr(size, "choices", ()))}
+
+
+def _chat_wording(task: TextEmbedder) -> dict[str, Any]:
+    """What the template puts around a text, and around a prompt and a text."""
+    mark = "\ue000"
+    strips = task.as_chat("", f" {mark} ") == task.as_chat("", mark)
+    return {"chat": [task.as_chat(prompt, mark).split(mark) for prompt in ("", mark)], "strips": strips}
 
 
 def _chat_end_tokens(tokenizer: Tokenizer | None) -> list[int]:

@@ -1,10 +1,11 @@
-"""Which class of the Swift library does a workflow's task."""
+"""Which class of the Swift library does each task of `mil_lower.pipeline`."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mil_lower.workflow.data import Workflow
+from mil_lower.answering import detecting, entities, masks, pictures, spans, text_classes, text_vectors, writing
+from mil_lower.answering.task import Task
 
 
 class Face(NamedTuple):
@@ -14,27 +15,45 @@ class Face(NamedTuple):
     generates: bool = False
 
 
-def _streaming(call: str) -> str:
-    return f'for try await piece in model.stream({call}) {{ print(piece, terminator: "") }}'
+def _printing(name: str, call: str, arguments: str = '--text "Some text"') -> Face:
+    return Face(name, f"print(try await model.{call})", arguments)
 
 
-TENSORS = Face("TensorModel", 'let outputs = try await model.predict(["x": .tensor(tensor)])', "--inputs x=x.npy")
-_CONTINUING = Face("LanguageModel", _streaming('"Some text"'), '--text "Some text"', generates=True)
-_CHATTING = _CONTINUING._replace(call=_streaming('chat: [ChatMessage(.user, "Name a river.")]'))
-# By the medium of the input and the meaning of the first output.
-_FACES = {
-    ("Text", "TokenScores"): _CONTINUING._replace(name="TextToTextModel"),
-    ("Audio", "TokenScores"): Face(
-        "SpeechModel", "print(try await model.transcribe(recordingURL))", "--inputs talk.wav", True
+def _looking(name: str, call: str) -> Face:
+    return _printing(name, call.format("Picture(contentsOf: photoURL)"), "--inputs photo.jpg")
+
+
+def _writing(name: str, given: str) -> Face:
+    call = f'for try await piece in model.stream({given}) {{ print(piece, terminator: "") }}'
+    return Face(name, call, '--text "Some text"', generates=True)
+
+
+TENSORS = _printing("TensorModel", 'predict(["x": .tensor(tensor)])', "--inputs x=x.npy")
+_CONTINUING = _writing("LanguageModel", '"Some text"')
+_CHATTING = _writing("LanguageModel", 'chat: [ChatMessage(.user, "Name a river.")]')
+_HEARD = "--inputs talk.wav"
+_FACES: dict[type, Face] = {
+    writing.TextWriter: _writing("TextToTextModel", '"Some text"'),
+    writing.Transcriber: _printing("SpeechModel", "transcribe(recordingURL)", _HEARD)._replace(generates=True),
+    text_vectors.TextEmbedder: _printing("TextEmbedder", 'embed("Some text")'),
+    text_vectors.FeatureExtractor: _printing("TextFeatureExtractor", 'features(of: "Some text")'),
+    text_classes.TextClassifier: _printing("TextClassifier", 'classify("Some text")'),
+    entities.EntityFinder: _printing("TokenClassifier", 'entities(in: "Ada lives in London.")'),
+    masks.MaskFiller: _printing("MaskFiller", 'fill("It is [MASK].")', '--text "It is [MASK]."'),
+    spans.QuestionAnswerer: _printing(
+        "QuestionAnswerer", 'answers(to: "Who?", in: "Ada wrote it.")', '--text "Who?" --text "Ada wrote it."'
     ),
+    pictures.PictureClassifier: _looking("ImageClassifier", "classify({})"),
+    pictures.PictureEmbedder: _looking("ImageEmbedder", "embed({})"),
+    pictures.PictureFeatureExtractor: _looking("ImageFeatureExtractor", "features(of: {})"),
+    pictures.PictureMaker: _looking("ImageToImageModel", "transform({}).width"),
+    detecting.ObjectDetector: _looking("ObjectDetector", "detect({})"),
 }
 EXAMPLES = [TENSORS, _CONTINUING, _CHATTING, *_FACES.values()]
 CLASSES = list(dict.fromkeys(face.name for face in EXAMPLES))
 
 
-def face_of(workflow: Workflow, chats: bool) -> Face:
-    """For a workflow that has a task."""
-    if not workflow.calls:
+def face_of(task: Task[Any, Any] | None, chats: bool) -> Face:
+    if task and not task.workflow.calls:
         return _CHATTING if chats else _CONTINUING
-    medium, meaning = (type(next(iter(ends.values()))).__name__ for ends in (workflow.inputs, workflow.outputs))
-    return _FACES[medium, meaning]
+    return _FACES[type(task)] if task else TENSORS

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, TOKENIZER, parse_json
 from mil_lower.converters.checkpoint.tokenizer_config import needed_settings, without_credentials
 from mil_lower.converters.checkpoint.tokenizer_files import CHAT_TEMPLATE, TOKENIZER_CONFIG, parse_tokenizer
+from mil_lower.generation.text import Tokenizer
+from mil_lower.graph.errors import InvalidError
 
 # It chooses the algorithm by the config's class, and knows few. Each of these does nothing but name an algorithm.
 _CLASSES = {"BPE": "PreTrainedTokenizer", "Unigram": "T5Tokenizer", "WordPiece": "BertTokenizer"}
@@ -26,7 +29,7 @@ _STEPS = {
 class SwiftTokenizer:
     files: dict[str, bytes]
     obstacle: str | None = None  # Why swift-transformers cannot load it.
-    letter: int | None = None  # If there are byte tokens, the token of a letter, which Text.swift puts after them.
+    letter: int | None = None  # If there are byte tokens, the token of a letter, which is decoded after them.
 
 
 def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
@@ -47,6 +50,30 @@ def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
     settings = {"tokenizer_class": _CLASSES[algorithm], "clean_up_tokenization_spaces": False}
     files[TOKENIZER_CONFIG] = json.dumps(json.loads(files[TOKENIZER_CONFIG]) | settings, indent=2).encode()
     return SwiftTokenizer(files, letter=tokenizer.token_to_id("a") if "ByteFallback" in steps["decoder"] else None)
+
+
+def tokenizer_facts(tokenizer: Tokenizer) -> dict[str, Any]:
+    """What Swift needs to make pairs and to find each token in its text, neither of which swift-transformers does."""
+    ported, layout = for_swift(tokenizer.files), tokenizer.files.get(TOKENIZER)
+    stages = json.loads(parse_tokenizer(layout).to_str()) if layout else {}
+    model = stages.get("model", {})
+    try:
+        rows, words = [tokenizer.tokens("a"), tokenizer.tokens("a", "a")], tokenizer.tokens("a a", None, False)
+    except InvalidError:  # A vocabulary with no letters, and no token for what it lacks.
+        rows, words = [[], []], []
+    # The tokens of one text make one slot.
+    slots = [[list(run) for _, run in groupby(row, lambda token: token.text)] for row in rows]
+    templates = [
+        [token._asdict() for run in row for token in (run if run[0].text is None else run[:1])] for row in slots
+    ]
+    spelling = {
+        "is_byte_level": "ByteLevel" in _steps(stages.get("pre_tokenizer")),
+        "prefix": model.get("continuing_subword_prefix") or None,
+        "suffix": model.get("end_of_word_suffix") or None,
+        "unknown": tokenizer.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id"),
+        "takes_space": any(token.start <= 1 < token.end for token in words),
+    }
+    return {"is_portable": not ported.obstacle, "letter": ported.letter, "templates": templates, "spelling": spelling}
 
 
 def _steps(stage: Any) -> Iterator[str]:

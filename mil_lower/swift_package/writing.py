@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jinja2
 
+from mil_lower.answering.opening import task_of
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.destination import scratch_beside
@@ -16,6 +17,7 @@ from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import record_of
 from mil_lower.package.swift import literal
 from mil_lower.package.targets import oldest_systems
+from mil_lower.runtime.model import Model
 from mil_lower.swift_package.description import describe
 from mil_lower.swift_package.faces import TENSORS, Face, face_of
 from mil_lower.swift_package.tokenizer import for_swift
@@ -47,8 +49,9 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
             notes.append(f"On Apple's systems, only the methods that take token ids will work, as {ported.obstacle}.")
         elif ported:
             sources |= {f"Models/{number}/Tokenizer/{file}": data for file, data in ported.files.items()}
-        sources[f"Models/{number}/model.json"] = describe(package, workflow, tokenizer, ported)
-        faces.append(face_of(package, function, bool(tokenizer and tokenizer.chat_template)))
+        task = task_of(Model(package, "simulator"), function) if workflow.inputs else None
+        sources[f"Models/{number}/model.json"] = describe(package, workflow, task, tokenizer)
+        faces.append(face_of(task, bool(tokenizer and tokenizer.chat_template)))
         for kind in dict.fromkeys((faces[-1].name, TENSORS.name)):
             classes.setdefault(kind, []).append((literal(function), number))
 

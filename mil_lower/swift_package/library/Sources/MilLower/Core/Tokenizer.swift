@@ -23,10 +23,20 @@ public protocol TextTokenizer: Sendable {
 }
 
 struct TokenizerFacts: Decodable, Sendable {
+    /// A token that the tokenizer adds, or the place of one of the texts.
+    struct Slot: Decodable {
+        let id: Int
+        let type: Int
+        let text: Int?
+    }
+
     /// Whether swift-transformers can load it.
     let isPortable: Bool
     /// If there are byte tokens, the token of a letter.
     let letter: Int?
+    /// What it makes of one text, and of a pair.
+    let templates: [[Slot]]
+    let spelling: Spelling
 }
 
 /// Core ML would read outside its tables without an error.

@@ -2,19 +2,11 @@
 ///
 /// Streams take turns. The methods that block must not be called from two threads, or while a stream is running.
 public final class TextToTextModel: ModelTask {
-    private struct Source: Decodable {
-        let name: String
-        let vocabSize: Int
-        let pad: Int
-        let mask: String
-    }
-
     public let model: Model
-    private let (stage, source): (Generate, Source)
+    private let (stage, reading): (Generate, Reading<ModelDescription.End>)
 
     public init(_ model: Model) throws {
-        (self.model, stage) = (model, try model.interpreter.stage)
-        source = try model.description.details(Ends<Source, ModelDescription.End>.self).input
+        (self.model, stage, reading) = (model, try model.interpreter.stage, try Reading(model))
     }
 
     // MARK: Text
@@ -57,17 +49,7 @@ public final class TextToTextModel: ModelTask {
     }
 
     /// Runs the encoder, and starts a new answer.
-    public func encode(_ ids: [Int]) throws {
-        let input = try model.description.input(named: source.name)
-        guard (1...input.longest).contains(ids.count) else {
-            throw ModelError("The prompt has \(ids.count) tokens, but the model takes 1 to \(input.longest).")
-        }
-        try checkTokens(ids, vocabularySize: source.vocabSize)
-        let rows = [
-            source.name: input.padded(ids, with: source.pad), source.mask: input.padded(ids.map { _ in 1 }, with: 0),
-        ]
-        _ = try model.interpreter.run(rows.mapValues { .tensor(Tensor(integers: $0, shape: $1)) })
-    }
+    public func encode(_ ids: [Int]) throws { _ = try reading.outputs(for: ids.map { Token(id: $0) }) }
 
     /// Adds one token to the answer, and returns the logits of the next.
     public func decode(_ token: Int) throws -> [Float] { try model.interpreter.decode(token) }

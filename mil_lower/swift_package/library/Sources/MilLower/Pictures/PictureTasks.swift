@@ -76,6 +76,10 @@ public final class ImageToImageModel: ModelTask {
     }
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
-        PictureSummary(try await transform(Picture(contentsOf: arguments.file())))
+        struct Summary: Encodable {
+            let (image, width, height): (String, Int, Int)
+        }
+        let made = try await transform(Picture(contentsOf: arguments.file()))
+        return Summary(image: made.channels == 1 ? "L" : "RGB", width: made.width, height: made.height)
     }
 }
