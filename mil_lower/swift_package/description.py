@@ -21,6 +21,7 @@ from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import declared, signature_of
 from mil_lower.swift_package.tokenizer import tokenizer_facts
+from mil_lower.workflow.audio import Audio, time_last
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.picture import Picture
 
@@ -48,6 +49,9 @@ def describe(
         "chat_end_tokens": _chat_end_tokens(tokenizer),
         "tokenizer": tokenizer and tokenizer_facts(tokenizer),
     }
+    if task and isinstance(task.medium, Audio):
+        type = task.interpreter.input_type(task.input)
+        data["input"]["is_channel_last"] = time_last(type) != type
     if isinstance(task, TextEmbedder) and task.medium.wording.chat:
         data["input"]["wording"] |= _chat_wording(task)
     return as_json(data).encode()

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from mil_lower.answering import detecting, entities, masks, pictures, spans, text_classes, text_vectors, writing
+from mil_lower.answering import (
+    detecting,
+    entities,
+    masks,
+    pictures,
+    recordings,
+    spans,
+    text_classes,
+    text_vectors,
+    writing,
+)
 from mil_lower.answering.task import Task
 
 
@@ -48,6 +58,9 @@ _FACES: dict[type, Face] = {
     pictures.PictureFeatureExtractor: _looking("ImageFeatureExtractor", "features(of: {})"),
     pictures.PictureMaker: _looking("ImageToImageModel", "transform({}).width"),
     detecting.ObjectDetector: _looking("ObjectDetector", "detect({})"),
+    recordings.Classifier: _printing("AudioClassifier", "classify(recordingURL)", _HEARD),
+    recordings.Speller: _printing("CTCSpeechModel", "transcribe(recordingURL)", _HEARD),
+    recordings.FeatureReader: _printing("AudioFeatureExtractor", "features(of: recordingURL)", _HEARD),
 }
 EXAMPLES = [TENSORS, _CONTINUING, _CHATTING, *_FACES.values()]
 CLASSES = list(dict.fromkeys(face.name for face in EXAMPLES))

@@ -46,7 +46,8 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 class _Server:
     def answer(self, request: Json, given: Json) -> tuple[Json, Mapping[str, Any]]:
         match request:
-            case {"op": "open", "text": path, "name": self._function}:
+            case {"op": "open", "text": path, "name": function}:
+                self._function = function
                 self._package, self._units = read_package(path), next(iter(request.get("texts", ())), None)
                 self._simulators: dict[str, Simulator] = {}
                 self._state: Any = None

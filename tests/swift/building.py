@@ -32,6 +32,7 @@ extension %s: @retroactive BundledTask {
 
 def run(*command, input=None, status=0, **variables):
     variables["MIL_LOWER"] = variables.get("MIL_LOWER", Path(sys.executable).with_name("mil-lower"))
+    variables["SWIFT_BACKTRACE"] = "enable=no"
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     done = subprocess.run(list(map(str, command)), input=input, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
@@ -76,19 +77,19 @@ def predict(package, *arguments, status=0, **variables):
     return printed if status else json.loads(printed)
 
 
-def assert_agrees(package, *arguments, tolerance=1e-5):
+def assert_agrees(package, *arguments):
     """Swift's `predict` prints the answer of `mil-lower run`, which is returned."""
     want = command("run", package, *arguments)["answer"]
-    assert predict(package, *arguments) == _roughly(want, tolerance)
+    assert predict(package, *arguments) == roughly(want)
     return want
 
 
-def _roughly(value, tolerance):
+def roughly(value):
     if isinstance(value, dict):
-        return {key: _roughly(item, tolerance) for key, item in value.items()}
+        return {key: roughly(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_roughly(item, tolerance) for item in value]
-    return pytest.approx(value, abs=tolerance) if isinstance(value, float) else value
+        return [roughly(item) for item in value]
+    return pytest.approx(value, abs=1e-5) if isinstance(value, float) else value
 
 
 def check_types_as_on_apple(*sources):

@@ -37,7 +37,7 @@ public enum Command {
                 for try await piece in model.stream(words[1]) { show(piece) }
             } else if let model = task as? SpeechModel {
                 let samples = try readAudio(
-                    URL(fileURLWithPath: words[1]), rate: SpeechModel.Facts(model.model.description).rate)
+                    URL(fileURLWithPath: words[1]), rate: SpeechModel.Facts(model.model.description).recording.rate)
                 for try await segment in model.stream(samples) { show(segment.text) }
             }
             show("\n")

@@ -20,7 +20,7 @@ public struct ModelDescription: Decodable, Sendable {
         /// None for an image.
         public let scalar: Tensor.Scalar?
         /// For an image, the height, the width, and then 3 unless it is grey.
-        public let shape: [Size]
+        public internal(set) var shape: [Size]
         /// For an image, how a picture of another size is fitted to it.
         let framing: Framing?
 

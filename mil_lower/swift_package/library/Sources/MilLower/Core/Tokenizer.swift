@@ -1,3 +1,5 @@
+import Foundation
+
 public struct ChatMessage: Sendable {
     public enum Role: String, Sendable {
         case system, user, assistant
@@ -43,5 +45,12 @@ struct TokenizerFacts: Decodable, Sendable {
 func checkTokens(_ ids: some Sequence<Int>, vocabularySize: Int) throws {
     if let stray = ids.first(where: { $0 < 0 || $0 >= vocabularySize }) {
         throw ModelError("The token \(stray) is outside the vocabulary, 0 to \(vocabularySize - 1).")
+    }
+}
+
+/// Without the spaces before punctuation and English contractions, as transformers may leave a decoded text.
+func tidied(_ text: String) -> String {
+    [" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"].reduce(text) {
+        $0.replacingOccurrences(of: $1, with: $1.trimmingCharacters(in: .whitespaces))
     }
 }

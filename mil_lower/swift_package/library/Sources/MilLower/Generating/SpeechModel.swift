@@ -19,21 +19,16 @@ public struct SpeechSegment: Sendable {
 public final class SpeechModel: ModelTask {
     /// What can be known without loading the model.
     struct Facts: Sendable {
-        private struct Recording: Decodable {
-            let name: String
-            let rate: Int
-        }
-
         let (stage, timestamps): (Generate, Timestamps)
-        let (input, rate): (ModelDescription.Input, Int)
+        let (recording, longest): (Recording, Int)
 
         init(_ description: ModelDescription) throws {
             guard let stage = description.generate, let timestamps = description.timestamps else {
                 throw ModelError("This model does not transcribe by windows.")
             }
-            let recording = try description.details(Ends<Recording, ModelDescription.End>.self).input
+            recording = try description.details(Ends<Recording, ModelDescription.End>.self).input
             (self.stage, self.timestamps) = (stage, timestamps)
-            (input, rate) = (try description.input(named: recording.name), recording.rate)
+            longest = try recording.longest(in: description)
         }
 
         var languages: [String] { stage.languages.isEmpty ? ["en"] : stage.languages.keys.sorted() }
@@ -77,10 +72,10 @@ public final class SpeechModel: ModelTask {
         if let language, !facts.languages.contains(language) {
             throw ModelError("The model has no language \(language).")
         }
-        let (stage, rate, isLong) = (facts.stage, Double(facts.rate), samples.count > facts.input.longest)
+        let (stage, rate, isLong) = (facts.stage, Double(facts.recording.rate), samples.count > facts.longest)
         var (known, sampler, start, left) = (language ?? stage.language, Sampler(sampling), 0, maxTokens)
         repeat {
-            let window = Array(samples[start...].prefix(facts.input.longest))
+            let window = Array(samples[start...].prefix(facts.longest))
             try encode(window)
             let spoken = try known ?? detectLanguage()
             known = spoken
@@ -121,7 +116,7 @@ public final class SpeechModel: ModelTask {
     private func text(of url: URL, language: String?, maxTokens: Int) async throws -> String {
         try await model.perform { [self] in
             var ids: [Int] = []
-            try transcribe(readAudio(url, rate: facts.rate), language: language, maxTokens: maxTokens) {
+            try transcribe(readAudio(url, rate: facts.recording.rate), language: language, maxTokens: maxTokens) {
                 ids += $0.tokens
             }
             return try model.tokenizer.decode(ids, skipSpecialTokens: true)
@@ -131,13 +126,7 @@ public final class SpeechModel: ModelTask {
     // MARK: Tokens
 
     /// Runs the encoder on one window, which is padded with silence, and starts a new transcript.
-    public func encode(_ window: [Float]) throws {
-        guard (1...facts.input.longest).contains(window.count) else {
-            throw ModelError("The audio has \(window.count) samples, but a window holds 1 to \(facts.input.longest).")
-        }
-        let (samples, shape) = facts.input.padded(window, with: 0)
-        _ = try model.interpreter.run([facts.input.name: .tensor(Tensor(samples, shape: shape))])
-    }
+    public func encode(_ window: [Float]) throws { _ = try facts.recording.run(window[...], on: model) }
 
     /// Adds one token to the transcript, and returns the logits of the next.
     public func decode(_ token: Int) throws -> [Float] { try model.interpreter.decode(token) }

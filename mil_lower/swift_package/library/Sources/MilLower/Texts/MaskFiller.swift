@@ -1,5 +1,3 @@
-import Foundation
-
 public struct Filling: Encodable, Sendable, Equatable {
     public let score: Double
     public let token: Int
@@ -59,9 +57,7 @@ public final class MaskFiller: ModelTask {
     }
 
     private func decoded(_ ids: [Int], skipsSpecial: Bool) throws -> String {
-        let endings = reading.meaning.tidies ? [".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re"] : []
-        return endings.reduce(try reading.model.tokenizer.decode(ids, skipSpecialTokens: skipsSpecial)) {
-            $0.replacingOccurrences(of: " " + $1, with: $1.trimmingCharacters(in: .whitespaces))
-        }
+        let text = try reading.model.tokenizer.decode(ids, skipSpecialTokens: skipsSpecial)
+        return reading.meaning.tidies ? tidied(text) : text
     }
 }
