@@ -19,7 +19,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.package.manifest import KEY
 from mil_lower.package.packing import input_types
 from mil_lower.package.reading import SavedPackage
-from mil_lower.package.signatures import declared, signature_of
+from mil_lower.package.signatures import declared, record_of, signature_of
 from mil_lower.swift_package.tokenizer import tokenizer_facts
 from mil_lower.workflow.audio import Audio, time_last
 from mil_lower.workflow.data import Workflow
@@ -37,7 +37,7 @@ def describe(
         "fingerprint": metadata and str(zlib.crc32(metadata.encode())),
         "is_multifunction": package.program.is_multifunction,
         "has_state": any(entry.state for entry in package.program.descriptions.values()),
-        "functions": {name: _function(package, name, workflow) for name in workflow.functions},
+        "functions": {name: _function(package, name) for name in package.program.descriptions},
         "calls": [call.function for call in workflow.calls],
         "generate": workflow.generate and asdict(workflow.generate),
         "windows": {key: value for key, value in windows.items() if key != "stages"} or None,
@@ -66,15 +66,16 @@ def _first(ends: dict[str, Any]) -> dict[str, Any] | None:
     return next(({**asdict(end), "name": name, "kind": type(end).__name__} for name, end in ends.items()), None)
 
 
-def _function(package: SavedPackage, name: str, workflow: Workflow) -> dict[str, Any]:
+def _function(package: SavedPackage, name: str) -> dict[str, Any]:
     signature, inputs = signature_of(package, name), []
+    pictures = record_of(package, name).workflow.media(Picture)
     names = {port.feature: port.name for port in signature.inputs}
     for feature in package.program.describe(name)[1].input:
         if not feature.type.isOptional:
             dtype, sizes, image = declared(feature)
             known = {"name": names.get(feature.name, feature.name), "feature": feature.name}
             scalar = None if image else dtype if dtype.startswith("float") else "int32"
-            if image and (picture := workflow.media(Picture).get(known["name"])):
+            if image and (picture := pictures.get(known["name"])):
                 shape = dict(zip(picture.layout, input_types(signature)[known["name"]].shape, strict=True))
                 known["framing"] = asdict(picture) | {"is_square": shape["W"] == shape["H"]}
             inputs.append(known | {"scalar": scalar, "shape": list(map(_size, sizes))})

@@ -65,7 +65,7 @@ def test_the_examples_of_the_docs_and_of_every_class(tmp_path):
     examples = [f"let model = try await {face.name}.load(from: url)\n{face.call}" for face in EXAMPLES]
     examples += [block for page in PAGES for block in blocks(page)]
     sources = (tmp_path / "Sources" / module).rglob("*.swift")
-    check_types_as_on_apple(*sources, BUNDLE, bundled, as_functions(examples))
+    check_types_as_on_apple(*sources, f"{BUNDLE}\n{bundled}", as_functions(examples))
 
 
 def test_the_check_reads_the_files_for_apple():
@@ -75,7 +75,7 @@ def test_the_check_reads_the_files_for_apple():
 
 def test_the_printed_swift(tmp_path):
     detector = parse("(float[1, 3, 8, 8] x) => (float[1, 6, 32] y) <int64[3] s = {1, 6, 32}> {y = Reshape(x, s)}")
-    settings = {"images": {"x": {}}, "labels": ["a", "b"], "precision": "fp32", "detector": {"format": "xywh"}}
+    settings = {"images": {"x": {}}, "labels": ["a", "b"], "precision": "fp32", "detector": "yolo"}
     paths = [make(tmp_path / make.__name__) for make in (packages.tally, packages.colour_classifier, packages.negative)]
     paths += [FORMAT_1 / "decoder.mlpackage", mil_lower.convert(detector, tmp_path / "d.mlpackage", **settings).package]
     printed = [command("inspect", path, "--swift")["swift"] for path in paths]

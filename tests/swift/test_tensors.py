@@ -16,7 +16,7 @@ pytestmark = pytest.mark.swift
 def adder(tmp_path_factory):
     model = parse('(float[n, 2] "a.b", int64[2] k) => (float[n, 2] "1") {f = Cast<to = 1>(k) "1" = Add("a.b", f)}')
     path = tmp_path_factory.mktemp("adder") / "m.mlpackage"
-    return mil_lower.convert(model, path, dims={"n": (1, 3)}, io="fp16").package
+    return mil_lower.convert(model, path, dims={"n": "1..3"}, io="fp16").package
 
 
 def saved(folder, **arrays):

@@ -31,10 +31,13 @@ struct Spelling: Decodable, Sendable {
         let scalars = Array(text.unicodeScalars)
         let written = scalars.indices.flatMap { Letter.all(of: scalars[$0], owners: $0...$0) }
         let pieces = zip(tokens, spellings).map { $0.id == unknown ? [] : bytes(of: $1) }
+        let isBlank = pieces.map { String(decoding: $0, as: UTF8.self).unicodeScalars.allSatisfy(\.isSpace) }
         var places = [Range<Int>?](repeating: nil, count: tokens.count)
         for (letter, source) in matches(letters(of: pieces), written) where takesSpace || letter.scalar != " " {
             let at = source.owners.lowerBound
-            for token in letter.owners { places[token] = (places[token]?.lowerBound ?? at)..<at + 1 }
+            for token in letter.owners where !isBlank[token] {
+                places[token] = (places[token]?.lowerBound ?? at)..<at + 1
+            }
         }
         placeUnknown(tokens.indices.filter { tokens[$0].id == unknown }, among: &places, in: scalars)
 
@@ -43,7 +46,7 @@ struct Spelling: Decodable, Sendable {
             // What is left is a space, which lies after the token before it.
             let next = places[index...].lazy.compactMap { $0 }.first?.lowerBound ?? scalars.count
             let after = min(end + pieces[index].count, max(next, end))
-            let place = places[index] ?? after..<after
+            let place = places[index] ?? (takesSpace || pieces[index].first != 32 ? end : after)..<after
             word += index == 0 || startsWord(spellings[index - 1...index], place.lowerBound, end, scalars) ? 1 : 0
             (located[index].word, located[index].start, located[index].end) = (word, place.lowerBound, place.upperBound)
             end = place.upperBound
@@ -104,6 +107,7 @@ struct Spelling: Decodable, Sendable {
         func kind(_ scalar: Unicode.Scalar) -> Int {
             scalar.isSpace ? 0 : scalar.properties.isAlphabetic ? 1 : scalar.properties.numericType == nil ? 2 : 3
         }
+        if spelling.hasPrefix("Ġ") { return true }
         guard previous != "Ġ", start >= before, before > 0, start < scalars.count else { return false }
         return start > before || kind(scalars[start]) != kind(scalars[before - 1])
     }
