@@ -19,7 +19,8 @@ def examples(page):
 
 
 def sources():
-    files = (file for folder in ("graph", "converters", "mil_lower") for file in (ROOT / folder).rglob("*.py"))
+    files = (file for folder in ("graph", "converters", "mil_lower") for file in (ROOT / folder).rglob("*"))
+    files = (file for file in files if file.suffix in (".py", ".swift"))
     return [file.read_text(encoding="utf-8") for file in files]
 
 

@@ -64,6 +64,8 @@ jobs:
         run: |
           mil-lower inspect m.mlpackage --swift generation
           swift build -c release --package-path generation
+      - name: Test the library
+        run: swift test --package-path mil_lower/swift_package/library
       - name: Check the types of the printed Swift
         run: |
           mil-lower inspect m.mlpackage --swift > printed.swift

@@ -101,7 +101,7 @@ def _swift_package(path: Path, folder: Path) -> Result:
     made = swift_package(read_package(path))
     write_folder(made.files, folder, path)
     lines = [
-        f"{folder} holds the Swift library {made.module}, with the class {made.face.name}. Its README.md has an example.",
+        f"{folder} holds the Swift library {made.module}, with the class {made.face.name}. See its README.md.",
         *made.notes,
         "It builds and runs on Linux. The files in Library/Apple have not been built against Apple's SDK.",
     ]

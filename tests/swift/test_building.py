@@ -49,11 +49,30 @@ def test_a_package_under_any_name_builds_and_runs(package, tmp_path):
     assert run(built / "generate", "--chat", package, "w3").startswith(reply)
 
 
-@pytest.mark.parametrize("name", ["decoder", "bart", "whisper", "two"])
-def test_the_written_sources_and_their_readme(name, tmp_path):
+OWN_LOOPS = {
+    "decoder": """let model = try await LanguageModel.load(from: url, computeUnits: .cpuOnly)
+        var sampler = Sampler(.recommended)
+        try model.prefill([1, 2])
+        let scores = Limits(after: [1, 2, 3]).apply(to: try model.decode(3), after: model.tokens)
+        model.rewind(to: min(sampler.sample(scores, after: model.tokens), LanguageModel.context))
+        try model.generate(after: [1], maxTokens: 9, sampling: Sampling(topK: 0), endTokens: [2]) { print($0) }""",
+    "bart": """let model = try await TextToTextModel.load(from: url)
+        try model.encode([1, 2])
+        print(try model.decode(TextToTextModel.startToken), model.stream("", language: "de", maxTokens: 1))
+        try model.generate(from: [1], firstToken: 2, maxTokens: 9, sampling: .greedy) { print($0) }""",
+    "whisper": """let model = try await SpeechModel.load(from: url)
+        try model.encode(SpeechModel.samples(of: recordingURL))
+        print(try SpeechModel.prompt(language: "en", timestamps: true).map(model.decode), SpeechModel.sampleRate)
+        try model.transcribe([0], language: "en", sampling: .greedy) { print($0.start, $0.end, $0.tokens) }""",
+    "two": "",
+}
+
+
+@pytest.mark.parametrize("name", OWN_LOOPS)
+def test_the_written_sources_their_readme_and_a_loop_of_ones_own(name, tmp_path):
     module = command("inspect", FORMAT_1 / f"{name}.mlpackage", "--swift", tmp_path)["module"]
     sources = (tmp_path / "Sources" / module).rglob("*.swift")
-    check_types_as_on_apple(*sources, BUNDLE, as_functions(blocks(tmp_path / "README.md")))
+    check_types_as_on_apple(*sources, BUNDLE, as_functions([*blocks(tmp_path / "README.md"), OWN_LOOPS[name]]))
 
 
 def test_the_examples_of_the_docs_and_of_every_class(tmp_path):

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 
 import numpy as np
+import PIL
 import pytest
 from PIL import Image
 
@@ -30,18 +31,19 @@ for each: Case in try ModelDescription.decoded(FileHandle.standardInput.readData
 """
 
 
+@pytest.mark.skipif(int(PIL.__version__.split(".")[0]) < 13, reason="earlier ones order their passes otherwise")
 def test_every_fit_and_filter_gives_pillows_pixels():
     rng, cases, want = np.random.default_rng(0), [], []
     for fit, filter, is_flexible, _ in itertools.product(FITS, FILTERS, (False, True), range(5)):
         (width, height), (across, down) = rng.integers(1, 60, 2).tolist(), rng.integers(2, 30, 2).tolist()
         options = {"share": [0.875, 0.7], "shortest": 14, "longest": 25, "multiple": 4, "anchor": "top-left"}
         framing = Picture(fit, filter, fill=[9, 99, 199], **{k: v for k, v in options.items() if rng.random() < 0.5})
-        least, channels = (2, 2) if is_flexible else (down, across), rng.choice([1, 3])
-        sides = [g.dim(name, low, most) if low < most else most for name, low, most in zip("hw", least, (down, across))]
+        limits, channels = [(2 if is_flexible else most, most) for most in (down, across)], rng.choice([1, 3])
+        sides = [g.dim(f"d{n}", low, most) if low < most else most for n, (low, most) in enumerate(limits)]
         image = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
         size = framing.input_size(image.size, Type(FLOAT32, (1, 3, *sides)))
         want.append([*size, *framing.frame(image.convert("RGB" if channels == 3 else "L"), size).tobytes()])
-        shape = [{"least": a, "most": b, "listed": []} for a, b in [*zip(least, (down, across)), (3, 3)]]
+        shape = [{"least": a, "most": b, "listed": []} for a, b in [*limits, (3, 3)]]
         input = {"name": "x", "feature": "x", "shape": shape[: 2 + (channels == 3)]}
         given = {"framing": asdict(framing) | {"is_square": False}, "input": input}
         cases.append(given | {"width": width, "height": height, "pixels": list(image.tobytes())})

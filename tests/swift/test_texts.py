@@ -70,7 +70,9 @@ def test_places_of_tokens(name):
 
 
 def places(text, start, end):
-    return [at for at in range(start, end) if not text[at].isspace() and unicodedata.category(text[at]) != "Mn"]
+    return [
+        at for at in range(start, end) if not text[at].isspace() and unicodedata.category(text[at]) not in ("Mn", "Cf")
+    ]
 
 
 def converted(folder, class_name, task=None, **settings):

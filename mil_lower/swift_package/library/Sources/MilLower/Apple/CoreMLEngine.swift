@@ -5,7 +5,7 @@ import Foundation
 
 public typealias ComputeUnits = MLComputeUnits
 
-/// A package on Core ML. Each output is copied out at once, so no buffer of Core ML's is used again.
+/// A package on Core ML. Each output is copied out at once, so no buffer of Core ML's is used again (rule N32).
 final class CoreMLEngine: Engine {
     private let (compiled, description): (URL, ModelDescription)
     private let computeUnits: MLComputeUnits

@@ -44,7 +44,9 @@ struct SavedArray {
             let size = MemoryLayout<Element>.size
             guard count * Double(size) <= Double(data.count - start) else { return nil }
             let values = data.withUnsafeBytes { bytes in
-                (0..<Int(count)).map { convert(bytes.loadUnaligned(fromByteOffset: start + $0 * size, as: Element.self)) }
+                (0..<Int(count)).map {
+                    convert(bytes.loadUnaligned(fromByteOffset: start + $0 * size, as: Element.self))
+                }
             }
             return (values, start + values.count * size)
         }

@@ -40,7 +40,7 @@ struct CompiledCopies {
             defer { try? files.removeItem(at: arriving) }
             do {
                 try files.moveItem(at: arriving, to: copy)
-            } catch where files.fileExists(atPath: copy.path) {
+            } catch  where files.fileExists(atPath: copy.path) {
                 // Another load has finished first.
             }
         }

@@ -128,7 +128,9 @@ extension Model {
             after: prompt, maxTokens: most, source: source, stage: try interpreter.stage, rules: rules,
             alsoEnding: alsoEnding)
         var sampler = Sampler(sampling)
-        try interpreter.tokens(after: prompt, limits: limits, choose: { sampler.sample($0, after: $1) }) { ids in
+        try interpreter.tokens(after: prompt, limits: limits) {
+            sampler.sample($0, after: $1)
+        } receive: { ids in
             try receive(ids[ids.count - 1])
             guard hasTokenizer else { return true }
             return try !completesStopString(rules.stopStrings, ids: ids) {
@@ -138,7 +140,9 @@ extension Model {
     }
 
     /// Emits the text that the tokens of `generate` add to those of `prompt`.
-    func write(after prompt: [Int], emit: @escaping (String) -> Void, generate: ((Int) throws -> Void) throws -> Void) throws {
+    func write(after prompt: [Int], emit: @escaping (String) -> Void, generate: ((Int) throws -> Void) throws -> Void)
+        throws
+    {
         // One token may hold part of a character, or a space that shows only mid-text, so all are decoded each time.
         var (ids, shown) = (Array(prompt.suffix(16)), 0)
         func advance(isLast: Bool) throws -> String {

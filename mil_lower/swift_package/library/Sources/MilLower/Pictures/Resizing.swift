@@ -57,8 +57,12 @@ extension Picture {
         func taps(_ count: Int, _ length: Int, _ margin: Double) -> [(first: Int, weights: [Int32])] {
             filter.taps(count: count, span: Float(margin)...Float(Double(length) - margin), length: length)
         }
-        let narrow = resample(pixels, length: width, inner: channels, taps(size.width, width, margin.x))
-        let whole = resample(narrow, length: height, inner: size.width * channels, taps(size.height, height, margin.y))
+        let (across, down) = (taps(size.width, width, margin.x), taps(size.height, height, margin.y))
+        // Each pass rounds, so their order matters. Pillow 13 starts with the height if that shrinks far more.
+        let whole =
+            height - size.height > max(2 * (width - size.width), 0)
+            ? resample(resample(pixels, height, width * channels, down), width, channels, across)
+            : resample(resample(pixels, width, channels, across), height, size.width * channels, down)
         return try Picture(width: size.width, height: size.height, channels: channels, pixels: whole)
     }
 
@@ -77,7 +81,9 @@ extension Picture {
 }
 
 /// Along the middle axis of bytes with the shape [any, length, inner].
-private func resample(_ bytes: [UInt8], length: Int, inner: Int, _ taps: [(first: Int, weights: [Int32])]) -> [UInt8] {
+private func resample(_ bytes: [UInt8], _ length: Int, _ inner: Int, _ taps: [(first: Int, weights: [Int32])])
+    -> [UInt8]
+{
     var made: [UInt8] = []
     made.reserveCapacity(bytes.count / length * taps.count)
     for row in stride(from: 0, to: bytes.count, by: length * inner) {

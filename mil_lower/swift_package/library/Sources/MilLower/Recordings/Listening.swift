@@ -70,7 +70,9 @@ struct Listening<Meaning: Decodable & Sendable>: Sendable {
     func meanOfWindows(in audio: [Float]) async throws -> [Float] {
         try await model.perform {
             let (count, last) = (max((audio.count + longest - 1) / longest, 1), max(audio.count - longest, 0))
-            let rows = try (0..<count).map { try result(audio[(last * $0 / max(count - 1, 1))...].prefix(longest)).floats }
+            let rows = try (0..<count).map {
+                try result(audio[(last * $0 / max(count - 1, 1))...].prefix(longest)).floats
+            }
             return rows[0].indices.map { at in Float(rows.reduce(0) { $0 + Double($1[at]) } / Double(count)) }
         }
     }
@@ -80,7 +82,9 @@ struct Listening<Meaning: Decodable & Sendable>: Sendable {
         in audio: [Float], keep: @escaping @Sendable ([Float]) -> Kept
     ) async throws -> [Kept] {
         try await model.perform {
-            guard audio.count > longest else { return try result(audio[...]).rows(frames.count(in: audio.count)).map(keep) }
+            guard audio.count > longest else {
+                return try result(audio[...]).rows(frames.count(in: audio.count)).map(keep)
+            }
             let length = longest / frames.step
             let left = Int((Double(length) * overlap).rounded(.toNearestOrEven))
             let right = max(left, (frames.span - 1) / frames.step)  // These reach beyond the window.

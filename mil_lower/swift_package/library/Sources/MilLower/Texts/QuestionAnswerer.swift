@@ -32,7 +32,9 @@ public final class QuestionAnswerer: ModelTask {
         try await reading.model.perform { [self] in
             var (found, none) = ([Answer](), 1.0)
             for row in try rows(question, context) {
-                let (outputs, null) = (try reading.outputs(for: row), row.firstIndex { $0.id == reading.meaning.noAnswer })
+                let (outputs, null) = (
+                    try reading.outputs(for: row), row.firstIndex { $0.id == reading.meaning.noAnswer }
+                )
                 func chances(_ name: String) throws -> [Double] {
                     let logits = zip(row, try outputs.tensor(name).floats)
                     return softmax(logits.map { $0.text == own || $0.id == reading.meaning.noAnswer ? $1 : -.infinity })
@@ -40,7 +42,9 @@ public final class QuestionAnswerer: ModelTask {
                 let (starts, ends) = (try chances(reading.meaning.name), try chances(reading.meaning.ends))
                 none = min(none, starts[null ?? 0] * ends[null ?? 0])
                 let places = row.indices.filter { row[$0].text == own }
-                let spans = places.flatMap { first in places.drop { $0 < first }.prefix(max(longest, 0)).map { (first, $0) } }
+                let spans = places.flatMap { first in
+                    places.drop { $0 < first }.prefix(max(longest, 0)).map { (first, $0) }
+                }
                 let scores = spans.map { starts[$0] * ends[$1] }
                 // Several spans of tokens may become the same words, which add up their scores. So more are needed.
                 for best in order(of: scores).prefix(2 * min(max(topK, 0), spans.count) + 10) {

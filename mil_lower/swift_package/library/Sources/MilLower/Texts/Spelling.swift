@@ -58,7 +58,9 @@ struct Spelling: Decodable, Sendable {
         if isByteLevel { return spelling.unicodeScalars.flatMap { Spelling.bytes[$0].map { [$0] } ?? Array($0.utf8) } }
         if spelling.hasPrefix("<0x"), let byte = UInt8(spelling.dropFirst(3).dropLast(), radix: 16) { return [byte] }
         var bytes = Array(spelling.unicodeScalars.flatMap { ($0 == "▁" ? " " : $0).utf8 })
-        if let prefix { bytes = bytes.starts(with: prefix.utf8) ? Array(bytes.dropFirst(prefix.utf8.count)) : [32] + bytes }
+        if let prefix {
+            bytes = bytes.starts(with: prefix.utf8) ? Array(bytes.dropFirst(prefix.utf8.count)) : [32] + bytes
+        }
         if let suffix, spelling.hasSuffix(suffix) { bytes.removeLast(suffix.utf8.count) }
         return bytes
     }
@@ -92,13 +94,18 @@ struct Spelling: Decodable, Sendable {
             let next = places[first...].firstIndex { $0 != nil } ?? places.count
             let start = places[..<first].last { $0 != nil }??.upperBound ?? 0
             let end = max(next < places.count ? places[next]?.lowerBound ?? 0 : scalars.count, start)
-            let (run, words) = (unknown.filter { (first..<next).contains($0) }, (start..<end).split { scalars[$0].isSpace })
+            let (run, words) = (
+                unknown.filter { (first..<next).contains($0) }, (start..<end).split { scalars[$0].isSpace }
+            )
             let parts = words.count >= run.count ? words : words.joined().map { $0..<$0 + 1 }
             for (token, part) in zip(run, parts) { places[token] = part }
+            // With no text left, it is a part of the character before it, as the slash is of ½.
+            if parts.isEmpty && start > 0 { places[first] = start - 1..<start }
         }
     }
 
-    private func startsWord(_ two: ArraySlice<String>, _ start: Int, _ before: Int, _ scalars: [Unicode.Scalar]) -> Bool {
+    private func startsWord(_ two: ArraySlice<String>, _ start: Int, _ before: Int, _ scalars: [Unicode.Scalar]) -> Bool
+    {
         let (previous, spelling) = (two[two.startIndex], two[two.startIndex + 1])
         if let prefix { return !spelling.utf8.starts(with: prefix.utf8) }
         if let suffix { return previous.hasSuffix(suffix) }

@@ -31,7 +31,8 @@ public final class TextClassifier: ModelTask {
         let entails = reading.meaning.labels.firstIndex { $0.lowercased().hasPrefix("entail") } ?? last
         let scores =
             multiLabel || labels.count == 1
-            ? logits.map { softmax([$0[entails == 0 ? last : 0], $0[entails]])[1] } : softmax(logits.map { $0[entails] })
+            ? logits.map { softmax([$0[entails == 0 ? last : 0], $0[entails]])[1] }
+            : softmax(logits.map { $0[entails] })
         return order(of: scores.map(-)).reversed().map { Classification(label: labels[$0], score: scores[$0]) }
     }
 

@@ -48,13 +48,17 @@ public final class TextEmbedder: ModelTask {
             let cased = wording.lowers ? text.lowercased() : text
             return wording.strips ? cased.trimmingCharacters(in: .whitespacesAndNewlines) : cased
         }
-        guard let around = wording.chat?[prompt.isEmpty ? 0 : 1] else { return try reading.tokens(worded(prompt + text)) }
+        guard let around = wording.chat?[prompt.isEmpty ? 0 : 1] else {
+            return try reading.tokens(worded(prompt + text))
+        }
         func ids(_ text: String) throws -> [Int] {
             let said = (prompt.isEmpty ? [] : [worded(prompt)]) + [worded(text), ""]
             return try reading.model.tokenizer.encode(zip(around, said).map(+).joined(), addSpecialTokens: false)
         }
         // Pooling may read the template's closing tokens, so they must outlast a cut. They are what two texts share.
-        let (all, closing) = (try ids(text), try zip(ids("a").reversed(), ids("b").reversed()).prefix { $0 == $1 }.count)
+        let (all, closing) = (
+            try ids(text), try zip(ids("a").reversed(), ids("b").reversed()).prefix { $0 == $1 }.count
+        )
         return all.indices.map { Token(id: all[$0], text: $0 < all.count - closing ? 0 : nil) }
     }
 }

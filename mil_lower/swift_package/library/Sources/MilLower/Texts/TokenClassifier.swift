@@ -50,7 +50,9 @@ public final class TokenClassifier: ModelTask {
             let rows =
                 try stride.map { try tokens.windows(of: 0, within: reading.limit, overlap: $0) }
                 ?? [tokens.cut(to: reading.limit, keepsEnd: reading.medium.keepsEnd)]
-            let found = try rows.filter { !$0.isEmpty }.flatMap { try entities(pieces(of: $0, in: text), grouping, text) }
+            let found = try rows.filter { !$0.isEmpty }.flatMap {
+                try entities(pieces(of: $0, in: text), grouping, text)
+            }
             let kept = found.filter { !ignored.contains($0.label) }
             return rows.count > 1 ? withoutOverlaps(kept) : kept
         }
@@ -75,7 +77,8 @@ public final class TokenClassifier: ModelTask {
                 ? spellings[index].unicodeScalars.count != token.end - token.start
                 : token.start > 0 && !scalars[(token.start - 1)...].prefix(2).contains(" ")
             return Piece(
-                tokens: [token], spelling: isUnknown ? String(text.unicodeScalars[token.range(in: text)]) : spellings[index],
+                tokens: [token],
+                spelling: isUnknown ? String(text.unicodeScalars[token.range(in: text)]) : spellings[index],
                 scores: softmax(rows[index]), index: index, continuesWord: continues && !isUnknown)
         }
     }

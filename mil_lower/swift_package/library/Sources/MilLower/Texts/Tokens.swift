@@ -64,6 +64,8 @@ struct Reading<Meaning: Decodable & Sendable>: Sendable {
         /// How many tokens the checkpoint's own library keeps.
         let limit: Int?
         let keepsEnd: Bool
+        /// Padding changes the results, despite the mask.
+        let feelsPadding: Bool
     }
 
     let (model, medium, meaning): (Model, Text, Meaning)
@@ -88,7 +90,8 @@ struct Reading<Meaning: Decodable & Sendable>: Sendable {
             guard let number = slot.text else { return [Token(id: slot.id, type: slot.type)] }
             let ids = try tokenizer.encode(texts[number], addSpecialTokens: false)
             let tokens = ids.map { Token(id: $0, type: slot.type, text: number) }
-            return located ? facts.spelling.locate(tokens, spelled: try tokenizer.tokens(ids), in: texts[number]) : tokens
+            return located
+                ? facts.spelling.locate(tokens, spelled: try tokenizer.tokens(ids), in: texts[number]) : tokens
         }
     }
 
@@ -99,6 +102,9 @@ struct Reading<Meaning: Decodable & Sendable>: Sendable {
         }
         try checkTokens(tokens.map(\.id), vocabularySize: medium.vocabSize ?? .max)
         var rows = [medium.name: input.padded(tokens.map(\.id), with: medium.pad)]
+        if medium.feelsPadding, let length = rows[medium.name]?.shape.last, length > tokens.count {
+            throw ModelError("Padding \(tokens.count) tokens to \(length) would change this model's results.")
+        }
         if let types = medium.types { rows[types] = input.padded(tokens.map(\.type), with: 0) }
         if let mask = medium.mask {
             rows[mask] = input.padded(tokens.map { _ in 1 }, with: 0)
