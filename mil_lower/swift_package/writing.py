@@ -59,7 +59,13 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
     module, (ios, macos) = _module_name(name, face.generates), oldest_systems(package.spec.specificationVersion)
     commands = {"predict": f"[{', '.join(f'{kind}.self' for kind in classes)}]"}
     commands |= {"generate": f"{face.name}.self"} if face.generates else {}
-    values = {"module": module, "face": face, "classes": classes, "commands": commands, "notes": notes}
+    values: dict[str, object] = {
+        "module": module,
+        "face": face,
+        "classes": classes,
+        "commands": commands,
+        "notes": notes,
+    }
     values |= {"ios": max(int(ios.removeprefix("iOS")), 16), "macos": max(int(macos.removeprefix("macOS")), 13)}
     values |= {"resource": literal(name), "needs_tokenizer": any("/Tokenizer/" in path for path in sources)}
     environment = jinja2.Environment(

@@ -97,7 +97,8 @@ struct Spelling: Decodable, Sendable {
             let (run, words) = (
                 unknown.filter { (first..<next).contains($0) }, (start..<end).split { scalars[$0].isSpace }
             )
-            let parts = words.count >= run.count ? words : words.joined().map { $0..<$0 + 1 }
+            let visible = words.joined().filter { !scalars[$0].properties.isDefaultIgnorableCodePoint }
+            let parts = words.count >= run.count ? words : visible.map { $0..<$0 + 1 }
             for (token, part) in zip(run, parts) { places[token] = part }
             // With no text left, it is a part of the character before it, as the slash is of ½.
             if parts.isEmpty && start > 0 { places[first] = start - 1..<start }
