@@ -77,7 +77,7 @@ public protocol Engine: AnyObject {
 extension [String: Value] {
     /// The tensor of this name.
     public func tensor(_ name: String) throws -> Tensor {
-        guard case .tensor(let found) = self[name] else { throw ModelError("The model gives no array '\(name)'.") }
+        guard case .tensor(let found) = self[name] else { throw ModelError("There is no array '\(name)'.") }
         return found
     }
 }

@@ -14,11 +14,12 @@ final class Interpreter {
     }
 
     /// One call, under the source's names, with any memories that the host holds.
-    func call(_ name: String, _ inputs: [String: Value], position: Int = 0) throws -> [String: Value] {
+    func call(_ name: String, _ inputs: [String: Value]) throws -> [String: Value] {
         guard let function = description.functions[name] else {
             throw ModelError("The model has no function '\(name)'.")
         }
         if isCancelled() { throw CancellationError() }
+        let position = try description.generate?.position(of: name, given: inputs) ?? 0
         var features = inputs
         if let filler = function.filler { features[filler] = .tensor(Tensor(zeros: [1], of: .float32)) }
         for input in function.inputs {

@@ -31,6 +31,18 @@ struct Generate: Decodable, Sendable {
         func cost(_ reader: Reader) -> (Int, Int) { (reader.logits ? 1 : 0, reader.reach ?? context) }
         return able.min { cost($0) < cost($1) } ?? functions[1]
     }
+
+    /// Where a call writes. Core ML would read or write outside its tables without an error (rule B16).
+    func position(of function: String, given inputs: [String: Value]) throws -> Int? {
+        guard let reader = functions.first(where: { $0.name == function }) else { return nil }
+        let (ids, position) = (try inputs.tensor("input_ids").integers, try inputs.tensor("position").integers.first)
+        try checkTokens(ids.filter { !recurrent || $0 != -1 }, vocabularySize: vocabSize)
+        let last = reader.reach.map { $0 - reader.tokens } ?? context - 1
+        guard let position, position >= 0, position <= last else {
+            throw ModelError("'\(function)' takes positions from 0 to \(last).")
+        }
+        return position
+    }
 }
 
 extension Interpreter {
@@ -110,7 +122,7 @@ extension Interpreter {
             "input_ids": .tensor(Tensor(integers: Array(padded), shape: [1, reader.tokens])),
             "position": .tensor(Tensor(integers: [held.count], shape: [1])),
         ]
-        let outputs = try call(reader.name, inputs, position: held.count)
+        let outputs = try call(reader.name, inputs)
         held += ids
         return outputs
     }
