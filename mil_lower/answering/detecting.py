@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mil_lower.answering.looking import PictureTask, image_of
-from mil_lower.graph.errors import InvalidError
+from mil_lower.answering.options import number
 from mil_lower.graph.types import Array, Type
 from mil_lower.package.stages import CONFIDENCE, CONFIDENCE_THRESHOLD, COORDINATES, IOU_THRESHOLD, THRESHOLDS
 from mil_lower.workflow.picture import Boxes, Picture, Size
@@ -22,7 +20,8 @@ class ObjectDetector(PictureTask[Boxes]):
     def answer(self, picture: Any, *, threshold: float = THRESHOLD, iou: float | None = None) -> list[dict[str, Any]]:
         """The best is first. Of two boxes of one class that overlap by more than `iou`, only the better is kept."""
         usual_iou = THRESHOLDS[IOU_THRESHOLD] if self.meaning.suppressed else 1
-        threshold, iou = _number("threshold", threshold, math.inf), _number("iou", usual_iou if iou is None else iou, 1)
+        threshold = number("threshold", threshold, "one number in 0..1")
+        iou = number("iou", usual_iou if iou is None else iou, "one number in 0..1", most=1)
         # A weaker box never suppresses a better one, so this call also holds what the package's default would give.
         thresholds = {CONFIDENCE_THRESHOLD: min(threshold, THRESHOLDS[CONFIDENCE_THRESHOLD]), IOU_THRESHOLD: iou}
         outputs = self.look(image := image_of(picture), **thresholds)
@@ -55,9 +54,3 @@ def corners_in_photo(coordinates: Array, photo: Size, picture: Picture, type: Ty
 
 def object_line(score: float, label: str, left: float, top: float, right: float, bottom: float) -> str:
     return f"{score:.4f}  {label}  at ({left:.0f}, {top:.0f}) to ({right:.0f}, {bottom:.0f})"
-
-
-def _number(name: str, value: Any, most: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= most:
-        raise InvalidError(f"{name} is {value!r}: expected one number in 0..1")
-    return float(value)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mil_lower.answering.cutting import windows
+from mil_lower.answering.options import choice, count
 from mil_lower.answering.reading import TextTask, texts_in
-from mil_lower.answering.scores import count, softmax
+from mil_lower.answering.scores import softmax
 from mil_lower.generation.text import Token, checked_text
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
@@ -52,9 +53,7 @@ class EntityFinder(TextTask[TokenClasses]):
         is_split_into_words: bool = False,
         delimiter: str | None = None,
     ) -> list[Entity]:
-        strategy = str(getattr(aggregation_strategy, "value", aggregation_strategy)).lower()
-        if strategy not in _STRATEGIES:
-            raise InvalidError(f"aggregation_strategy is {aggregation_strategy!r}, not one of {', '.join(_STRATEGIES)}")
+        strategy = choice("aggregation_strategy", aggregation_strategy, _STRATEGIES)
         if stride is not None or strategy in _WORD_SCORES:
             self.tokenizer.require_offsets("stride" if stride is not None else f"the strategy '{strategy}'")
         text, tokens = self._joined(given, delimiter) if is_split_into_words else (given, self.tokenizer.tokens(given))

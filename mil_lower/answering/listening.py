@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mil_lower.answering.options import refuse_url
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.samples.audio import read_recording, resample
@@ -21,8 +22,7 @@ _PCM = {"uint8": (128, 2**7), "int8": (0, 2**7), "int16": (0, 2**15), "int32": (
 
 def samples_of(given: Any, rate: int) -> Array:
     """One channel at `rate` Hz. An array that comes without a rate is taken to have that one."""
-    if isinstance(given, str) and given.lower().startswith(("http://", "https://")):
-        raise InvalidError(f"{given} is a URL, and those are not fetched: download it, and pass the file")
+    refuse_url(given)
     if isinstance(given, str | os.PathLike):
         with about(given):
             return read_recording(Path(os.path.expanduser(given)), rate)

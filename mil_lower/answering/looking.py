@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
+from mil_lower.answering.options import refuse_url
 from mil_lower.answering.task import Task
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.package.pixels import Pixels, flatten
@@ -22,8 +23,7 @@ Out = TypeVar("Out")
 
 def image_of(given: Any) -> Image.Image:
     """Upright, and grey or RGB."""
-    if isinstance(given, str) and given.startswith(("http://", "https://")):
-        raise InvalidError(f"{given} is a URL, and a pipeline fetches nothing: download the picture first")
+    refuse_url(given)
     if isinstance(given, str | os.PathLike):
         with about(given):
             require_file(path := Path(given).expanduser())

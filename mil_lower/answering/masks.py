@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from mil_lower.answering.cutting import excerpt, length_of, room_for
+from mil_lower.answering.options import count
 from mil_lower.answering.reading import TextTask, texts_in, tokenizer_options
-from mil_lower.answering.scores import count, softmax
+from mil_lower.answering.scores import softmax
+from mil_lower.answering.spelling import tidied
 from mil_lower.generation.text import Token
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.workflow.text import MaskedWords
 
 _TOP = 5
-_UNSPACED = (".", "?", "!", ",", "' ", "n't", "'m", "'s", "'ve", "'re")  # Tidying takes the spaces around these.
 _log = logging.getLogger("mil_lower")
 
 
@@ -78,6 +79,4 @@ class MaskFiller(TextTask[MaskedWords]):
 
     def _decoded(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         text = self.tokenizer.decode(ids, skip_special_tokens)
-        for ending in _UNSPACED if self.meaning.tidies else ():
-            text = text.replace(f" {ending}", ending.strip())
-        return text
+        return tidied(text) if self.meaning.tidies else text

@@ -27,8 +27,7 @@ class PictureClassifier(PictureTask[ClassScores]):
 
     def answer(self, picture: Any, *, top_k: int | None = None, function_to_apply: Any = None) -> list[dict[str, Any]]:
         scores = self.look(picture)[self.output].ravel()
-        activation = getattr(function_to_apply, "value", function_to_apply)
-        return ranked(scores, self.meaning, _TOP_K if top_k is None else top_k, activation)
+        return ranked(scores, self.meaning, _TOP_K if top_k is None else top_k, function_to_apply)
 
     def lines(self, answer: Any) -> list[str]:
         return ranking_lines(answer)

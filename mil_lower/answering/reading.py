@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mil_lower.answering.cutting import cut
-from mil_lower.answering.scores import count
+from mil_lower.answering.options import count
 from mil_lower.answering.task import Out, Task, text_of
 from mil_lower.generation.text import Token
 from mil_lower.graph.errors import InvalidError

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-import math
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from mil_lower.answering.listening import samples_of
+from mil_lower.answering.options import number
 from mil_lower.answering.scores import ranked, ranking_lines
 from mil_lower.answering.spelling import letters_of, text_of_letters, words_of
 from mil_lower.answering.task import Out, Task
@@ -89,9 +88,8 @@ class _FrameReader(_Listener[Out]):
         return joined_frames(lambda window: self.result(window)[0], samples, self.frames, round(length), left, right)
 
     def _steps(self, name: str, seconds: Any) -> float:
-        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 <= float(seconds) < math.inf:
-            raise InvalidError(f"{name} is {seconds!r}, not a number of seconds from 0")
-        return min(float(seconds) * self.medium.rate / self.frames.step, dims.UNBOUNDED)
+        samples = number(name, seconds, "a number of seconds from 0") * self.medium.rate
+        return min(samples / self.frames.step, dims.UNBOUNDED)
 
 
 class Speller(_FrameReader[Letters]):

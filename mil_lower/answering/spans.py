@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from mil_lower.answering.cutting import excerpt, length_of, room_for, windows
+from mil_lower.answering.options import count
 from mil_lower.answering.reading import TextTask, texts_in
-from mil_lower.answering.scores import count, softmax
+from mil_lower.answering.scores import softmax
 from mil_lower.answering.task import text_of
 from mil_lower.generation.text import Token, checked_text
 from mil_lower.graph.errors import InvalidError

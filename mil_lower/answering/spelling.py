@@ -35,6 +35,11 @@ def words_of(letters: Sequence[Piece], meaning: Letters) -> list[Piece]:
 def text_of_letters(letters: Sequence[Piece], meaning: Letters) -> str:
     text = meaning.separator.join(letter.text for letter in letters).strip()
     text = text.lower() if meaning.lower else text
-    for spaced in _TIDIED if meaning.tidies else ():
+    return tidied(text) if meaning.tidies else text
+
+
+def tidied(text: str) -> str:
+    """Without the spaces before punctuation and English contractions."""
+    for spaced in _TIDIED:
         text = text.replace(spaced, spaced.strip())
     return text

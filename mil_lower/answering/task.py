@@ -24,13 +24,10 @@ class Task(Generic[In, Out]):
     def __init__(self, model: Model, function: str | None = None) -> None:
         self.model, self.function, self.interpreter = model, function, interpreter_for(model, function)
         self.workflow, self.signature = self.interpreter.workflow, signature_of(model.package, function)
-        (self.input, medium), (self.output, meaning) = (next(iter(own.items())) for own in self._ends)
-        self.medium, self.meaning = cast(In, medium), cast(Out, meaning)
+        self.input, self.output = next(iter(self.workflow.inputs)), next(iter(self.workflow.outputs))
+        self.medium = cast(In, self.workflow.inputs[self.input])
+        self.meaning = cast(Out, self.workflow.outputs[self.output])
         self.first_outputs: Mapping[str, Any] = {}  # Of the first call, which `mil-lower run` can save.
-
-    @property
-    def _ends(self) -> tuple[Mapping[str, object], Mapping[str, object]]:
-        return self.workflow.inputs, self.workflow.outputs
 
     @property
     def applies(self) -> bool:

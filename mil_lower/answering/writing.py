@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.answering.listening import samples_of
-from mil_lower.answering.scores import count
+from mil_lower.answering.options import count
 from mil_lower.answering.task import Task, text_of
 from mil_lower.converters.checkpoint.generation import read_rules
 from mil_lower.converters.checkpoint.settings import Settings

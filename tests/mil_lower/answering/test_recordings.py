@@ -2,6 +2,7 @@
 
 import io
 import json
+from enum import Enum
 
 import numpy as np
 import onnx
@@ -59,7 +60,7 @@ def test_another_rate():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("https://example.invalid/talk.wav", "not fetched"),
+        ("https://example.invalid/talk.wav", "fetches nothing"),
         ("missing.wav", "no such file"),
         (b"not audio", "it is not WAV"),
         (None, "not NoneType"),
@@ -109,6 +110,7 @@ def test_an_onnx_classifier_takes_the_mean_of_whole_windows(tmp_path, shape):
     ramp = np.arange(1000) / 1000  # The windows start at 0, 300 and 600.
     want = [{"label": "peak", "score": pytest.approx(0.699)}, {"label": "mean", "score": pytest.approx(0.4995)}]
     assert classify(ramp, function_to_apply="none") == want
+    assert classify(ramp, function_to_apply=Enum("ClassificationFunction", {"NONE": "none"}).NONE) == want
     assert classify([ramp], top_k=1) == [[{"label": "peak", "score": pytest.approx(1 / (1 + np.exp(-0.1995)))}]]
 
 
