@@ -68,7 +68,7 @@ class PictureTask(Task[Picture, Out]):
         return self(image, **options)
 
     def lines(self, answer: Any) -> list[str]:
-        """None, since `mil-lower run` prints the outputs too."""
+        """No lines, since `mil-lower run` prints the outputs themselves."""
         return []
 
     @property

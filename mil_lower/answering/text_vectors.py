@@ -52,7 +52,8 @@ class TextEmbedder(TextTask[Embedding]):
             prompt, text = prompt.lower(), text.lower()
         if not wording.chat:
             return self.tokenizer.tokens((prompt + text).strip() if wording.strips else prompt + text)
-        # Pooling may read the template's closing tokens, so they must outlast a cut. They are what two texts share.
+        # Pooling may read the template's closing tokens, so a cut must keep them.
+        # They are found as the common ending of the chats for two different texts.
         chats = (self.as_chat(prompt, said) for said in (text, "a", "b"))
         tokens, one, other = (self.tokenizer.tokens(chat, add_special_tokens=False) for chat in chats)
         closing = next((n for n, (a, b) in enumerate(zip(one[::-1], other[::-1], strict=False)) if a.id != b.id), 0)

@@ -52,13 +52,11 @@ def from_format_1(old: Json, package: SavedPackage) -> Json:
         for found in filter(None, map(_DEFAULT_LENGTH.match, old.get("notes", []))):
             if found[1] == name:  # The defaults have changed since.
                 reading.setdefault("dims", {})[found[2]] = int(found[3])
-        if "The task is" in _notes_of(name, old) and not reading.get("shapes"):  # A picture's had no note.
-            for port in (
-                port for one in functions.values() for port in one["inputs"] if port["name"] == "pixel_values"
-            ):
-                reading["dims"] = dict(zip(("height", "width"), port["shape"][2:], strict=True)) | reading.get(
-                    "dims", {}
-                )
+        if "The task is" in _notes_of(name, old) and not reading.get("shapes"):  # No note named a picture's size.
+            for port in (port for one in functions.values() for port in one["inputs"]):
+                if port["name"] == "pixel_values":
+                    sides = dict(zip(("height", "width"), port["shape"][2:], strict=True))
+                    reading["dims"] = sides | reading.get("dims", {})
         models.append({"workflow": workflow, "reading": reading, "aim": aim, "name": name, "arguments": own})
     for signature in old["functions"].values():
         signature.pop("sample_rate", None)
@@ -122,10 +120,8 @@ def _picture(image: Json, notes: str) -> Json:
     is_stretched = image.get("stretched") or any(words in notes for words in _STRETCHED)
     picture = {"kind": "Picture", "fit": "stretch" if is_stretched else "crop", "layout": image["layout"]}
     if trimmed := _TRIMMED.search(notes):
-        percent = int(trimmed[1])
-        picture["share"] = [
-            224 / 256 if percent in (87, 88) else percent / 100
-        ] * 2  # The usual share, before rounding.
+        percent = int(trimmed[1])  # The note rounded the usual share, 224 of 256.
+        picture["share"] = [224 / 256 if percent in (87, 88) else percent / 100] * 2
     if "cut a picture to its centre" in notes:
         picture = {"share": [1.0, 1.0]} | picture | {"fit": "crop"}
     return picture

@@ -25,7 +25,7 @@ class Audio:
     """Samples in -1..1."""
 
     rate: int
-    least: int = 1  # The fewest samples of which the model makes something.
+    least: int = 1  # The fewest samples that give one frame of output.
     zeros_are_padding: bool = False  # The package ignores those at the end, unless there is nothing else.
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Audio:
             raise InvalidError(f"the audio has {len(samples)} samples, but a window holds {most}")
         rows = padded(samples, type)
         if self.zeros_are_padding and abs(samples[-1]) < _FAINTEST:
-            rows[..., len(samples) - 1] = _FAINTEST  # The recording's own silence is no padding.
+            rows[..., len(samples) - 1] = _FAINTEST  # So that silence at the end is not taken for padding.
         return {name: rows.reshape(rows.shape + types[name].shape[rows.ndim :])}
 
 

@@ -149,7 +149,7 @@ class Boxes:
 
     judged_as: ClassVar[JudgedAs] = "values"
     labels: list[str] = field(default_factory=list)
-    suppressed: bool = True  # Of boxes that overlap, only the best is an object. DETR and its kin need no such step.
+    suppressed: bool = True  # Of boxes that overlap, only the best is an object. DETR needs no such step.
     # If each class of a box may be an object, the most that are kept. Otherwise a box has only its best class.
     top_k: int | None = None
 

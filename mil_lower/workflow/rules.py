@@ -38,7 +38,7 @@ class TokenRules:
     stop_strings: list[str] = field(default_factory=list)
 
     def stray_tokens(self, vocab_size: int) -> list[Any]:
-        """What the rules name as a token, and is none."""
+        """The ids that the rules name and that are outside the vocabulary."""
         words = [*self.bad_words_ids, *(ids for ids, _ in self.sequence_bias)]
         named = [self.forced_bos_token_id, self.forced_eos_token_id, *self.suppress_tokens, *self.begin_suppress_tokens]
         named += [token for word in words for token in word]

@@ -31,7 +31,7 @@ class Reader:
     name: str
     tokens: int
     logits: bool = True
-    reach: int | None = None  # If all its tokens, with padding, must lie within the first so many.
+    reach: int | None = None  # If set, position + tokens may not exceed it.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Generate:
         return self.functions[0].tokens
 
     def stray_tokens(self) -> list[int]:
-        """What it names as a token to write or to read, and is none."""
+        """The ids that it names and that are outside the vocabulary."""
         named = [*self.start, *self.languages.values(), *self.rules.stray_tokens(self.vocab_size)]
         return [token for token in named if type(token) is not int or not 0 <= token < self.vocab_size]
 
