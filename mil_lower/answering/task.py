@@ -82,7 +82,7 @@ class Task(Generic[In, Out]):
 def text_of(texts: Sequence[str], file: str | None, most: int) -> list[str]:
     """The texts of `mil-lower run`: those of --text, and then a file's."""
     with about(file):
-        found = [*texts, *([read_text(Path(file).expanduser())] if file else [])]
+        found = [*texts, *([read_text(Path(file).expanduser(), most=None)] if file else [])]
     if not 0 < len(found) <= most:
         raise InvalidError(f"this package reads {'one text' if most == 1 else 'one text or two'}, not {len(found)}")
     return found

@@ -28,6 +28,7 @@ _MOST_NEW_TOKENS = 256  # As in transformers' pipeline, unless the checkpoint ha
 _RULES, _SAMPLING = ([each.name for each in fields(kind)] for kind in (TokenRules, Sampling))
 _ONLY = {"num_beams": 1, "num_return_sequences": 1}  # One sequence is followed.
 _WITHOUT_EFFECT = ("pad_token_id", "use_cache")
+_NOT_FOR_SPEECH = ("max_length", "stop_strings", "eos_token_id")
 
 
 def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
@@ -39,6 +40,7 @@ def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
             raise InvalidError(f"{name} is {value!r}, but only one sequence is followed: leave it out")
         if name not in (*_RULES, *_SAMPLING, *_ONLY, *_WITHOUT_EFFECT, "do_sample", "eos_token_id"):
             raise InvalidError(f"this pipeline has no option '{name}'. docs/run.md lists those that it has")
+    most = count("max_new_tokens", options.pop("max_new_tokens"), 0) if "max_new_tokens" in options else None
     ends = options.get("eos_token_id", stage.end_tokens)
     ends = [count("eos_token_id", token, 0) for token in (ends if isinstance(ends, list) else [ends])]
     own = to_data(stage.rules) | ({"max_new_tokens": None} if "max_length" in options else {})
@@ -49,7 +51,7 @@ def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
         choose: Any = Sampler(Sampling.of(stored_settings(task.model.package), seed, **sampling))
     else:
         choose = likeliest
-    return Writer(task.interpreter, task.tokenizer, choose, rules, end_tokens=ends)
+    return Writer(task.interpreter, task.tokenizer, choose, rules, most, end_tokens=ends)
 
 
 class TextWriter(Task[Text, TokenScores]):
@@ -104,14 +106,24 @@ class TextWriter(Task[Text, TokenScores]):
         **options: Any,
     ) -> tuple[Writer, Iterator[str]]:
         writer = _writer(self, {"stop_strings": stop_sequence} | options)
+        if language is not None and not self.workflow.calls:
+            raise InvalidError("language is for translators such as NLLB, and this model continues its prompt")
         if isinstance(prompt, str):
-            return writer, writer.reply(self.tokenizer.encode(prompt, add_special_tokens), language, _MOST_NEW_TOKENS)
+            self._check_room(ids := self.tokenizer.encode(prompt, add_special_tokens), options)
+            return writer, writer.reply(ids, language, _MOST_NEW_TOKENS)
         if not _is_chat(prompt) or self.workflow.calls:
             chat = "" if self.workflow.calls else ", or a list of messages that each have a role and a content"
             raise InvalidError(f"the prompt must be a text{chat}, not {type(prompt).__name__}")
         conversation, continues = Conversation(self.tokenizer), _continues(prompt, continue_final_message)
         ids = conversation.ids_of(prompt, continues, tools=tools, documents=documents)
+        self._check_room(ids, options)
         return writer, writer.message(ids, conversation.end_tokens, _MOST_NEW_TOKENS, continues)
+
+    def _check_room(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
+        """The call's `max_length` counts the tokens that the answer starts from."""
+        most, start = options.get("max_length"), self.interpreter.stage.start or prompt
+        if most is not None and options.get("max_new_tokens") is None and most <= len(start):
+            raise InvalidError(f"max_length is {most}, which the first {len(start)} tokens fill: pass max_new_tokens")
 
 
 def _is_chat(inputs: Any) -> bool:
@@ -151,8 +163,11 @@ class Transcriber(Task[Audio, TokenScores]):
     def _start(
         self, audio: Any, timestamps: bool, generate_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> tuple[Writer, Iterator[str]]:
+        if not isinstance(generate_kwargs, Mapping | None):
+            raise InvalidError(f"generate_kwargs is {generate_kwargs!r}, not a mapping of options")
         options = {**(generate_kwargs or {}), **options}
-        language, task, most = (options.pop(name, None) for name in ("language", "task", "max_new_tokens"))
+        if refused := [name for name in _NOT_FOR_SPEECH if options.get(name) is not None]:
+            raise InvalidError(f"{refused[0]} does not apply to a transcript: limit it with max_new_tokens")
+        language, task = (options.pop(name, None) for name in ("language", "task"))
         writer = _writer(self, options)
-        writer.max_tokens = None if most is None else count("max_new_tokens", most, 0)
         return writer, writer.transcript(samples_of(audio, self.medium.rate), language, timestamps, task)

@@ -70,7 +70,7 @@ def run(
     from mil_lower.cli.objects import at_thresholds, draw_objects, find_objects, object_lines, thresholds_given
     from mil_lower.cli.outputs import check_output_file, is_picture_file, save_arrays, save_pictures
     from mil_lower.compute_units import describe_run
-    from mil_lower.graph.errors import about
+    from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
 
     files = [argument.partition("=")[2] for argument in inputs] + list(inputs)
@@ -88,6 +88,8 @@ def run(
     }
     given: Mapping[str, Any] = {}
     if answered := answer_of(model, function, texts, inputs, options):
+        if output and not answered.outputs:
+            raise InvalidError(f"{output}: a text that is generated has no arrays to save. Leave out -o, or use --json")
         results = at_thresholds(saved, answered.outputs, thresholds)
     else:
         given, results = _call_on_arrays(model, package, function, inputs, thresholds)

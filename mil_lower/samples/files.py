@@ -93,12 +93,12 @@ def _is_same(given: Any, fixed: Any) -> bool:
         return False
 
 
-def read_text(path: Path) -> str:
-    """As much of it as calibration can use."""
+def read_text(path: Path, most: int | None = _MOST_CHARACTERS) -> str:
+    """Its first `most` characters, or all for None. The default is as many as calibration can use."""
     require_file(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
-            return file.read(_MOST_CHARACTERS)
+            return file.read(most)
     except UnicodeDecodeError:
         raise InvalidError("it is not text in UTF-8") from None
 

@@ -19,7 +19,7 @@ Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls 
 Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its inputs.
 Choose: TypeAlias = Callable[[Array, Sequence[int]], int]  # The next token, from its scores and the tokens so far.
 
-_FEW = 4
+_FEW = 4  # Tokens. Up to this many at the start of an answer are read one at a time.
 
 
 def likeliest(scores: Array, ids: Sequence[int]) -> int:
@@ -32,7 +32,7 @@ class Interpreter:
     def __init__(self, workflow: Workflow, types: Types, engine: Engine) -> None:
         self.workflow, self.types, self._engine = workflow, types, engine
         self._memories = HostMemories(workflow.memories)
-        self._source: list[int] = []  # The text that was last given to `run`.
+        self._given: Mapping[str, Any] = {}  # To the last `run`.
         self.held: list[int] = []  # The tokens that the memories hold.
 
     @property
@@ -57,8 +57,7 @@ class Interpreter:
             for name, medium in self.workflow.inputs.items():
                 inputs |= medium.tensors(name, given, types) if name in types else {}
             outputs |= self.call(call.function, inputs)
-        self._source = [int(token) for name in self.workflow.media(Text) for token in given.get(name, ())]
-        self.held = []
+        self._given, self.held = given, []
         return outputs
 
     def read(self, ids: Sequence[int], end: int, function: Reader | None = None) -> Mapping[str, Any]:
@@ -104,11 +103,15 @@ class Interpreter:
 
         `end_tokens` and `rules` take the place of the stage's own.
         """
-        stage, ids = self.stage, list(prompt)
+        stage, ids, given = self.stage, list(prompt), self._given
         stage.check_prompt(ids)
-        ends, source = stage.end_tokens if end_tokens is None else end_tokens, self._source if stage.start else prompt
+        ends = stage.end_tokens if end_tokens is None else end_tokens
+        encoded = [int(token) for name in self.workflow.media(Text) for token in given.get(name, ())]
+        source = encoded if stage.start else prompt
         limits = Limits.of(rules or stage.rules, ends, len(ids), stage.context, max_tokens, source)
         while len(ids) < limits.most_tokens:
+            if self._given is not given:  # While this generator was paused, the encoder read another input.
+                self.run(given)
             ids.append(token := choose(limits.apply(self.scores(ids), ids), ids))
             yield token
             if token in ends:

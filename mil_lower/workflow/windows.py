@@ -45,7 +45,7 @@ def choose_language(stage: Generate, asked: str | None) -> str | None:
     """None if it is to be detected, or if the model knows only English."""
     if asked is None:
         return stage.language
-    if (code := asked.lower()) not in (stage.languages or ["en"]):
+    if (code := str(asked).lower()) not in (stage.languages or ["en"]):
         known = f"Its codes are {', '.join(sorted(stage.languages))}" if stage.languages else "It knows only en"
         raise InvalidError(f"the model has no language '{asked}'. {known}")
     return code if stage.languages else None

@@ -2,11 +2,13 @@
 
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 import mil_lower
+from mil_lower.answering.task import text_of
 from mil_lower.cli.group import cli
 from mil_lower.runtime.model import Model
 from mil_lower.samples import recordings
@@ -64,6 +66,9 @@ def test_options_of_a_call(pipe):
         ("w1", {"max_tokens": 4}, "no option 'max_tokens'"),
         ("w1", {"max_new_tokens": "four"}, "max_new_tokens"),
         ("w1", {"temperature": -1}, "temperature"),
+        ("w1 w2 w3", {"max_length": 3}, "the first 3 tokens fill"),
+        (CHAT, {"max_length": 2}, "the first 4 tokens fill"),
+        ("w1", {"language": "fr"}, "for translators"),
         ("", {}, "no tokens"),
         ("w1" + " w1" * 80, {}, "context is 70"),
         (5, {}, "must be a text"),
@@ -78,6 +83,37 @@ def test_a_bad_call(pipe, prompt, options, message):
 def test_run_prints_the_answer(package):
     done = CliRunner().invoke(cli, ["run", str(package), "--text", "w4 w9", "--max-tokens", "3", "--json"])
     assert json.loads(done.stdout)["answer"] == [{"generated_text": f"w4 w9{spelled(continuation([4, 9], 3))}"}]
+
+
+def test_run_takes_a_limit_of_no_tokens(package):
+    done = CliRunner().invoke(cli, ["run", str(package), "--text", "w4 w9", "--max-tokens", "0", "--json"])
+    assert json.loads(done.stdout)["answer"] == [{"generated_text": "w4 w9"}]
+
+
+def test_run_reads_all_of_a_long_file(tmp_path):
+    (file := tmp_path / "long.txt").write_text(text := "w4 " * 2**19 + "w9")
+    assert list(map(len, text_of([], str(file), most=1))) == [len(text)]
+
+
+def test_run_saves_no_empty_file(package, tmp_path):
+    out = tmp_path / "out.npz"
+    done = CliRunner().invoke(cli, ["run", str(package), "--text", "w4", "--max-tokens", "1", "-o", str(out)])
+    assert (done.exit_code, out.exists()) == (2, False) and "no arrays to save" in done.output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"language": 5}, "no language '5'"),
+        ({"generate_kwargs": "fr"}, "not a mapping"),
+        ({"generate_kwargs": {"max_length": 3}}, "max_length does not apply"),
+        ({"stop_strings": ["w12"]}, "stop_strings does not apply"),
+    ],
+)
+def test_a_bad_call_for_a_transcript(options, message):
+    pipe = mil_lower.pipeline(Path(__file__).parents[2] / "fixtures/format-1/whisper.mlpackage", runtime="simulator")
+    with pytest.raises(mil_lower.InvalidError, match=message):
+        pipe(recordings.speech(4000), **options)
 
 
 @pytest.mark.torch
@@ -98,8 +134,16 @@ def test_an_encoder_decoder_answers(tmp_path):
     folder = text_model(tmp_path, "T5ForConditionalGeneration")
     pipe = mil_lower.pipeline(mil_lower.convert(folder, tmp_path / "m.mlpackage", context=8, precision="fp32").package)
     model = library().AutoModelForSeq2SeqLM.from_pretrained(folder)
-    ids = model.generate(library("torch").tensor([[5, 9]]), max_new_tokens=5)[0].tolist()
-    assert pipe("w5 w9", max_new_tokens=5) == [{"generated_text": words().decode([n for n in ids if n < 40])}]
+
+    def want(*prompt):
+        ids = model.generate(library("torch").tensor([prompt]), max_new_tokens=5)[0].tolist()
+        return words().decode([n for n in ids if n < 40])
+
+    assert pipe("w5 w9", max_new_tokens=5) == [{"generated_text": want(5, 9)}]
+    # Two streams that take turns share one encoder.
+    streams = [pipe.stream(text, max_new_tokens=5) for text in ("w5 w9", "w21 w7 w30")]
+    texts = ["".join(pieces) for pieces in zip(*itertools.zip_longest(*streams, fillvalue=""), strict=True)]
+    assert texts == [want(5, 9), want(21, 7, 30)] and texts[0] != texts[1]
 
 
 @pytest.mark.torch
