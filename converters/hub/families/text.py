@@ -65,12 +65,15 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
     module = TextModule(model, task, sentences.embed if sentences else None, separator)
     most, cut_at = positions(model), sentences.most_tokens if sentences else None
-    vocab_size, pad = _vocabulary(model.config.get_text_config(), tokenizer)
+    vocab_size = getattr(config := model.config.get_text_config(), "vocab_size", None)
+    pad = _pad_token(vocab_size, config, tokenizer)  # The mask hides any, but RoBERTa's positions skip only its own.
     if task is tasks.TEXT_CLASSES:
         module.repad = hide_padding(model, module.run_model, most)
     usual = min(filter(None, (_ANSWER_WINDOW if task is tasks.ANSWERS else _USUAL_TOKENS, most, cut_at)))
     limit = own_limit(model, tokenizer, cut_at)
     is_felt = feels_padding(module, model.config, pad, most)
+    if is_felt:  # The results are those of transformers only with the padding that its tokenizer adds.
+        pad = _pad_token(vocab_size, tokenizer, config)
     text = Text(
         None if module.repad else vocab_size,  # Repadding takes any id as padding, even one that the model lacks.
         pad,
@@ -117,11 +120,10 @@ def _meanings(task: Task, config: Any, tokenizer: Any, limit: int | None) -> dic
     return {"last_hidden_state": TokenFeatures()} if task is tasks.FEATURES else {}
 
 
-def _vocabulary(config: Any, tokenizer: Any) -> tuple[int | None, int]:
-    """Its size, and a token to pad with. The mask hides any, but RoBERTa's positions skip only its own."""
-    size = getattr(config, "vocab_size", None)
-    pads = (getattr(owner, "pad_token_id", None) for owner in (config, tokenizer))
-    return size, next((pad for pad in pads if type(pad) is int and 0 <= pad < (size or pad + 1)), 0)
+def _pad_token(vocab_size: int | None, *owners: Any) -> int:
+    """That of the first config or tokenizer that names one within the vocabulary."""
+    pads = (getattr(owner, "pad_token_id", None) for owner in owners)
+    return next((pad for pad in pads if type(pad) is int and 0 <= pad < (vocab_size or pad + 1)), 0)
 
 
 def _second_text(input_ids: torch.Tensor, attention_mask: torch.Tensor, separator: int) -> torch.Tensor:
