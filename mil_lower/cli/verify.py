@@ -28,9 +28,9 @@ def sample_flags(function: F) -> F:
         "--inputs",
         multiple=True,
         metavar="[NAME=]FILE",
-        callback=lambda context, parameter, given: given or None,
+        callback=lambda context, parameter, given: list(given) or None,  # A tuple would be a module's arguments.
         help="Sample inputs: an .npz with an array for each, or an .npy, picture or audio file for one. Repeatable. "
-        "A folder holds a sample in each file, and a language model also takes a .txt file.",
+        "A folder holds a sample in each file, and a text model also takes a .txt file.",
     )
     return inputs(min_snr(max_kl(function)))
 

@@ -179,6 +179,16 @@ def test_features_of_a_model_that_feels_padding(tmp_path):
     same(ours(tmp_path)([TEXT, "a"]), theirs("feature-extraction", tmp_path)([TEXT, "a"]))
 
 
+def test_the_commands_take_a_checkpoints_samples(tmp_path):
+    folder, package = bert(tmp_path / "bert", "BertModel"), str(tmp_path / "m.mlpackage")
+    (tmp_path / "one.txt").write_text(TEXT)
+    np.savez(tmp_path / "in.npz", **tiny.tokens(folder, "a b"))
+    convert = ["convert", str(folder), "-o", package, "--dim", "sequence=16", "--precision", "fp32"]
+    for command, sample in ((convert, "one.txt"), (["verify", str(folder), package], "in.npz")):
+        result = CliRunner().invoke(cli, [*command, "--inputs", str(tmp_path / sample)])
+        assert result.exit_code == 0, result.output
+
+
 def test_a_model_that_takes_only_a_fixed_length(tmp_path):
     got = ours(bert(tmp_path, "FNetModel"))
     same(got(LONG), theirs("feature-extraction", tmp_path)(LONG, truncation=True))
