@@ -1,1 +1,1 @@
-"""The Swift package that generates text with a converted model. The files in data/ follow mil_lower.generation."""
+"""The Swift package for a converted model. Its library is the twin of mil_lower.workflow and .answering."""

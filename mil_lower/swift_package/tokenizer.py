@@ -42,12 +42,20 @@ def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
     tokenizer = parse_tokenizer(files[TOKENIZER])
     layout = json.loads(tokenizer.to_str())  # Older files leave out the types.
     algorithm, steps = layout["model"]["type"], {stage: list(_steps(layout[stage])) for stage in _STEPS}
-    missing = [f"{algorithm} model"] * (algorithm not in _CLASSES)
+    missing = list(_lacking(layout["model"]))
     missing += [f"{step} {stage}" for stage in steps for step in steps[stage] if step not in _STEPS[stage].split()]
     if missing:
         return SwiftTokenizer(files, f"swift-transformers has no {missing[0]}")
     # Tidying spaces, which it does by default, would change text that has already been streamed.
     settings = {"tokenizer_class": _CLASSES[algorithm], "clean_up_tokenization_spaces": False}
+    if algorithm == "WordPiece":  # Its model would lower every text and split Chinese, whatever the normalizer does.
+        settings |= {"do_lower_case": False, "handle_chinese_chars": False}
+    if "RobertaProcessing" in steps["post_processor"]:
+        # That adds its tokens even when asked not to. For one text, BERT's step adds the same ones.
+        layout["post_processor"] = json.loads(
+            json.dumps(layout["post_processor"]).replace('"RobertaProcessing"', '"BertProcessing"')
+        )
+        files[TOKENIZER] = json.dumps(layout, ensure_ascii=False).encode()
     files[TOKENIZER_CONFIG] = json.dumps(json.loads(files[TOKENIZER_CONFIG]) | settings, indent=2).encode()
     return SwiftTokenizer(files, letter=tokenizer.token_to_id("a") if "ByteFallback" in steps["decoder"] else None)
 
@@ -73,7 +81,20 @@ def tokenizer_facts(tokenizer: Tokenizer) -> dict[str, Any]:
         "unknown": tokenizer.id_of(model["unk_token"]) if model.get("unk_token") else model.get("unk_id"),
         "takes_space": any(token.start <= 1 < token.end for token in words),
     }
-    return {"is_portable": not ported.obstacle, "letter": ported.letter, "templates": templates, "spelling": spelling}
+    special = [token["id"] for token in stages.get("added_tokens", ()) if token["special"]]
+    facts = {"is_portable": not ported.obstacle, "letter": ported.letter, "special": special}
+    return facts | {"templates": templates, "spelling": spelling}
+
+
+def _lacking(model: dict[str, Any]) -> Iterator[str]:
+    """It would load some of these, and then give other ids or end the app."""
+    marks = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+    if model["type"] not in _CLASSES:
+        yield f"{model['type']} model"
+    elif model["type"] == "BPE" and any(marks):
+        yield f"BPE model that marks tokens with {marks[0] or marks[1]}"
+    elif model["type"] == "WordPiece" and (marks[0], model["unk_token"]) != ("##", "[UNK]"):
+        yield f"WordPiece model with {marks[0]} and {model['unk_token']}"
 
 
 def _steps(stage: Any) -> Iterator[str]:

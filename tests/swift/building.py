@@ -98,4 +98,5 @@ def check_types_as_on_apple(*sources):
     for number, text in enumerate(source for source in sources if isinstance(source, str)):
         (folder / f"text{number}.swift").write_text(text, "utf-8")
     files = [*(source for source in sources if isinstance(source, Path)), *folder.iterdir()]
-    run(*SWIFTC, "-typecheck", "-wmo", "-parse-as-library", "-module-name", "Checked", "-I", DECLARATIONS, *files)
+    apple = ["-I", DECLARATIONS, "-D", "TOKENIZERS"]
+    run(*SWIFTC, "-typecheck", "-wmo", "-parse-as-library", "-module-name", "Checked", *apple, *files)

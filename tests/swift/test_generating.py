@@ -11,14 +11,15 @@ import mil_lower
 from mil_lower.converters.checkpoint.generation import read_rules
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.generation.sampling import Sampler, Sampling
-from mil_lower.generation.text import StopStrings, Tokenizer
+from mil_lower.generation.text import StopStrings, Tokenizer, find_tokenizer
+from mil_lower.package.reading import read_package
 from mil_lower.swift_package.description import as_json
 from mil_lower.workflow.interpreter import likeliest
 from mil_lower.workflow.rules import Limits
 from tests.converters.checkpoint import tiny
 from tests.converters.hub.seq2seq.checkpoints import text_model, whisper
 from tests.mil_lower.generation.rule_cases import END, STOP_STRINGS, STOP_TEXT, VOCABULARY, letters, random_settings
-from tests.mil_lower.generation.vocabularies import write_tokenizer
+from tests.mil_lower.generation.vocabularies import USER, write_tokenizer
 from tests.swift.building import assert_agrees, command, predict, program, run, written
 from tests.test_stored_formats import FORMAT_1
 
@@ -97,6 +98,11 @@ def test_a_seed_draws_the_same_tokens_and_a_chat_goes_on(package):
         messages = pipe([*messages, {"role": "user", "content": question}], max_new_tokens=4)[0]["generated_text"]
     want = [drawn, *(message["content"] for message in messages[1::2])]
     assert run(program(source), package, **written(package)).splitlines() == want
+
+
+def test_a_prompt_that_ends_in_special_tokens_is_followed_by_a_space(package):
+    prompt = "w4" + find_tokenizer(read_package(package)).spelling(USER) * 20
+    assert_agrees(package, "--text", prompt, "--max-tokens", 3)
 
 
 def test_the_releases_packages():

@@ -66,3 +66,27 @@ def test_functions_share_their_state_until_it_is_reset(tmp_path):
     """
     package = packages.tally(tmp_path)
     assert run(program(source), package, **written(package)).split() == ["[3.0]", "[6.0]", "[18.0]", "[3.0]"]
+
+
+def test_inputs_are_checked_under_either_name_and_before_they_are_read(adder, package):
+    source = """
+    let model = try await TensorModel.load(from: URL(fileURLWithPath: CommandLine.arguments[1]))
+    let inputs = model.model.description.functions[model.model.description.firstFunction]!.inputs
+    let given = inputs.map { ($0.feature, Value.tensor(Tensor([.nan], shape: [1]))) }
+    do { _ = try await model.predict(Dictionary(uniqueKeysWithValues: given)) } catch { print(error) }
+    """
+    assert "'a.b' has the shape [1]" in run(program(source), adder, **written(adder))
+    assert "takes integers" in run(program(source), package, **written(package))
+
+
+def test_labels_keep_their_spelling():
+    source = """
+    let encoder = JSONEncoder()
+    encoder.keyEncodingStrategy = .convertToSnakeCase
+    print(String(decoding: try encoder.encode(["classProbs": Value.scores(["Egyptian cat": 1])]), as: UTF8.self))
+    """
+    assert run(program(source)) == '{"classProbs":{"Egyptian cat":1}}\n'
+
+
+def test_an_unknown_function(package):
+    assert "'nope'" in predict(package, "--text", "w4", "--function", "nope", status=2)

@@ -1,12 +1,13 @@
 #if canImport(CoreML)
 import Foundation
 
-#if canImport(Tokenizers)
+// Not canImport, which also finds the module if another package of the app depends on it.
+#if TOKENIZERS
 import Tokenizers
 
 private struct BundledTokenizer: TextTokenizer {
     let inner: any Tokenizer
-    let letter: Int?
+    let facts: TokenizerFacts
 
     func encode(_ text: String, addSpecialTokens: Bool) -> [Int] {
         inner.encode(text: text, addSpecialTokens: addSpecialTokens)
@@ -17,11 +18,15 @@ private struct BundledTokenizer: TextTokenizer {
     }
 
     func decode(_ ids: [Int], skipSpecialTokens: Bool) -> String {
-        guard let letter else {
-            return ids.isEmpty ? "" : inner.decode(tokens: ids, skipSpecialTokens: skipSpecialTokens)
+        // The WordPiece decoder of swift-transformers ends the app if no token is left for it.
+        let kept = ids.filter {
+            !(skipSpecialTokens && facts.special.contains($0)) && inner.convertIdToToken($0) != nil
+        }
+        guard let letter = facts.letter else {
+            return kept.isEmpty ? "" : inner.decode(tokens: kept, skipSpecialTokens: false)
         }
         // swift-transformers decodes byte tokens, such as <0x0A>, only when another kind of token follows them.
-        var text = inner.decode(tokens: ids + [letter], skipSpecialTokens: skipSpecialTokens)
+        var text = inner.decode(tokens: kept + [letter], skipSpecialTokens: false)
         _ = text.unicodeScalars.popLast()
         return text
     }
@@ -36,10 +41,10 @@ private struct BundledTokenizer: TextTokenizer {
 #endif
 
 func bundledTokenizer(_ description: ModelDescription, in folder: URL) async throws -> (any TextTokenizer)? {
-    #if canImport(Tokenizers)
+    #if TOKENIZERS
     if let facts = description.tokenizer, facts.isPortable {
         let inner = try await AutoTokenizer.from(modelFolder: folder.appendingPathComponent("Tokenizer"))
-        return BundledTokenizer(inner: inner, letter: facts.letter)
+        return BundledTokenizer(inner: inner, facts: facts)
     }
     #endif
     return nil

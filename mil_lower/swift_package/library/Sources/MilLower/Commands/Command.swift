@@ -7,6 +7,12 @@ public enum Command {
         await reportingErrors {
             let arguments = try Arguments(Array(CommandLine.arguments.dropFirst()))
             let named = tasks.first { $0.models.contains { $0.function == arguments.function } }
+            if let function = arguments.function, named == nil {
+                let first = tasks[0].bundledDescription()
+                guard (first.calls + (first.generate?.functions.map(\.name) ?? [])).contains(function) else {
+                    throw ModelError("No model of this package starts with the function '\(function)'.")
+                }
+            }
             let task = try await (named ?? tasks[0]).load(
                 from: URL(fileURLWithPath: arguments.package), computeUnits: arguments.computeUnits,
                 function: named == nil ? nil : arguments.function)

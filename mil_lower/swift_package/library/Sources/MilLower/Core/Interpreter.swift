@@ -19,22 +19,20 @@ final class Interpreter {
             throw ModelError("The model has no function '\(name)'.")
         }
         if isCancelled() { throw CancellationError() }
-        let position = try description.generate?.position(of: name, given: inputs) ?? 0
-        var features = inputs
+        var features = inputs.filter { given in !function.inputs.contains { $0.name == given.key } }
         if let filler = function.filler { features[filler] = .tensor(Tensor(zeros: [1], of: .float32)) }
         for input in function.inputs {
-            let given = features.removeValue(forKey: input.name)
-            if given == nil, let memory = description.memories[input.name] {
+            if let given = inputs[input.name] ?? features[input.feature] {
+                features[input.feature] = try checked(given, for: input)
+            } else if let memory = description.memories[input.name] {
                 let slots = input.shape[2].most
                 features[input.feature] = .tensor(
                     memories[input.name, default: HostMemory(memory)].tensor(slots: slots))
             } else {
-                features[input.feature] = try given.map { try checked($0, for: input) } ?? features[input.feature]
+                throw ModelError("The input '\(input.name)' is missing.")
             }
         }
-        if let lacking = function.inputs.first(where: { features[$0.feature] == nil }) {
-            throw ModelError("The input '\(lacking.name)' is missing.")
-        }
+        let position = try description.generate?.position(of: name, given: inputs) ?? 0
         var outputs: [String: Value] = [:]
         for (feature, value) in try engine.call(name, inputs: features) {
             outputs[function.outputs[feature] ?? feature] = value

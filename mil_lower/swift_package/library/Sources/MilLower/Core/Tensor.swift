@@ -43,6 +43,7 @@ public struct Tensor: Sendable {
         }
     }
 
+    /// Each must fit in Int32.
     public init(integers values: [Int], shape: [Int]) {
         self.init(zeros: shape, of: .int32)
         precondition(values.count == count, "\(values.count) values do not have the shape \(shape)")

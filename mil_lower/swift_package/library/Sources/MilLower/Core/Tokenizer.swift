@@ -36,6 +36,7 @@ struct TokenizerFacts: Decodable, Sendable {
     let isPortable: Bool
     /// If there are byte tokens, the token of a letter.
     let letter: Int?
+    let special: Set<Int>
     /// What it makes of one text, and of a pair.
     let templates: [[Slot]]
     let spelling: Spelling

@@ -156,7 +156,13 @@ extension Model {
         throws
     {
         // One token may hold part of a character, or a space that shows only mid-text, so all are decoded each time.
+        // The prompt's end is enough for that, if it has some text and starts with a whole character.
         var (ids, shown) = (Array(prompt.suffix(16)), 0)
+        while ids.count < prompt.count,
+            try tokenizer.decode(ids, skipSpecialTokens: true).unicodeScalars.first ?? "\u{FFFD}" == "\u{FFFD}"
+        {
+            ids = Array(prompt.suffix(ids.count + 1))
+        }
         func advance(isLast: Bool) throws -> String {
             var scalars = Array(try tokenizer.decode(ids, skipSpecialTokens: true).unicodeScalars)
             while !isLast, scalars.last == "\u{FFFD}" { scalars.removeLast() }

@@ -45,7 +45,10 @@ extension Value: Encodable {
             try Nested(values: picture.pixels[...], shape: shape[...]).encode(to: encoder)
         case .number(let number): try number.encode(to: encoder)
         case .text(let text): try text.encode(to: encoder)
-        case .scores(let scores): try scores.encode(to: encoder)
+        case .scores(let scores):
+            // Through a container, or an encoder's strategy for keys would respell the labels.
+            var container = encoder.singleValueContainer()
+            try container.encode(scores)
         }
     }
 }
