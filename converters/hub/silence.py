@@ -26,17 +26,6 @@ def is_real(lengths: Tensor, total: int) -> Tensor:
     return torch.arange(total) < lengths
 
 
-def without_padding(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """[batch, channels, time], changed so that the whole of a channel has the variance of its real part, and mean 0.
-
-    That lets a fused norm do the work. Its result must be multiplied by the factor, which is returned too.
-    """
-    real = is_real(lengths, x.shape[2])[:, None].to(x.dtype)
-    share = real.mean(2, keepdim=True)
-    mean, factor = (x * real).mean(2, keepdim=True) / share, share.sqrt()
-    return (x - mean) * (real / factor), factor
-
-
 def strided_convolutions(model: Any) -> list[nn.Conv1d]:
     """Those that make frames of samples, in order. The encoder's own leave the number of frames as it is."""
     inner = set(model.base_model.encoder.modules()) if hasattr(model.base_model, "encoder") else set()
@@ -98,8 +87,12 @@ class Masks:
         self.lengths = (self.lengths - first_span(conv)) // conv.stride[0] + 1
 
     def _before_norm(self, norm: nn.GroupNorm, given: tuple[Tensor]) -> Tensor:
-        x, self._factor = without_padding(given[0], self.lengths)
-        return x
+        """Gives each whole channel the variance of its real part, so that the fused norm is off only by a factor."""
+        real = is_real(self.lengths, (x := given[0]).shape[2])[:, None].to(x.dtype)
+        self._factor = real.mean(2, keepdim=True).sqrt()
+        # A long sum stays in fp32 (rule B21), and with it the first convolution. So the samples are never rounded.
+        mean = (x * real).sum(2, keepdim=True) / self.lengths[..., None]
+        return (x - mean) * (real / self._factor)
 
     def _after_norm(self, norm: nn.GroupNorm, given: Any, x: Tensor) -> Tensor:
         return x * self._factor + norm.bias[:, None] * (1 - self._factor)

@@ -15,14 +15,7 @@ from mil_lower.converters.hub.families.pictures import PROCESSOR
 from mil_lower.converters.hub.heads import TaskModule, list_labels
 from mil_lower.converters.hub.loading import blaming, load_processor, refuse_own_code
 from mil_lower.converters.hub.recipe import Recipe, Size
-from mil_lower.converters.hub.silence import (
-    Masks,
-    first_span,
-    is_real,
-    real_lengths,
-    strided_convolutions,
-    without_padding,
-)
+from mil_lower.converters.hub.silence import Masks, first_span, is_real, real_lengths, strided_convolutions
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import UnsupportedError
@@ -73,8 +66,10 @@ class MaskedModule(SpeechModule):
     def forward(self, audio: Tensor) -> dict[str, Tensor]:
         masks = Masks(self.model, real_lengths(audio, self.least))
         if self.normalizes:
-            centred, factor = without_padding(audio[:, None], masks.lengths)
-            audio = (torch.nn.functional.group_norm(centred, 1, eps=_EPSILON) * factor)[:, 0]
+            # Plain ops stay in fp32 here (rule B15), where a fused norm would not. The model amplifies their noise.
+            count = masks.lengths.float()
+            centred = torch.where(is_real(masks.lengths, audio.shape[1]), audio - audio.sum(1, True) / count, 0)
+            audio = centred / (centred.square().sum(1, True) / count + _EPSILON).sqrt()
         with masks.applied():
             outputs = self.outputs(input_values=audio)
         if self.task is tasks.AUDIO_CLASSES:
