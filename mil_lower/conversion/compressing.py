@@ -12,8 +12,8 @@ from mil_lower.compression.budget import LADDER, format_size_up
 from mil_lower.compression.compressor import Compressed, Compressor
 from mil_lower.compression.data import Model
 from mil_lower.compression.schemes import SCHEMES
+from mil_lower.conversion.members import Member
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import Part
 from mil_lower.conversion.pipeline import Built, Prepared, all_graphs, build, chosen_precision, prepare
 from mil_lower.graph.errors import InvalidError
 from mil_lower.lowering.rules import choose_target
@@ -29,11 +29,11 @@ _BLOCKS = "int4 has a scale for each block, which suits the GPU. For the Neural 
 
 
 def write_compressed(
-    parts: Sequence[Part], options: Options, folder: Path, write: Callable[[Prepared, Path], Built]
+    members: Sequence[Member], options: Options, folder: Path, write: Callable[[Prepared, Path], Built]
 ) -> Built:
     """`write` fills the empty `folder`."""
-    models = [Model(p.source, p.record.workflow, p.visible_signatures, p.given.runs, p.given.tokens) for p in parts]
-    graphs, precision = all_graphs(parts), chosen_precision(parts, options)
+    models = [Model(m.source, m.record.workflow, m.visible_signatures, m.given.runs, m.given.tokens) for m in members]
+    graphs, precision = all_graphs(members), chosen_precision(members, options)
     ios, float_bytes = choose_target(graphs, options.ios).ios, 4 if precision == "fp32" else 2
 
     def prepared(compressed: Compressed, options: Options = options) -> Prepared:
@@ -41,7 +41,7 @@ def write_compressed(
         formats = {layer.format for layer in record.layers}
         has_palettes = any(scheme.palette for name, scheme in SCHEMES.items() if name in formats)
         advice = [_ONE_PALETTE.format(ios)] * (has_palettes and ios < 18) + [_BLOCKS] * ("int4" in formats)
-        found = prepare(parts, options, compressed.graphs)
+        found = prepare(members, options, compressed.graphs)
         found.manifest.compression = to_data(replace(record, notes=[*record.notes, *advice])) if formats else None
         return found
 

@@ -12,8 +12,8 @@ from mil_lower.comparison.results import Measurement
 from mil_lower.compression.budget import parse_size
 from mil_lower.compression.schemes import check_compression
 from mil_lower.conversion.labels import read_labels
+from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import read_parts
 from mil_lower.conversion.pipeline import Built, Prepared, build, chosen_precision, prepare
 from mil_lower.graph.errors import GoalError, about
 from mil_lower.package.description import read_metadata
@@ -85,19 +85,19 @@ def convert(
     path = Path(package)
     check_destination(path, force)
     with about(model):
-        parts = read_parts(model, options, labels, inputs)
+        members = read_members(model, options, labels, inputs)
         write: Callable[[Prepared, Path], Built] = _write_unchecked
-        if chosen_precision(parts, options) == "auto" or options.aim.is_stated or any(p.given.runs for p in parts):
+        if chosen_precision(members, options) == "auto" or options.aim.is_stated or any(m.given.runs for m in members):
             from mil_lower.conversion.mending import Writer  # The other path starts faster without it.
 
-            write = Writer(parts)
+            write = Writer(members)
         with staged(path, force) as folder:
             if options.aim.compresses:
                 from mil_lower.conversion.compressing import write_compressed
 
-                built = write_compressed(parts, options, folder, write)
+                built = write_compressed(members, options, folder, write)
             else:
-                built = write(prepare(parts, options), folder)
+                built = write(prepare(members, options), folder)
             summary = summarize(built.package)
             summary = replace(
                 summary, package=str(path), verification=built.verification, measurement=built.measurement

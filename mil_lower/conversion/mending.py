@@ -14,7 +14,7 @@ import numpy as np
 from mil_lower.comparison.judging import USUAL_SNR, Demand, Goal
 from mil_lower.comparison.merging import merge_verifications
 from mil_lower.comparison.results import Measurement
-from mil_lower.conversion.parts import Part
+from mil_lower.conversion.members import Member
 from mil_lower.conversion.pipeline import Built, Prepared, build
 from mil_lower.converters.reference import state_key
 from mil_lower.graph.core import Node
@@ -39,18 +39,18 @@ _GROWTH, _LARGE_STATE = 1.8, 256  # Over the second half of a long run.
 class Writer:
     """Fills an empty folder with a package that has been judged. Each of several models is judged by itself."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members = members
 
     @cached_property
     def _expectations(self) -> list[Expectation]:
         return [
-            Expectation(p.source, p.visible_signatures, p.source.open_reference(), p.given, p.record.aim.compresses)
-            for p in self._parts
+            Expectation(m.source, m.visible_signatures, m.source.open_reference(), m.given, m.record.aim.compresses)
+            for m in self._members
         ]
 
     def __call__(self, prepared: Prepared, folder: Path) -> Built:
-        menders = [Mender(part, prepared, one) for part, one in zip(self._parts, self._expectations, strict=True)]
+        menders = [Mender(member, prepared, one) for member, one in zip(self._members, self._expectations, strict=True)]
         while True:
             package = _build(prepared, folder, [mender.search.choice for mender in menders])
             if not any([mender.review(package) for mender in menders]):  # noqa: C419
@@ -75,9 +75,9 @@ def _build(prepared: Prepared, folder: Path, choices: Sequence[Choice]) -> Saved
 class Mender:
     """The precision of one model. The package decides whether it will do, and the emulation where to change it."""
 
-    def __init__(self, part: Part, prepared: Prepared, expected: Expectation) -> None:
-        self._part, self._aim, self._expected = part, part.record.aim, expected
-        graphs, signatures = {name: prepared.graphs[name] for name in part.source.functions}, part.signatures
+    def __init__(self, member: Member, prepared: Prepared, expected: Expectation) -> None:
+        self._member, self._aim, self._expected = member, member.record.aim, expected
+        graphs, signatures = {name: prepared.graphs[name] for name in member.source.functions}, member.signatures
         goal = Goal(USUAL_SNR if self._aim.min_snr is None else self._aim.min_snr)
         scorer = Scorer(signatures, lambda name, probe: expected.judge(name, goal, probe.is_yours), goal.min_snr)
         self.search = Search(graphs, prepared.target, scorer)
@@ -91,7 +91,7 @@ class Mender:
     def notes(self) -> list[str]:
         scaled = self.search.scaled
         notes = [f"Powers of two keep {scaled:,} values within fp16's range."] if scaled else []
-        if self._part.interface.io == "fp16" and any(finding.figures.nans for finding in self.check.findings):
+        if self._member.interface.io == "fp16" and any(finding.figures.nans for finding in self.check.findings):
             notes.append("With --io fp16, an output beyond ±65504 is infinite.")
         if not self.check.agrees and self._aim.compresses:
             notes.append("Use more bits or a larger --max-size, calibrate on real --inputs, or state a lower goal.")
@@ -120,9 +120,9 @@ class Mender:
 
     def review(self, package: SavedPackage) -> bool:
         """Judges the package. Returns whether the choice has changed, so that it must be written again."""
-        part, search = self._part, self.search
+        member, search = self._member, self.search
         self.check = check = Check(
-            Subject(package, part.source, part.record, self._expected.signatures), self._expected
+            Subject(package, member.source, member.record, self._expected.signatures), self._expected
         )
         rank = check.agrees, math.inf if check.agrees else check.margin_db
         if self._best is None or rank > self._best[0] or check.agrees:
@@ -159,7 +159,7 @@ class Mender:
             if self.check.agrees:
                 return
         for products in (False, True):
-            yield search.widen_all(products, states=not self._part.source.workflow.memories)
+            yield search.widen_all(products, states=not self._member.source.workflow.memories)
             if self.check.agrees:
                 return
 

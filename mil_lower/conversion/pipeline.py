@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from mil_lower.comparison.results import Measurement, Verification
 from mil_lower.conversion.classifier import add_classify
+from mil_lower.conversion.members import Member
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import Part
 from mil_lower.graph import limits
 from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
@@ -42,7 +42,7 @@ class Prepared:
 
     graphs: dict[str, Graph]
     manifest: Manifest
-    parts: Sequence[Part]
+    members: Sequence[Member]
     precision: str
     target: Target
     metadata: Mapping[str, str]  # What Xcode shows.
@@ -54,32 +54,32 @@ class Built(NamedTuple):
     verification: Verification | None = None  # None if the package was not run.
 
 
-def all_graphs(parts: Sequence[Part]) -> dict[str, Graph]:
-    return {name: graph for part in parts for name, graph in part.graphs.items()}
+def all_graphs(members: Sequence[Member]) -> dict[str, Graph]:
+    return {name: graph for member in members for name, graph in member.graphs.items()}
 
 
-def prepare(parts: Sequence[Part], options: Options, graphs: Mapping[str, Graph] | None = None) -> Prepared:
-    """`graphs` take the place of the parts' own."""
-    passes, precision = before_precision(options.attention_tile), chosen_precision(parts, options)
-    signatures = {name: signature for part in parts for name, signature in part.signatures.items()}
-    graphs = {name: run_passes(graph, passes) for name, graph in (graphs or all_graphs(parts)).items()}
+def prepare(members: Sequence[Member], options: Options, graphs: Mapping[str, Graph] | None = None) -> Prepared:
+    """`graphs` take the place of the members' own."""
+    passes, precision = before_precision(options.attention_tile), chosen_precision(members, options)
+    signatures = {name: signature for member in members for name, signature in member.signatures.items()}
+    graphs = {name: run_passes(graph, passes) for name, graph in (graphs or all_graphs(members)).items()}
     exact = exact_states(graphs, signatures, precision)
     graphs = {name: widen_states(graph, exact) for name, graph in graphs.items()}
     _check_sizes(graphs)  # Before measuring computes them.
-    manifest = Manifest(signatures, [part.record for part in parts])
-    for part in parts:
-        mark = f"{part.record.name}: " if part.record.name else ""
-        manifest.repairs += [mark + repair for repair in part.source.repairs]
-        manifest.notes += [mark + note for note in part.source.presets.notes]
+    manifest = Manifest(signatures, [member.record for member in members])
+    for member in members:
+        mark = f"{member.record.name}: " if member.record.name else ""
+        manifest.repairs += [mark + repair for repair in member.source.repairs]
+        manifest.notes += [mark + note for note in member.source.presets.notes]
     manifest.notes += device_notes(graphs.values())
     manifest.notes += [note for s in signatures.values() if s.integers for note in s.integers.notes()]
-    return Prepared(graphs, manifest, parts, precision, choose_target(graphs, options.ios), options.metadata)
+    return Prepared(graphs, manifest, members, precision, choose_target(graphs, options.ios), options.metadata)
 
 
-def chosen_precision(parts: Sequence[Part], options: Options) -> str:
+def chosen_precision(members: Sequence[Member], options: Options) -> str:
     """A model by itself may say what the default stands for."""
-    is_open = options.precision == "auto" and parts[0].record.name is None
-    return parts[0].source.presets.precision if is_open else options.precision
+    is_open = options.precision == "auto" and members[0].record.name is None
+    return members[0].source.presets.precision if is_open else options.precision
 
 
 def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> SavedPackage:
@@ -92,7 +92,7 @@ def build(prepared: Prepared, folder: Path, keep: Keep = lambda node: None) -> S
 
 
 def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> SavedPackage:
-    parts, target = prepared.parts, prepared.target
+    members, target = prepared.members, prepared.target
     manifest = replace(prepared.manifest, functions=dict(prepared.manifest.functions))
     graphs, reasons = choose_precision(prepared.graphs, prepared.precision, keep, scan_weights=scan_weights)
     for name, signature in prepared.manifest.functions.items():
@@ -104,16 +104,16 @@ def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> 
     _check_sizes(graphs)
     with weight_file(folder, target.ios) as weights:
         program = lower(graphs, target, weights.add)
-        add_classify(program, manifest.functions, {name: p.interface.class_names for p in parts for name in p.graphs})
+        add_classify(program, manifest.functions, {name: m.interface.class_names for m in members for name in m.graphs})
         description = describe(graphs, manifest.functions, program, target.max_shapes, prepared.metadata)
         entries, files = description.metadata.userDefined, dict[str, bytes]()
-        for part in parts:
-            model, rates = part.record.name, [audio.rate for audio in part.record.workflow.media(Audio).values()]
-            own = part.source.presets.metadata | ({"sample_rate": str(rates[0])} if rates else {})
+        for member in members:
+            model, rates = member.record.name, [audio.rate for audio in member.record.workflow.media(Audio).values()]
+            own = member.source.presets.metadata | ({"sample_rate": str(rates[0])} if rates else {})
             entries.update({f"{model}.{key}" if model else key: text for key, text in own.items()})
-            files |= {f"{model}/{key}" if model else key: data for key, data in part.source.tokenizer_files.items()}
+            files |= {f"{model}/{key}" if model else key: data for key, data in member.source.tokenizer_files.items()}
         entries[KEY] = manifest.to_json()
-        detects = parts[0].interface.labels if parts[0].interface.detector else ()
+        detects = members[0].interface.labels if members[0].interface.detector else ()
         return write_package(folder, program, weights, description, target.ios, files, detects)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import mil_lower
+from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import read_parts
 from mil_lower.device import validate_on_device as script
 from mil_lower.package.manifest import KEY, read_manifest
 from mil_lower.package.reading import read_package
@@ -151,7 +151,7 @@ def test_more_functions_store_no_more_weights(folder, package):
 
 def test_an_origin_holds_the_same_ops_in_every_function(folder, cache):
     ops = {}
-    for name, graph in read_parts(folder, Options.of(context=CONTEXT, cache=cache), None, None)[0].graphs.items():
+    for name, graph in read_members(folder, Options.of(context=CONTEXT, cache=cache), None, None)[0].graphs.items():
         ops[name] = defaultdict(list)
         for node in graph.nodes:
             ops[name][node.origin].append(node.op)

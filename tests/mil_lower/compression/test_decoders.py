@@ -7,8 +7,8 @@ from scipy.special import log_softmax, rel_entr, softmax
 
 import mil_lower
 from mil_lower.compression.running.language import sample_text
+from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import read_parts
 from mil_lower.graph.errors import InvalidError
 from mil_lower.samples.recordings import passages
 from tests.converters.checkpoint import tiny
@@ -53,8 +53,8 @@ def test_verify_judges_by_kl_divergence(checkpoint, summary):
 
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_sampled_tokens_follow_the_models_distribution(checkpoint, cache):
-    (part,) = read_parts(checkpoint, Options.of(context=32, cache=cache), None, None)
-    rows = sample_text(part.record.workflow, part.graphs, [np.array(tiny.IDS[:3])] * 2000, 4, seed=0)
+    (member,) = read_members(checkpoint, Options.of(context=32, cache=cache), None, None)
+    rows = sample_text(member.record.workflow, member.graphs, [np.array(tiny.IDS[:3])] * 2000, 4, seed=0)
     assert (rows[:, :3] == tiny.IDS[:3]).all()
     odds = softmax(tiny.reference(tiny.weights(), tiny.IDS[:3])[-1])
     np.testing.assert_allclose(np.bincount(rows[:, 3], minlength=70) / 2000, odds, atol=0.03)

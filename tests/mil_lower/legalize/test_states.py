@@ -8,8 +8,8 @@ import pytest
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import read_parts
 from mil_lower.conversion.pipeline import build, prepare
 from mil_lower.graph import ops
 from mil_lower.legalize.states import widen_states
@@ -222,7 +222,7 @@ def test_widening_drops_the_rounding_of_what_is_moved_into_a_state():
 def test_a_prepared_model_can_be_built_with_or_without_a_widened_state(tmp_path):
     net = streaming(lambda lib, x, old: (old + 0, ops.tanh(x + old @ W)), [late(0)])
     options = Options.of(precision="fp16")
-    plain = prepare(read_parts(net, options, None, None), options)
+    plain = prepare(read_members(net, options, None, None), options)
     wide = replace(plain, graphs={"main": widen_states(plain.graphs["main"], ["s0"])})
     errors, start = [], noise(8)
     for name, prepared in (("wide", wide), ("plain", plain)):

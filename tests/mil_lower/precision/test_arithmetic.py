@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.parts import read_parts
 from mil_lower.conversion.pipeline import build, prepare
 from mil_lower.graph import ops
 from mil_lower.graph.evaluation import Evaluator
@@ -68,8 +68,8 @@ def graph_of(programs):
 
 def emulated_and_simulated(net):
     options = Options.of(precision="fp16")
-    (part,) = read_parts(net, options, None, None)
-    prepared = prepare([part], options)
+    (member,) = read_members(net, options, None, None)
+    prepared = prepare([member], options)
     graph = prepared.graphs["main"]
     arithmetic = Arithmetic(graph, plan_precision(graph), prepared.target)
     with np.errstate(all="ignore"), tempfile.TemporaryDirectory() as folder:

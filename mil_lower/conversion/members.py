@@ -30,7 +30,7 @@ from mil_lower.verification.goals import check_goal
 _BY_NAME = {"shapes": "input", "fix": "input", "dims": "dim", "images": "input or output", "state": "state"}
 
 
-class Part(NamedTuple):
+class Member(NamedTuple):
     """One of the models that the user gave."""
 
     source: Source
@@ -45,37 +45,37 @@ class Part(NamedTuple):
         return {name: without_memories(signature, self.record.workflow) for name, signature in self.signatures.items()}
 
 
-def read_parts(model: Any, options: Options, labels: Any, inputs: Any) -> list[Part]:
+def read_members(model: Any, options: Options, labels: Any, inputs: Any) -> list[Member]:
     """`model` is one model, or a mapping from the names of functions to models, which share out `labels`."""
     if not isinstance(model, Mapping):
-        return [_part(read_source(model, replace(options.request, inputs=inputs)), options, inputs)]
+        return [_member(read_source(model, replace(options.request, inputs=inputs)), options, inputs)]
     if not model:
         raise InvalidError("the mapping of models is empty")
     if wrong := [name for name in model if not isinstance(name, str) or identifier(name) != name]:
         raise InvalidError(f"{wrong[0]!r} cannot name a function (rule A7): use {identifier(str(wrong[0]))!r}")
-    parts, taken = [], []
+    members, taken = [], []
     for name, one in model.items():
         with about(name), about(one):
             own = _options_of(name, list(model), options, labels)
             source, own = _read_what_applies(one, own, options, given := share_of(inputs, name, model))
             if own.detector is not None or source.presets.detector:
                 raise UnsupportedError("a detector is a pipeline, so it needs a package of its own")
-            parts.append(_part(as_function(name, source), own, given, name))
+            members.append(_member(as_function(name, source), own, given, name))
             taken.append(own)
     for field, kind in _BY_NAME.items():
         used = {key for own in taken for key in getattr(own, field)}
         if unused := [key for key in getattr(options, field) if qualified(key, model)[1] not in used]:
             raise InvalidError(f"none of the models has the {kind} '{unused[0]}'")
     states = {
-        name: {key: v.type for key, v in g.states.items()} for p in parts for name, g in p.source.functions.items()
+        name: {key: v.type for key, v in g.states.items()} for m in members for name, g in m.source.functions.items()
     }
     first, *others = [name for name in states if states[name]] or [""]
     if odd := [name for name in others if states[name] != states[first]]:
         raise InvalidError(f"functions share their state, but '{first}' and '{odd[0]}' declare different ones")
-    return parts
+    return members
 
 
-def _part(source: Source, options: Options, inputs: Any, name: str | None = None) -> Part:
+def _member(source: Source, options: Options, inputs: Any, name: str | None = None) -> Member:
     interface = Interface.of(options, source.presets)
     if (detector := source.presets.detector if options.detector is None else options.detector) is not None:
         source, interface = as_detector(source, interface, detector)
@@ -90,7 +90,7 @@ def _part(source: Source, options: Options, inputs: Any, name: str | None = None
     aim = replace(options.aim, calibrated=options.aim.compresses and bool(given.runs))
     options = replace(options, dims={**source.default_dims, **options.dims})  # So that `verify` needs no defaults.
     record = options.record(replace(source.workflow, memories=laid_out.memories), aim, name)
-    return Part(source, interface, record, graphs, signatures, given)
+    return Member(source, interface, record, graphs, signatures, given)
 
 
 def _options_of(name: str, names: Sequence[str], options: Options, labels: Any) -> Options:
