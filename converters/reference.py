@@ -59,16 +59,19 @@ class Reference(Protocol):
 
 
 class Adapted:
-    """Another reference, which knows the function as `function`, and whose `results` are worked on further."""
+    """Another reference, which knows the functions by `own_names`, and whose `results` are worked on further."""
 
-    def __init__(self, inner: Reference, function: str, results: Callable[[Step, Any], dict[str, Array]]) -> None:
-        self._inner, self._function, self._results = inner, function, results
+    def __init__(
+        self, inner: Reference, own_names: Mapping[str, str], results: Callable[[Step, Any], dict[str, Array]]
+    ) -> None:
+        self._inner, self._own_names, self._results = inner, own_names, results
         self.name, self.notes, self.independent = inner.name, inner.notes, inner.independent
 
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
-        own = steps if steps[0].function == self._function else [replace(s, function=self._function) for s in steps]
+        is_renamed = any(new != old for new, old in self._own_names.items())
+        own = [replace(step, function=self._own_names[step.function]) for step in steps] if is_renamed else steps
         return map(self._results, steps, self._inner.run(own, names, watch))
 
 

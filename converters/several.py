@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from mil_lower.converters.source import Source
-from mil_lower.graph.errors import UnsupportedError
 from mil_lower.workflow.data import SOLE_FUNCTION
-from mil_lower.workflow.stages import Call
+from mil_lower.workflow.stages import Call, Windows
 
 
 def qualified(key: Any, names: Collection[str]) -> tuple[str | None, Any]:
@@ -29,10 +29,19 @@ def share_of(given: Any, name: str, names: Collection[str]) -> Any:
     return [file for owner, file in (qualified(file, names) for file in files) if owner in (None, name)] or None
 
 
-def as_function(name: str, source: Source) -> Source:
-    """A model of one function, with that function called `name`."""
-    if list(source.functions) != [SOLE_FUNCTION]:
-        raise UnsupportedError("it has functions of its own, so it needs a package of its own")
-    windows = source.workflow.windows
-    workflow = replace(source.workflow, stages=[replace(windows, stages=[Call(name)]) if windows else Call(name)])
-    return replace(source.adapted({name: source.functions[SOLE_FUNCTION]}), workflow=workflow)
+def as_member(name: str, source: Source) -> Source:
+    """A model's only function is called `name`. Each of several starts with it, as in `french_decode`."""
+    new = {own: name if own == SOLE_FUNCTION else f"{name}_{own}" for own in source.functions}
+
+    def renamed(stage: Any) -> Any:
+        if isinstance(stage, Windows):
+            return replace(stage, stages=list(map(renamed, stage.stages)))
+        if isinstance(stage, Call):
+            return Call(new[stage.function])
+        return replace(stage, functions=[replace(reader, name=new[reader.name]) for reader in stage.functions])
+
+    graphs = {new[own]: copy(graph) for own, graph in source.functions.items()}
+    for function, graph in graphs.items():
+        graph.name = function
+    workflow = replace(source.workflow, stages=list(map(renamed, source.workflow.stages)))
+    return replace(source.adapted(graphs), workflow=workflow)

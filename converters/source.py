@@ -26,6 +26,7 @@ class Request:
     input_types: Mapping[str, Type] = field(default_factory=dict)  # What a package takes, to trace on without samples.
     task: str | None = None  # For a checkpoint.
     ios: int | None = None  # The target, if one was asked for.
+    shares_base: bool = False  # Other models are in the package, so an adapter leaves its base's weights as they are.
     verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
     def refuse_shapes(self, dims: Sequence[str] = ()) -> None:
@@ -87,11 +88,11 @@ class Source:
         functions: dict[str, Graph],
         results: Callable[[Step, dict[str, Array]], dict[str, Array]] = lambda _, x: x,
     ) -> Source:
-        """With one other function in place of its one. `results` makes that function's of the reference's."""
-        (name,), unrepaired = self.functions, self.open_unrepaired_reference
+        """With other functions in place of its own, in their order. `results` makes theirs of the reference's."""
+        names, unrepaired = dict(zip(functions, self.functions, strict=True)), self.open_unrepaired_reference
         return replace(
             self,
             functions=functions,
-            open_reference=lambda: Adapted(self.open_reference(), name, results),
-            open_unrepaired_reference=unrepaired and (lambda: Adapted(unrepaired(), name, results)),
+            open_reference=lambda: Adapted(self.open_reference(), names, results),
+            open_unrepaired_reference=unrepaired and (lambda: Adapted(unrepaired(), names, results)),
         )

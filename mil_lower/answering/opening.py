@@ -35,7 +35,8 @@ def pipeline(
 
     In a package of several models, `function` names the one to use.
     """
-    if (task := task_of(load(package, runtime=runtime, compute_units=compute_units), function)) is None:
+    model = load(package, runtime=runtime, compute_units=compute_units, function=function)
+    if (task := task_of(model, function)) is None:
         raise InvalidError(
             f"{package} does not say how a text, a picture or a recording leads to an answer: call it on arrays with "
             "mil_lower.load, or convert it again, from its checkpoint or with --image and --labels"

@@ -48,7 +48,7 @@ def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
     sampling = {name: options[name] for name in _SAMPLING if name in options}
     if options.get("do_sample", bool(sampling)):
         seed = count("seed", sampling.pop("seed"), 0) if "seed" in sampling else None
-        choose: Any = Sampler(Sampling.of(stored_settings(task.model.package), seed, **sampling))
+        choose: Any = Sampler(Sampling.of(stored_settings(task.model.package, task.function), seed, **sampling))
     else:
         choose = likeliest
     return Writer(task.interpreter, task.tokenizer, choose, rules, most, end_tokens=ends)

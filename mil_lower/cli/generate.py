@@ -52,6 +52,7 @@ def _token_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.option(
     "--tokenizer", metavar="PATH|ID", help="A tokenizer.json, its folder or a Hugging Face id. By default, the model's."
 )
+@click.option("--function", metavar="NAME", help="Which model writes, in a package of several, such as an adapter.")
 @runtime_flags
 def generate(
     package: str,
@@ -63,6 +64,7 @@ def generate(
     system: str | None,
     max_tokens: int | None,
     tokenizer: str | None,
+    function: str | None,
     runtime: str,
     compute_units: str | None,
     as_json: bool,
@@ -91,23 +93,23 @@ def generate(
     if chat and ids is not None:
         raise InvalidError("a chat takes text, not --ids: give the message as --prompt TEXT")
     saved, as_text = read_package(package), ids is None or tokenizer is not None
-    workflow = record_of(saved).workflow
-    if (stage := workflow.generate) is None:
+    record = record_of(saved, function)
+    if (stage := (workflow := record.workflow).generate) is None:
         raise InvalidError(
             f"{package} was not converted from a language-model checkpoint: call it with `mil-lower run`"
         )
     _check_flags(workflow, (prompt is not None) + (ids is not None), audio, language, chat)
     samples = any(value is not None for value in sampling_flags.values()) and sampling_flags["temperature"] != 0
-    sampling = Sampling.of(stored_settings(saved), **sampling_flags) if samples else None
+    sampling = Sampling.of(stored_settings(saved, function), **sampling_flags) if samples else None
     # With --ids, the package's own tokenizer is still needed to find stop strings.
-    is_needed = as_text or (stage.rules.stop_strings and TOKENIZER_CONFIG in saved.tokenizer_files())
-    found = find_tokenizer(saved, tokenizer) if is_needed else None
+    is_needed = as_text or (stage.rules.stop_strings and TOKENIZER_CONFIG in saved.tokenizer_files(record.name))
+    found = find_tokenizer(saved, tokenizer, function) if is_needed else None
     conversation = Conversation(found, system) if found and chat else None
     if found and prompt is not None and not chat:
         ids = found.encode(prompt)
 
-    model, choose = Model(saved, runtime, compute_units), Sampler(sampling) if sampling else likeliest
-    writer = Writer(interpreter_for(model), found, choose, stage.rules, max_tokens, as_text)
+    model, choose = Model(saved, runtime, compute_units, function), Sampler(sampling) if sampling else likeliest
+    writer = Writer(interpreter_for(model, function), found, choose, stage.rules, max_tokens, as_text)
     writer.remark = lambda line: click.echo(line, err=True)
     if audio is not None:
         choose_language(stage, language)  # Before a long file is read.

@@ -40,7 +40,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
 )
 @click.option("--label", "labels", multiple=True, help="A class to choose, for a model of entailment. Repeatable.")
-@click.option("--function", metavar="NAME", help="Which function to run, in a package with several.")
+@click.option("--function", metavar="NAME", help="Which model or function to run, in a package with several.")
 @click.option(
     "--confidence",
     type=float,
@@ -79,7 +79,7 @@ def run(
     saved = read_package(package)
     thresholds = thresholds_given(saved, confidence, iou)
     with about(package):
-        model = mil_lower.load(package, runtime=runtime, compute_units=compute_units)
+        model = mil_lower.load(package, runtime=runtime, compute_units=compute_units, function=function)
     options = {
         "max_new_tokens": max_tokens,
         "candidate_labels": list(labels) or None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from mil_lower.conversion.interface import Interface, complete_workflow, wrap_in
 from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.options import Options
 from mil_lower.converters.reading import read_source
-from mil_lower.converters.several import as_function, qualified, share_of
+from mil_lower.converters.several import as_member, qualified, share_of
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, UnknownNameError, UnsupportedError, about
 from mil_lower.graph.function import Graph
@@ -57,22 +58,30 @@ def read_members(model: Any, options: Options, labels: Any, inputs: Any) -> list
     for name, one in model.items():
         with about(name), about(one):
             own = _options_of(name, list(model), options, labels)
-            source, own = _read_what_applies(one, own, options, given := share_of(inputs, name, model))
+            source, own = _read_what_applies(one, own, options, given := share_of(inputs, name, model), len(model) > 1)
             if own.detector is not None or source.presets.detector:
                 raise UnsupportedError("a detector is a pipeline, so it needs a package of its own")
-            members.append(_member(as_function(name, source), own, given, name))
+            members.append(_member(as_member(name, source), own, given, name))
             taken.append(own)
     for field, kind in _BY_NAME.items():
         used = {key for own in taken for key in getattr(own, field)}
         if unused := [key for key in getattr(options, field) if qualified(key, model)[1] not in used]:
             raise InvalidError(f"none of the models has the {kind} '{unused[0]}'")
+    _check_together(members)
+    return members
+
+
+def _check_together(members: Sequence[Member]) -> None:
+    names = Counter(name for member in members for name in {str(member.record.name), *member.graphs})
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InvalidError(f"two of the models would have a function called '{twice[0]}': rename one")
     states = {
-        name: {key: v.type for key, v in g.states.items()} for m in members for name, g in m.source.functions.items()
+        m.record.name: {key: value.type for graph in m.graphs.values() for key, value in graph.states.items()}
+        for m in members
     }
-    first, *others = [name for name in states if states[name]] or [""]
+    first, *others = [name for name in states if states[name]] or [None]
     if odd := [name for name in others if states[name] != states[first]]:
         raise InvalidError(f"functions share their state, but '{first}' and '{odd[0]}' declare different ones")
-    return members
 
 
 def _member(source: Source, options: Options, inputs: Any, name: str | None = None) -> Member:
@@ -106,7 +115,9 @@ def _options_of(name: str, names: Sequence[str], options: Options, labels: Any) 
     return replace(options, **own, labels=read_labels(labels) or ())
 
 
-def _read_what_applies(model: Any, own: Options, shared: Options, inputs: Any) -> tuple[Source, Options]:
+def _read_what_applies(
+    model: Any, own: Options, shared: Options, inputs: Any, shares_base: bool
+) -> tuple[Source, Options]:
     """An option that is given for all the models is dropped for one that lacks its name."""
 
     def without(kind: str, names: Sequence[str]) -> Options:
@@ -117,7 +128,7 @@ def _read_what_applies(model: Any, own: Options, shared: Options, inputs: Any) -
 
     while True:
         try:
-            source = read_source(model, replace(own.request, inputs=inputs))
+            source = read_source(model, replace(own.request, inputs=inputs, shares_base=shares_base))
             break
         except UnknownNameError as error:  # Only reading a model tells its names.
             before, own = own, without(error.kind, [error.name])

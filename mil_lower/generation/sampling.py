@@ -14,6 +14,7 @@ from mil_lower.converters.checkpoint.files import GENERATION_CONFIG, parse_json
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.package.reading import SavedPackage
+from mil_lower.package.signatures import record_of
 
 _LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda value: 0 <= value < math.inf, "a number from 0"),
@@ -26,9 +27,10 @@ _LIMITS: dict[str, tuple[Callable[[Any], bool], str]] = {
 _TOP_H_TOKENS = 100  # transformers measures the entropy of only the likeliest.
 
 
-def stored_settings(package: SavedPackage) -> dict[str, Any]:
-    """The checkpoint's generation_config.json, as the package holds it."""
-    return parse_json(package.tokenizer_files().get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
+def stored_settings(package: SavedPackage, function: str | None = None) -> dict[str, Any]:
+    """The checkpoint's generation_config.json, as the package holds it for the model that has this function."""
+    files = package.tokenizer_files(record_of(package, function).name)
+    return parse_json(files.get(GENERATION_CONFIG, b"{}"), GENERATION_CONFIG)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mil_lower.apple import Model_pb2
 from mil_lower.graph.dims import UNBOUNDED
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.reading import SavedPackage
@@ -21,9 +21,18 @@ _ARRAY, _IMAGE = Model_pb2.ArrayFeatureType, Model_pb2.ImageFeatureType
 _DTYPES = {_ARRAY.FLOAT16: "float16", _ARRAY.DOUBLE: "float64", _ARRAY.INT8: "int8", _ARRAY.INT32: "int32"}
 
 
+def function_of(package: SavedPackage, name: str | None = None) -> str:
+    """`name` is of a function, or of one of several models, which stands for its first. None is the default."""
+    models = package.manifest.models if package.manifest else []
+    firsts = {record.name: record.workflow.functions[0] for record in models if record.name}
+    if name and name not in (*firsts, *package.program.descriptions) and firsts.keys() - firsts.values():
+        raise InvalidError(f"the package has no model or function '{name}': its models are {', '.join(firsts)}")
+    return package.program.describe(firsts.get(name or "", name))[0]
+
+
 def record_of(package: SavedPackage, function: str | None = None) -> Record:
     """Of the model that has this function. For another tool's package, what its description tells."""
-    name, _ = package.program.describe(function)
+    name = function_of(package, function)
     if package.manifest:
         return package.manifest.record_of(name)
     fit: Fit = "crop" if suppression_of(package.spec) is None else "stretch"
@@ -44,7 +53,7 @@ def framings_of(package: SavedPackage) -> dict[tuple[str, str], Picture]:
 
 def signature_of(package: SavedPackage, function: str | None = None) -> Signature:
     """The signature that mil-lower recorded. For another tool's package, one that lists only the inputs."""
-    name, description = (program := package.program).describe(function)
+    name, description = (program := package.program).describe(function_of(package, function))
     if package.manifest:
         return package.manifest.functions[name]
     signature = Signature()

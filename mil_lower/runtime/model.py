@@ -16,7 +16,7 @@ from mil_lower.graph.types import FLOAT16, Array
 from mil_lower.package.manifest import Port
 from mil_lower.package.packing import input_types, pack, pack_inputs, unpack, unpack_outputs
 from mil_lower.package.reading import SavedPackage, read_package
-from mil_lower.package.signatures import record_of, signature_of
+from mil_lower.package.signatures import function_of, record_of, signature_of
 from mil_lower.package.stages import split_thresholds
 from mil_lower.runtime.coreml import CoreMLRuntime
 from mil_lower.simulator import Simulator
@@ -25,13 +25,20 @@ from mil_lower.workflow.interpreter import Interpreter
 RUNTIMES = {"simulator": Simulator, "coreml": CoreMLRuntime}
 
 
-def load(package: str | os.PathLike[str], *, runtime: str = "auto", compute_units: str | None = None) -> Model:
+def load(
+    package: str | os.PathLike[str],
+    *,
+    runtime: str = "auto",
+    compute_units: str | None = None,
+    function: str | None = None,
+) -> Model:
     """Open a package. `runtime` is "simulator", "coreml", or "auto": Core ML on macOS and the simulator elsewhere.
 
     `compute_units` is "CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE" or "ALL". Core ML's default is "ALL", or "CPU_AND_GPU"
     for a package with state. The simulator sums in fp32, unless one of the last two asks for the Neural Engine's sums.
+    In a package of several models, `function` names the one that `predict` calls.
     """
-    return Model(read_package(package), runtime, compute_units)
+    return Model(read_package(package), runtime, compute_units, function)
 
 
 def choose_compute_units(package: SavedPackage, runtime: str, compute_units: str | None) -> str | None:
@@ -51,6 +58,7 @@ class State:
 
     def __init__(self, held: Any, ports: Mapping[str, Port]) -> None:
         self._held, self._ports = held, ports
+        self._owner: str | None = None  # Of several language models, the one whose cache this is.
 
     def read_state(self, name: str) -> Array:
         """A copy of one tensor."""
@@ -76,16 +84,18 @@ class State:
 class Model:
     """A package that another tool made is called under its own names and types."""
 
-    def __init__(self, package: SavedPackage, runtime: str, compute_units: str | None = None) -> None:
+    def __init__(
+        self, package: SavedPackage, runtime: str, compute_units: str | None = None, function: str | None = None
+    ) -> None:
         self.runtime = choose_runtime(runtime)
         self.compute_units = choose_compute_units(package, self.runtime, compute_units)
         self.functions: list[str] = list(package.program.descriptions)
         self.package, self._manifest = package, package.manifest
         self._signatures = self._manifest.functions if self._manifest else {}
-        self._default = package.program.default_function
+        self._default = function_of(package, function)
         self._engines: dict[str, Any] = {}
         self._stateful = any(entry.state for entry in package.program.descriptions.values())
-        self._state: State | None = None
+        self._own_states: dict[str | None, State] = {}  # By owner.
         self._engine(self._default)
 
     def __repr__(self) -> str:
@@ -104,12 +114,18 @@ class Model:
         """Run one function. Without `state`, a model that has some keeps its own from call to call."""
         if not isinstance(inputs, Mapping):
             raise InvalidError(f"inputs must be a mapping from names to arrays, not {type(inputs).__name__}")
-        name = function or self._default
+        name = self._function(function)
         engine = self._engine(name)
+        record = self._manifest.record_of(name) if self._manifest else None
+        owner = record.name if record and record.workflow.memories else None
         if state is None and self._stateful:
-            state = self._state = self._state or self.make_state()
+            state = self._own_states[owner] = self._own_states.get(owner) or self.make_state()
         if state is not None and not isinstance(state, State):
             raise InvalidError(f"state must come from make_state(), not be a {type(state).__name__}")
+        if state and owner:
+            if state._owner not in (None, owner):
+                raise InvalidError(f"this state holds the cache of '{state._owner}': make another for '{owner}'")
+            state._owner = owner
         held = state._held if state else None
         if self._manifest is None:
             return dict(engine.predict(inputs, held))
@@ -121,9 +137,16 @@ class Model:
         found = engine.predict(packed, held)
         return unpack_outputs(signature, found) | {p.name: found[p.feature] for p in signature.outputs if p.image}
 
+    def _function(self, name: str | None) -> str:
+        """A function of the model that was loaded needs no prefix."""
+        model = self._manifest.record_of(self._default).name if self._manifest else None
+        own = f"{model}_{name}"
+        if name not in self.functions and self._manifest and own in record_of(self.package, model).workflow.functions:
+            return own
+        return function_of(self.package, name or self._default)
+
     def _engine(self, name: str) -> Any:
         if name not in self._engines:
-            self.package.program.describe(name)  # Raises for an unknown name, before any runtime starts.
             self._engines[name] = RUNTIMES[self.runtime](self.package, name, self.compute_units)
         return self._engines[name]
 

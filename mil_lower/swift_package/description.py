@@ -30,14 +30,23 @@ def describe(
     package: SavedPackage, workflow: Workflow, task: Task[Any, Any] | None, tokenizer: Tokenizer | None
 ) -> bytes:
     """Every field is written, so that the defaults stand in Python alone."""
-    metadata, stored = package.spec.description.metadata.userDefined.get(KEY), stored_settings(package)
+    metadata, stored = (
+        package.spec.description.metadata.userDefined.get(KEY),
+        stored_settings(package, workflow.functions[0]),
+    )
+    # The functions of one loaded model share a state, and another model must not read its cache.
+    others = (
+        []
+        if workflow.memories
+        else [name for name in package.program.descriptions if not record_of(package, name).workflow.memories]
+    )
     recommended = Sampling.of(stored) if stored.get("do_sample") else Sampling(temperature=0)
     windows = asdict(workflow.windows) if workflow.windows else {}
     data: dict[str, Any] = {
         "fingerprint": metadata and str(zlib.crc32(metadata.encode())),
         "is_multifunction": package.program.is_multifunction,
         "has_state": any(entry.state for entry in package.program.descriptions.values()),
-        "functions": {name: _function(package, name) for name in package.program.descriptions},
+        "functions": {name: _function(package, name) for name in (*workflow.functions, *others)},
         "calls": [call.function for call in workflow.calls],
         "generate": workflow.generate and asdict(workflow.generate),
         "windows": {key: value for key, value in windows.items() if key != "stages"} or None,

@@ -39,7 +39,8 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
     """The library's sources are put into the model's own module, so that an app can have several such packages."""
     sources = {f"Library/{path.relative_to(LIBRARY)}": path.read_bytes() for path in sorted(LIBRARY.rglob("*.swift"))}
     functions = dict.fromkeys([package.program.default_function, *package.program.descriptions])
-    workflows = {(found := record_of(package, name).workflow).functions[0]: found for name in functions}
+    records = [record_of(package, name) for name in functions]
+    workflows = {record.name or record.workflow.functions[0]: record.workflow for record in records}
     classes: dict[str, list[tuple[str, int]]] = {}
     faces, notes = [], []
     for number, (function, workflow) in enumerate(workflows.items(), 1):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mil_lower.converters.reading import read_source, survey
-from mil_lower.converters.several import as_function
+from mil_lower.converters.several import as_member
 from mil_lower.converters.source import Request, Source
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
@@ -47,9 +47,10 @@ def pair(model: Any, package: SavedPackage, inputs: Any = None, function: str | 
     }
     types = {name: _to_trace_on(type) for own in signatures.values() for name, type in input_types(own).items()}
     request = replace(record.reading.request, inputs=inputs, input_types=types, verifying=True)
+    request = replace(request, shares_base=len(manifest.models) > 1)
     try:
         source = read_source(model, request)
-        source = source if function is None else as_function(function, source)
+        source = source if function is None else as_member(function, source)
         for signature in signatures.values():
             source = with_candidates(source, signature.detector) if signature.detector else source
     except InvalidError as error:

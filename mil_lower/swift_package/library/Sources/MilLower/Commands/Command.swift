@@ -29,10 +29,18 @@ public enum Command {
     public static func generate(with kind: any BundledTask.Type) async {
         await reportingErrors {
             let given = CommandLine.arguments.dropFirst()
-            let words = given.filter { $0 != "--cpu" && $0 != "--chat" }
-            guard words.count == 2 else { throw ModelError("usage: generate [--cpu] [--chat] MODEL PROMPT|AUDIO") }
+            var words = given.filter { $0 != "--cpu" && $0 != "--chat" }
+            var function: String?
+            if let at = words.dropLast().firstIndex(of: "--function") {
+                function = words[at + 1]
+                words.removeSubrange(at...at + 1)
+            }
+            guard words.count == 2 else {
+                throw ModelError("usage: generate [--cpu] [--chat] [--function NAME] MODEL PROMPT|AUDIO")
+            }
             let task: any ModelTask = try await kind.load(
-                from: URL(fileURLWithPath: words[0]), computeUnits: given.contains("--cpu") ? .cpuOnly : nil)
+                from: URL(fileURLWithPath: words[0]), computeUnits: given.contains("--cpu") ? .cpuOnly : nil,
+                function: function)
             func show(_ piece: String) { FileHandle.standardOutput.write(Data(piece.utf8)) }
             if let model = task as? LanguageModel {
                 let pieces =

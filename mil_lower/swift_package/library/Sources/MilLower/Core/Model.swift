@@ -94,7 +94,7 @@ public protocol ModelTask: AnyObject, Sendable {
 
 /// A task for which this Swift package holds a model's description.
 public protocol BundledTask: ModelTask {
-    /// For each such model, the name of its first function and the folder with its description.
+    /// For each such model, its name, or else that of its first function, and the folder with its description.
     static var models: [(function: String, folder: URL)] { get }
 }
 
