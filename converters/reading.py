@@ -26,7 +26,10 @@ def survey(model: Any, request: Request) -> Source:
     if isinstance(model, os.PathLike):
         model = Path(model)
     if is_checkpoint(model) and not is_torch_model(model):
-        return _read_checkpoint(Files.of(model), request)
+        from mil_lower.converters.checkpoint.adapters.folder import noting_adapter, with_base
+
+        files = with_base(Files.of(model), merges=not request.shares_base)
+        return noting_adapter(_read_checkpoint(files, request), files)
     if request.task is not None:
         raise InvalidError("--task is for a checkpoint: a folder or a Hugging Face id")
     if isinstance(model, Graph):

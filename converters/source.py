@@ -56,6 +56,7 @@ class Presets:
     detector_labels: Sequence[str] = ()  # Labels that are used only if the user asks for a detector.
     final_scores: Sequence[str] = ()  # Outputs that a classifier must take as they are, with no softmax.
     precision: str = "auto"  # What the default stands for.
+    uncompressed: Sequence[str] = ()  # Beside those that the user names.
     metadata: dict[str, str] = field(default_factory=dict)  # User-defined entries for the package.
     notes: list[str] = field(default_factory=list)  # For the summary.
 

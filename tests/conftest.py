@@ -5,6 +5,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mil_lower.graph.errors import UnsupportedError
 from tests.old_references import NEEDS_NEWER_REFERENCES
 
 settings.register_profile(
@@ -28,6 +29,16 @@ def pytest_configure():
 def shorter_runs(monkeypatch):
     """For a test of state whose fault shows at once, and need not wait for thousands of calls."""
     monkeypatch.setattr("mil_lower.samples.tensor_probes._MOST_CALLS", 64)
+
+
+@pytest.fixture
+def without_transformers(monkeypatch):
+    """For a test of a Llama that has a reference of its own, and need not wait for PyTorch to load."""
+
+    def refuse(purpose, *packages):
+        raise UnsupportedError(f"{purpose} needs {packages[0]}")
+
+    monkeypatch.setattr("mil_lower.converters.checkpoint.model.require_extra", refuse)
 
 
 def pytest_collection_modifyitems(items):

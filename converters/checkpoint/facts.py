@@ -6,7 +6,7 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Files
+from mil_lower.converters.checkpoint.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Files
 from mil_lower.converters.checkpoint.generation import generation_settings, read_rules
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.onnx_import.formats import other_format
@@ -39,13 +39,20 @@ def read_settings(files: Files, request: Request) -> dict[str, Any]:
 
 def refuse_altered(files: Files, settings: dict[str, Any]) -> None:
     """Refuse a checkpoint whose tensors are not the model's plain weights."""
-    if (files.folder / "adapter_config.json").is_file():
-        raise UnsupportedError("it holds an adapter (adapter_config.json): merge that into the weights first")
+    if (files.folder / ADAPTER_CONFIG).is_file():
+        raise UnsupportedError(f"its adapter is in a subfolder, {files.folder.name}: merge that into the weights first")
+    if sign := quantization_of(settings):
+        raise quantized(sign)
+
+
+def quantization_of(settings: dict[str, Any]) -> str | None:
+    """What shows that a checkpoint is quantized."""
     for part in (settings, settings.get("text_config")):
         for name in ("quantization_config", "quantization"):  # The second is MLX's.
             if isinstance(part, dict) and (given := part.get(name)):
                 method = given.get("quant_method") if isinstance(given, dict) else None
-                raise quantized(f"{CONFIG} has '{name}'" + (f" ({method})" if method else ""))
+                return f"{CONFIG} has '{name}'" + (f" ({method})" if method else "")
+    return None
 
 
 def quantized(sign: str) -> UnsupportedError:

@@ -16,6 +16,7 @@ from mil_lower.graph.errors import InvalidError
 CONFIG, GENERATION_CONFIG, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 MODULES = "modules.json"  # Of sentence-transformers.
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # Of peft.
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".onnx", ".onnxtxt", ".mlpackage", ".mlmodel", ".safetensors", ".json", ".bin", ".pt", ".pth", ".npz")
@@ -33,7 +34,7 @@ def is_checkpoint(model: object) -> bool:
         return False
     path = Path(model)
     return os.path.isdir(path) or (
-        os.path.isfile(path) and (path.name in (CONFIG, INDEX) or path.suffix == ".safetensors")
+        os.path.isfile(path) and (path.name in (CONFIG, INDEX, ADAPTER_CONFIG) or path.suffix == ".safetensors")
     )
 
 
@@ -41,20 +42,30 @@ def is_checkpoint(model: object) -> bool:
 class Files:
     folder: Path
     hub_id: str | None = None  # If files that the folder lacks can be downloaded into it.
+    head: str = ""  # If an adapter says which class was tuned, the end of its name.
 
     @classmethod
     def of(cls, model: str | Path) -> Files:
-        """Downloads only the settings, so that a model can be refused before its weights arrive."""
         if isinstance(model, str) and is_hub_id(model):
-            return cls(download(model, None, [CONFIG, GENERATION_CONFIG, INDEX, MODULES]), model)
+            return cls.on_hub(model)
         path = Path(model)
-        if path.is_file() and path.name not in (CONFIG, WEIGHTS, INDEX):
+        if path.is_file() and path.name not in (CONFIG, WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS):
             raise InvalidError(f"a checkpoint is a folder with {CONFIG} and {WEIGHTS}, or its shards: give the folder")
         return cls(path if path.is_dir() else path.parent)
 
+    @classmethod
+    def on_hub(cls, hub_id: str, revision: str | None = None) -> Files:
+        """Downloads only the settings, so that a model can be refused before its weights arrive."""
+        return cls(download(hub_id, revision, [CONFIG, GENERATION_CONFIG, INDEX, MODULES, ADAPTER_CONFIG]), hub_id)
+
+    @property
+    def stored(self) -> Files:
+        """Where the weights lie."""
+        return self
+
     def fetch(self, names: list[str]) -> None:
         """Download those of these files that the repository has. A name may be a pattern."""
-        if self.hub_id:
+        if self.hub_id and names:
             download(self.hub_id, self.folder.name, names)
 
     def onnx_hint(self) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mil_lower.converters.checkpoint.config import Config
-from mil_lower.converters.checkpoint.tensors import Tensors
+from mil_lower.converters.checkpoint.tensors import EMBEDDING, HEAD, Tensors
 from mil_lower.converters.remembering import KEYS, VALUES, ReaderGraph
 from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
@@ -11,8 +11,6 @@ from mil_lower.graph.core import Origin, Value, located
 from mil_lower.graph.ops.attention import attention
 from mil_lower.graph.types import FLOAT32
 from mil_lower.workflow.stages import Generate, Reader
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class ForwardPass:
@@ -32,11 +30,8 @@ class ForwardPass:
 
     def logits(self, ids: Value) -> Value:
         config, tensors = self.config, self.tensors
-        # A tied checkpoint may hold its one matrix under either name. If it has both, equal ones are stored once.
-        embedding = HEAD if config.tied and HEAD in tensors and EMBEDDING not in tensors else EMBEDDING
-        head = EMBEDDING if config.tied and HEAD not in tensors else HEAD
-        with located(Origin("Embedding", "model.embed_tokens")):
-            x = ops.take(tensors.read(embedding, config.vocab_size, config.hidden_size), ids, wraps=False)
+        with located(Origin("Embedding", EMBEDDING)):
+            x = tensors.look_up(EMBEDDING, ids, config.vocab_size, config.hidden_size)
         for index in range(len(config.windows)):
             layer = f"model.layers.{index}"
             with located(Origin("Attention", f"{layer}.self_attn")):
@@ -45,8 +40,8 @@ class ForwardPass:
                 x = x + self.mlp(f"{layer}.mlp", self.norm(f"{layer}.post_attention_layernorm", x))
             x.name = layer
         x = self.norm("model.norm", x)
-        with located(Origin("Linear", "lm_head")):
-            return ops.linear(x, tensors.read(head, config.vocab_size, config.hidden_size))
+        with located(Origin("Linear", HEAD)):
+            return tensors.project(HEAD, x, config.vocab_size)
 
     def attend(self, name: str, x: Value, index: int) -> Value:
         config = self.config
@@ -82,7 +77,7 @@ class ForwardPass:
 
     def project(self, name: str, x: Value, width: int) -> Value:
         with located(Origin("Linear", name)):
-            y = ops.linear(x, self.tensors.read(f"{name}.weight", width, x.shape[-1]))
+            y = self.tensors.project(name, x, width)
             if name.rpartition(".")[2] in self.config.biased:
                 y = y + self.tensors.read(f"{name}.bias", width)
         y.name = name

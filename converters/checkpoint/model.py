@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from mil_lower.converters.checkpoint.adapters.folder import TunedFiles
+from mil_lower.converters.checkpoint.adapters.tuned import TunedTensors
 from mil_lower.converters.checkpoint.config import read_config
 from mil_lower.converters.checkpoint.facts import (
     DEFAULT_CONTEXT,
@@ -27,11 +30,15 @@ from mil_lower.graph.function import Graph
 def read_checkpoint(model: str | Path | Files, request: Request) -> Source:
     files = model if isinstance(model, Files) else Files.of(model)
     config = read_config(read_settings(files, request))
+    if tuned := TunedTensors(files, config.tied) if isinstance(files, TunedFiles) else None:
+        config = replace(config, vocab_size=tuned.vocab_size or config.vocab_size)
     stage = decoder_stage(
         files, request, config.vocab_size, token_count(request.context, config.rotary.reach, DEFAULT_CONTEXT)
     )
-    tensors = Tensors(files)
+    tensors = tuned or Tensors(files, config.tied)
     functions = {each.name: ForwardPass(config, tensors, stage, each).graph for each in stage.functions}
+    if tuned:
+        tuned.check_all_used()
     # Older checkpoints store the RoPE frequencies, which transformers also computes afresh.
     spare = [name for name in tensors.unread if not name.endswith("rotary_emb.inv_freq")]
     # Within the layers they point to a wrong config. Elsewhere they are another head, which transformers ignores too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,13 +14,15 @@ from safetensors import SafetensorError, safe_open
 from mil_lower.converters.checkpoint.files import INDEX, WEIGHTS, Files
 from mil_lower.converters.onnx_import.formats import other_format
 from mil_lower.converters.stored_file import StoredFile
+from mil_lower.graph import ops
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.graph.weights import Weight
 
-_DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -33,49 +36,75 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
     def load(self) -> Array:
-        stored: Array = self.file.read(self.offset, self.length).view(_DTYPES[self.dtype])
+        stored: Array = self.file.read(self.offset, self.length).view(FLOATS[self.dtype])
         return stored.reshape(self.shape).astype(FLOAT32, copy=False)
+
+    @property
+    def weight(self) -> Weight:
+        """As float32, which holds each of `FLOATS` exactly."""
+        return Weight(FLOAT32, self.shape, self, self.load)
 
 
 class Tensors:
-    """The tensors of all shards, by name."""
+    """The tensors of all shards by name, and the layers that they are the weights of."""
 
-    def __init__(self, files: Files) -> None:
-        self._entries = read_entries(files)
-        self._constants: dict[str, Value] = {}
+    def __init__(self, files: Files, tied: bool) -> None:
+        self._entries = {full_name(name): entry for name, entry in read_entries(files).items()}
+        self._unread = dict.fromkeys(self._entries)
+        self._constants: dict[Weight, Value] = {}
+        # A tied checkpoint may hold its one matrix under either name. If it has both, equal ones are stored once.
+        for one, other in permutations((f"{EMBEDDING}.weight", f"{HEAD}.weight")):
+            if tied and one in self._entries:
+                self._entries.setdefault(other, self._entries[one])
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     @property
     def unread(self) -> list[str]:
-        return [name for name in self._entries if name not in self._constants]
+        return list(self._unread)
 
-    def read(self, name: str, *shape: int) -> Value:
-        """The tensor as float32, which holds each stored dtype exactly."""
+    def weight(self, name: str) -> Weight:
         if name not in self._entries:
             raise InvalidError(f"tensor '{name}' is missing, and config.json describes a model that needs it")
-        entry = self._entries[name]
-        if entry.dtype not in _DTYPES:
+        if (entry := self._entries[name]).dtype not in FLOATS:
             raise UnsupportedError(f"tensor '{name}' is {entry.dtype}: use a checkpoint in bf16, fp16 or fp32")
-        if entry.shape != shape:
-            raise InvalidError(f"tensor '{name}' has shape {list(entry.shape)}, but config.json implies {list(shape)}")
-        if name not in self._constants:
-            self._constants[name] = constant(Weight(FLOAT32, shape, entry, entry.load))
-            self._constants[name].name = name
-        return self._constants[name]
+        return entry.weight
+
+    def read(self, name: str, *shape: int) -> Value:
+        if (weight := self.weight(name)).shape != shape:
+            raise InvalidError(f"tensor '{name}' has shape {list(weight.shape)}, but config.json implies {list(shape)}")
+        self._unread.pop(name, None)
+        return self.constant(weight, name)
+
+    def constant(self, weight: Weight, name: str) -> Value:
+        if weight not in self._constants:
+            self._constants[weight] = constant(weight)
+            self._constants[weight].name = name
+        return self._constants[weight]
+
+    def look_up(self, layer: str, ids: Value, *shape: int) -> Value:
+        return ops.take(self.read(f"{layer}.weight", *shape), ids, wraps=False)
+
+    def project(self, layer: str, x: Value, width: int) -> Value:
+        return ops.linear(x, self.read(f"{layer}.weight", width, x.shape[-1]))
+
+
+def full_name(name: str) -> str:
+    """A model that is saved without its head leaves out the first word."""
+    return f"model.{name}" if name.partition(".")[0] in ("embed_tokens", "layers", "norm") else name
 
 
 def read_entries(files: Files) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for shard in [StoredFile.of(path) for path in shard_paths(files)]:
-        for name, entry in _read_header(shard).items():
+    for shard in [StoredFile.of(path) for path in shard_paths(files.stored)]:
+        for name, entry in read_header(shard).items():
             if (other := entries.setdefault(name, entry)) is not entry:
                 raise InvalidError(f"tensor '{name}' is in both {other.file.path.name} and {shard.path.name}")
     return entries
 
 
-def _read_header(shard: StoredFile) -> dict[str, Entry]:
+def read_header(shard: StoredFile) -> dict[str, Entry]:
     """The file is the length of a JSON header in 8 bytes, that header, and then the data that it describes."""
     with shard.unchanged():
         _check_layout(shard.path)

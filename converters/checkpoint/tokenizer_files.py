@@ -20,7 +20,7 @@ from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE = "special_tokens_map.json", "chat_template.json"
 # What transformers builds a tokenizer from, in the absence of a tokenizer.json.
-_VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bpe.codes"]
+VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bpe.codes"]
 
 
 def with_tokenizer_files(source: Source, files: Files, loaded: Any = None) -> Source:
@@ -85,8 +85,8 @@ def load_with_transformers(folder: Path) -> Any:
 
 
 def _from_vocabulary(files: Files, config: dict[str, Any]) -> Any:
-    files.fetch([*_VOCABULARIES, "added_tokens.json"])
-    if not any(any(files.folder.glob(pattern)) for pattern in _VOCABULARIES):
+    files.fetch([*VOCABULARIES, "added_tokens.json"])
+    if not any(any(files.folder.glob(pattern)) for pattern in VOCABULARIES):
         raise InvalidError(f"the checkpoint has no {TOKENIZER} and no vocabulary")
     if config.get("auto_map"):
         raise UnsupportedError(f"{TOKENIZER_CONFIG} names code of the checkpoint's own, which is never run")

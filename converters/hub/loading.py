@@ -17,6 +17,7 @@ from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.checkpoint.tensors import shard_paths
 from mil_lower.converters.hub.backbones import replace_timm_backbone
 from mil_lower.converters.hub.tasks import FEATURES, Task, architecture
+from mil_lower.converters.hub.tuning import apply_adapter
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
 # What tokenizers and processors are read from.
@@ -72,11 +73,18 @@ def load_model(files: Files, task: Task) -> Any:
     files.fetch(_SMALL_FILES)
     with blaming("transformers cannot load it"):
         model, report = loader.from_pretrained(files.folder, config=config, key_mapping=renamed, **LOADING)
-    missing = list(report["missing_keys"])
+    mismatched, missing = gaps_after_tuning(model, files, report)
     if task.loader == FEATURES.loader and any(name.startswith("pooler.") for name in missing):
         model.pooler, missing = None, [name for name in missing if not name.startswith("pooler.")]
-    refuse_gaps(report["mismatched_keys"], missing, task.name)
+    refuse_gaps(mismatched, missing, task.name)
     return model.eval().requires_grad_(False)
+
+
+def gaps_after_tuning(model: Any, files: Files, report: Any) -> tuple[list[tuple[str, Any, Any]], list[str]]:
+    """Applies any adapter, which may bring a head. Returns the tensors that still do not fit, and those that lack."""
+    given = apply_adapter(model, files)
+    mismatched = [misfit for misfit in report["mismatched_keys"] if misfit[0] not in given]
+    return mismatched, [name for name in report["missing_keys"] if name not in given]
 
 
 def refuse_gaps(mismatched: Iterable[tuple[str, Any, Any]], missing: Iterable[str], purpose: str) -> None:

@@ -12,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from mil_lower.converters.checkpoint.adapters.config import MERGE_FIRST
+from mil_lower.converters.checkpoint.adapters.folder import TunedFiles
 from mil_lower.converters.checkpoint.files import CONFIG, MODULES, WEIGHTS, Files
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.hub import tasks
@@ -71,6 +73,8 @@ def read_sentences(files: Files) -> Sentences:
     patterns = ("*.json", "*.txt", "*.model", "*.safetensors")
     wanted = [module.prefix + pattern for module in listed if module.prefix for pattern in patterns]
     files.fetch([_MODEL_CONFIG, first.prefix + _TRANSFORMER_CONFIGS, *wanted])
+    if first.prefix and isinstance(files, TunedFiles):
+        raise UnsupportedError(f"the transformer of the adapter's base is in a subfolder, so {MERGE_FIRST}")
     transformer = Files(files.folder / first.prefix) if first.prefix else files
     most_tokens, wording = _read_transformer(transformer)
     whole = _settings(files, _MODEL_CONFIG)

@@ -16,7 +16,7 @@ from safetensors.torch import _TYPES as DTYPES
 from mil_lower.converters.checkpoint.facts import quantized
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.tensors import Entry, read_entries
-from mil_lower.converters.hub.loading import LOADING, blaming, refuse_gaps
+from mil_lower.converters.hub.loading import LOADING, blaming, gaps_after_tuning, refuse_gaps
 from mil_lower.converters.torch_import.streamed import Streamed
 from mil_lower.graph.weights import SMALL
 
@@ -29,7 +29,7 @@ def stream_model(files: Files, config: Any, model_class: Any, purpose: str) -> t
     tensors = {name: _tensor(name, entry) for name, entry in read_entries(files).items()}
     with blaming("transformers cannot load it"):
         model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **LOADING)
-    refuse_gaps(report["mismatched_keys"], report["missing_keys"], purpose)
+    refuse_gaps(*gaps_after_tuning(model, files, report), purpose)
     return model.eval().requires_grad_(False), sorted(report["unexpected_keys"])
 
 

@@ -59,7 +59,7 @@ def read_task(files: Files, request: Request) -> Task | None:
         raise UnsupportedError(
             "it is a timm checkpoint: load it with timm.create_model, and give the module to mil_lower.convert"
         )
-    name = architecture(config)
+    name = files.head or architecture(config)
     generates = bool(_GENERATES.search(name))
     if asked is not None:
         return None if generates and asked == LETTERS.name else TASKS[asked]

@@ -69,10 +69,11 @@ from mil_lower.cli.verify import sample_flags
 def convert(model: str | dict[str, str], output: str | None, **options: Any) -> Result:
     """Convert MODEL to an .mlpackage.
 
-    MODEL is an ONNX file, a .pt2 file from torch.export, or a checkpoint: a folder or a Hugging Face id.
+    MODEL is an ONNX file, a .pt2 file from torch.export, or a checkpoint: a folder or a Hugging Face id. A LoRA
+    adapter converts with its base.
 
-    Several, each as NAME=MODEL, become the functions of one package. A flag's value that starts with NAME: is for that
-    one alone, as in --dim short:t=64.
+    Several, each as NAME=MODEL, become the functions of one package, and adapters share their base's weights. A flag's
+    value that starts with NAME: is for that one alone, as in --dim short:t=64.
     """
     default = "-".join(model) if isinstance(model, dict) else _model_name(model)
     options["labels"] = _labels(options["labels"], list(model) if isinstance(model, dict) else [])

@@ -38,6 +38,7 @@ def calibrate(
         for use in filter(partial(_can_measure, layer), layer.uses):
             due.setdefault(use.node, []).append((layer, use))
     wanted = {name: [node for node in graphs[name].nodes if node in due] for name in calls}
+    wanted = _within_memory(wanted, due)
     left = Counter(layer.weight for nodes in wanted.values() for node in nodes for layer, _ in due[node])
     for layer in progress([layer for layer in layers if not left[layer.weight]], "Compressing", "weight"):
         code(layer, None)
@@ -56,6 +57,22 @@ def calibrate(
                 left[layer.weight] -= 1
                 if not left[layer.weight]:
                     code(layer, gathered.pop(layer.weight))
+
+
+def _within_memory(wanted: dict[str, list[Node]], due: Mapping[Node, list[tuple[Layer, Use]]]) -> dict[str, list[Node]]:
+    """A shared layer's moments wait for its last function. If too many would, it is measured in its first alone."""
+    first: dict[Weight, str] = {}
+    waiting: dict[Weight, int] = {}
+    for name, nodes in wanted.items():
+        for layer in (layer for node in nodes for layer, _ in due[node]):
+            if first.setdefault(layer.weight, name) != name:
+                waiting[layer.weight] = (layer.weight.size // layer.channels) ** 2
+    if sum(waiting.values()) <= _MOST_MOMENTS:
+        return wanted
+    return {
+        name: [node for node in nodes if any(first[layer.weight] == name for layer, _ in due[node])]
+        for name, nodes in wanted.items()
+    }
 
 
 def _can_measure(layer: Layer, use: Use) -> bool:

@@ -46,7 +46,8 @@ def write_compressed(
         return found
 
     with tempfile.TemporaryFile() as scratch:
-        compressor = Compressor(graphs, models, options.uncompressed, ios, float_bytes, scratch)
+        globs = [*options.uncompressed, *(glob for m in members for glob in m.source.presets.uncompressed)]
+        compressor = Compressor(graphs, models, globs, ios, float_bytes, scratch)
         formats = [options.aim.weights or next(iter(LADDER))] * len(compressor.layers)
         stand_in = compressor.stand_in(formats)
         choose_target(stand_in.graphs, options.ios)  # A refusal should come before the long wait.

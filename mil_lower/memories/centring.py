@@ -135,11 +135,11 @@ def _path(keys: Value, varying: set[Value]) -> _Path | None:
     while stack:
         if (node := stack.pop().node) is None:
             return None
-        if node not in reached and not node.has(Role.CONTRACTS):
+        if node not in reached and not _projects(node):
             stack += [operand for operand in node.operands if operand in varying]
         reached[node] = None
     projection, *nodes = sorted(reached, key=lambda node: node.serial)
-    if any(node.has(Role.CONTRACTS) for node in nodes):
+    if any(map(_projects, nodes)):
         return None
     if projection.op is ops.linear and len(projection.operands) == 3:
         biased, bias = projection.output, projection.operands[2]
@@ -152,6 +152,16 @@ def _path(keys: Value, varying: set[Value]) -> _Path | None:
     tables = [operand for operand in operands if operand not in varying and not operand.is_known]
     has_rows = all(table.dtype == FLOAT32 and table.size % keys.shape[2] == 0 for table in tables)
     return _Path(projection, biased, bias, nodes, tables, keys) if bias.is_known and has_rows else None
+
+
+def _projects(node: Node | None) -> bool:
+    """A product, or the sum of two that an adapter makes of it, which DoRA then scales."""
+    if node is None or node.op not in (ops.add, ops.multiply):
+        return bool(node and node.has(Role.CONTRACTS))
+    first, second = node.operands
+    if node.op is ops.multiply:
+        return second.is_known and _projects(first.made_by(ops.add))
+    return all(value.node and value.node.has(Role.CONTRACTS) for value in (first, second))
 
 
 def _centred(graph: Graph, stage: Generate, paths: Mapping[str, _Path], tables: Mapping[str, Sequence[Value]]) -> Graph:

@@ -108,8 +108,6 @@ def test_other_weights_are_not_passed_over(tmp_path):
     (tiny.write(tmp_path) / "tuned.safetensors").touch()
     with pytest.raises(mil_lower.InvalidError, match="give the folder"):
         mil_lower.convert(tmp_path / "tuned.safetensors", tmp_path / "m.mlpackage")
-    (tmp_path / "adapter_config.json").touch()
-    assert "adapter" in refused(tmp_path)
 
 
 def test_only_what_cannot_be_a_path_goes_to_the_hub(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Several language models in one package, of which the caller picks one."""
 
 import json
-import sys
 
 import pytest
 
@@ -9,6 +8,8 @@ import mil_lower
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.vocabularies import generate, generated, words, write_tokenizer
 from tests.support import snr_db
+
+pytestmark = pytest.mark.usefixtures("without_transformers")
 
 PROMPT = [4, 9, 17]
 
@@ -65,8 +66,7 @@ def test_generate_and_pipeline_pick_a_model_with_its_tokenizer_and_settings(pack
     assert text.strip() == words().decode(greedy(other_weights(), 4)) != ""
 
 
-def test_verify_tells_the_models_apart_and_the_kit_calls_each(models, package, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch", None)
+def test_verify_tells_the_models_apart_and_the_kit_calls_each(models, package, tmp_path):
     assert mil_lower.verify(models, package, kit=tmp_path / "kit").passed
     cases = json.loads((tmp_path / "kit/kit.json").read_text())["cases"]
     starts = {case["function"].partition("_")[0]: case for case in reversed(cases)}
