@@ -18,6 +18,7 @@ from mil_lower.conversion.members import Member
 from mil_lower.conversion.pipeline import Built, Prepared, build
 from mil_lower.converters.reference import state_key
 from mil_lower.graph.core import Node
+from mil_lower.graph.function import Graph
 from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.precision.halving import peak
 from mil_lower.precision.ranges import LARGEST_SUM
@@ -55,7 +56,7 @@ class Writer:
             package = _build(prepared, folder, [mender.search.choice for mender in menders])
             if not any([mender.review(package) for mender in menders]):  # noqa: C419
                 break
-        results = {next(iter(mender.search.choice.graphs)): Verdict(mender.check).result() for mender in menders}
+        results = {str(mender.check.subject.record.name): Verdict(mender.check).result() for mender in menders}
         found = merge_verifications(results, len(menders))
         notes = list(dict.fromkeys(note for mender in menders for note in mender.notes))
         measurement = Measurement(found.passed, found.outputs, found.coverage, notes)
@@ -85,7 +86,7 @@ class Mender:
         self._changes: Iterator[bool] = iter(())
         if prepared.precision == "auto":
             self._changes = self._ever_wider()
-            self._prepare()
+            self._prepare([graph for name, graph in prepared.graphs.items() if name not in graphs])
 
     @property
     def notes(self) -> list[str]:
@@ -97,13 +98,13 @@ class Mender:
             notes.append("Use more bits or a larger --max-size, calibrate on real --inputs, or state a lower goal.")
         return notes
 
-    def _prepare(self) -> None:
+    def _prepare(self, others: Sequence[Graph]) -> None:
         """Mends what a run would not show: values near an end of fp16's range, and states that keep growing."""
         expected = self._expected
         binding = [probe for probe in expected.results if probe.demand is not Demand.NONE and not probe.repeats]
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
         self.search.keep_states_exact({name for probe in binding for name in self._outgrowing(probe)})
-        self.search.fit_ranges(probes)
+        self.search.fit_ranges(probes, others)
         # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
         if self._aim.compresses or expected.random_results or expected.has_loops:
             self.search.widen(probes)

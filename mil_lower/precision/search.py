@@ -67,7 +67,7 @@ class Search:
         self.choice, self._target, self._scorer = Choice(graphs, NodeKeys(graphs)), target, scorer
         self.scaled = 0  # How many values.
 
-    def fit_ranges(self, probes: Sequence[Probe]) -> None:
+    def fit_ranges(self, probes: Sequence[Probe], others: Collection[Graph] = ()) -> None:
         """Scales the values that come near an end of fp16's range, and keeps in fp32 what no scale brings within it."""
         plans = self._plans(probes)
         ranges, overflowing = self._ranges(probes, plans)
@@ -80,7 +80,7 @@ class Search:
             for name, graph in graphs.items():
                 values = [*graph.inputs.values(), *(value for node in nested(graph.nodes) for value in node.outputs)]
                 wanted = {value: exponents[key] for value in values if (key := key_of(value)) in exponents}
-                scaled[name] = apply_exponents(graph, wanted, (plans.get(name) or plan_precision(graph)).fp32)
+                scaled[name] = apply_exponents(graph, wanted, (plans.get(name) or plan_precision(graph)).fp32, others)
             self.choice, self.scaled = Choice(scaled, NodeKeys(scaled)), len(exponents)
             ranges, _ = self._ranges(overflowing, plans := self._plans(overflowing))
         for name, plan in plans.items():

@@ -82,8 +82,8 @@ def noting_adapter(source: Source, files: Files) -> Source:
     """Branches are not compressed: they are small, and calibrating one takes as long as calibrating its layer."""
     if not isinstance(files, TunedFiles):
         return source
-    count, how = len(files.changes.branches), "merged into" if files.merges else "computed beside"
-    notes = [f"The adapter is {how} {count} of its base's layers.", *source.presets.notes]
+    count, how = len(files.changes.branches), "is merged into" if files.merges else "adds a branch to"
+    notes = [f"The adapter {how} {count} of its base's layers.", *source.presets.notes]
     read = (value for graph in source.functions.values() for node in graph.nodes for value in node.operands)
     globs = [_FACTORS] if any(isinstance(v.data, Weight) and fnmatch(v.name or "", _FACTORS) for v in read) else []
     return replace(source, presets=replace(source.presets, notes=notes, uncompressed=globs))

@@ -108,3 +108,16 @@ def test_models_share_their_state_and_one_alone_keeps_its_name(
 def test_what_cannot_be_one_package_is_refused(models, options, message):
     with pytest.raises(mil_lower.Error, match=message):
         mil_lower.convert(models, "m.mlpackage", **options)
+
+
+def test_a_shared_weight_is_stored_once_although_one_model_must_scale_its_product():
+    def model(gain):
+        return parse(
+            "(float[2, 128] x) => (float[2, 128] y) {p = MatMul(x, w) q = Mul(p, k) y = Tanh(q)}",
+            w=W * 9e3,
+            k=f32(gain),
+        )
+
+    summary = mil_lower.convert({"a": model(1e-4), "b": model(2e-4)}, "m.mlpackage", inputs={"a": {"x": X * 30}})
+    assert summary.verification.passed and any("Powers of two" in note for note in summary.measurement.notes)
+    assert (read_package("m.mlpackage").weights_dir / "weight.bin").stat().st_size < 1.2 * 2 * W.size
