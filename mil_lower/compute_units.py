@@ -21,14 +21,16 @@ def default_compute_units(spec: Any) -> str:
 
 
 def simulated_arithmetic(compute_units: str | None) -> str:
-    """How the simulator sums eligible products: "fixed-point" as in rule N5, or "fp32"."""
-    return "fixed-point" if compute_units in ("CPU_AND_NE", "ALL") else "fp32"
+    """How the simulator sums fp16 products: "fixed-point" as in rule N5, "fp16" as in rule B39, or "fp32"."""
+    return {"CPU_AND_NE": "fixed-point", "ALL": "fixed-point", "CPU_ONLY": "fp16"}.get(compute_units or "", "fp32")
 
 
 def describe_run(runtime: str, compute_units: str | None) -> str:
     """Where and how a package ran, to follow the word "run"."""
     if runtime == "coreml":
         return f"on Core ML with {compute_units}" if compute_units else "on Core ML"
-    if simulated_arithmetic(compute_units) == "fixed-point":
-        return "in the simulator with the Neural Engine's reported fixed-point sums"
-    return "in the simulator with fp32 sums"
+    return {
+        "fixed-point": "in the simulator with the Neural Engine's reported fixed-point sums and activation tables",
+        "fp16": "in the simulator with the CPU's reported fp16 sums",
+        "fp32": "in the simulator with fp32 sums",
+    }[simulated_arithmetic(compute_units)]

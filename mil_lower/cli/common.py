@@ -149,7 +149,7 @@ def runtime_flags(function: F) -> F:
         # Not from mil_lower.compute_units, whose imports would slow down --help.
         type=click.Choice(["CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE", "ALL"]),
         help="For Core ML, by default ALL, or CPU_AND_GPU with state. In the simulator, CPU_AND_NE and ALL give "
-        "products the Neural Engine's reported arithmetic.",
+        "the Neural Engine's reported arithmetic, and CPU_ONLY the CPU's. Both are slow.",
     )
     return runtime(compute_units(function))
 

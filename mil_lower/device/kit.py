@@ -135,9 +135,9 @@ def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: f
 
 
 def _write_predictions(folder: Path, package: SavedPackage, cases: list[Case], entries: list[dict[str, Any]]) -> None:
-    """Adds the estimated plan, and each case's outputs in both of the simulator's arithmetics."""
+    """Adds the estimated plan, and each case's outputs with fp32 sums and in the Neural Engine's arithmetic."""
     (folder / script.PLAN).write_text(json.dumps(predicted_plan(package)), encoding="utf-8")
-    for units in ("CPU_ONLY", "CPU_AND_NE"):
+    for units in ("CPU_AND_GPU", "CPU_AND_NE"):
         arithmetic = simulated_arithmetic(units)
         simulated = simulated_outputs(package, cases, units)
         for number, (entry, outputs) in enumerate(zip(entries, simulated, strict=True), 1):

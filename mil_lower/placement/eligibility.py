@@ -83,21 +83,6 @@ def find_obstacles(function: Function) -> dict[Op, Obstacle | None]:
     return found
 
 
-def fixed_point_products(function: Function) -> set[Op]:
-    """The ops that rule N5 applies to: eligible products, except those of two int8 operands, which sum in int32."""
-    quantized = {
-        value
-        for op in function.ops
-        if op.type in ("dequantize", "constexpr_affine_dequantize", "constexpr_blockwise_shift_scale")
-        for value in op.outputs
-    }
-    return {
-        op
-        for op, obstacle in find_obstacles(function).items()
-        if op.type in PRODUCTS and obstacle is None and not {op.arg("x"), op.arg("weight")} <= quantized
-    }
-
-
 def _has_block_scales(op: Op) -> bool:
     # Per-channel scales vary along one axis only.
     return op.type.endswith("blockwise_shift_scale") and sum(dim != 1 for dim in op.arg("scale").shape) > 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -21,14 +21,15 @@ from mil_lower.simulator.loop_casts import spare_repeated_casts
 from mil_lower.simulator.registry import OPSETS
 from mil_lower.simulator.tables import TABULATED, look_up
 from mil_lower.simulator.tensors import tensor_type
+from mil_lower.simulator.units import Arithmetic
 from mil_lower.simulator.weights import Weight, cache_of
 
 _SMALL = 1024  # A constant of up to this many elements is decoded at once and kept, also in the frugal mode.
 _LARGE = 1 << 16  # Of a table with more elements, the frugal mode decodes only the rows that a gather takes.
 
 
-def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op], keep_weights: bool) -> Block:
-    """A function, ready to run. `fixed_point` holds the ops that are to sum their products as in rule N5."""
+def prepare(package: SavedPackage, function: Function, arithmetic: Arithmetic, keep_weights: bool) -> Block:
+    """A function, ready to run."""
     if function.opset not in OPSETS:
         raise UnsupportedError(
             f"{package.path} uses the opset {function.opset!r}, and the simulator knows only {', '.join(OPSETS)} "
@@ -45,14 +46,14 @@ def prepare(package: SavedPackage, function: Function, fixed_point: Set[Op], kee
     if function.undefined:
         raise damaged(package.path, f"its program uses {function.undefined[0]!r} without defining it")
     states = [value.name for value in function.body.inputs if value.is_state]
-    return _Preparer(package, ios, fixed_point, keep_weights).block(function.body, states)
+    return _Preparer(package, ios, arithmetic, keep_weights).block(function.body, states)
 
 
 class _Preparer:
-    def __init__(self, package: SavedPackage, ios: int, fixed_point: Set[Op], keep_weights: bool) -> None:
+    def __init__(self, package: SavedPackage, ios: int, arithmetic: Arithmetic, keep_weights: bool) -> None:
         self.package = package
         self.ios = ios
-        self.fixed_point = fixed_point
+        self.arithmetic = arithmetic
         self.keep_weights = keep_weights
         self.constants = Constants(package, keep_mapped=keep_weights)
         self.cache = cache_of(package, keep_weights)
@@ -110,8 +111,10 @@ class _Preparer:
             else:
                 self._bind(step, parameter, values)
         reads_only_x = step.operands.keys() == {"x"} and len(step.reads) == 1
-        if op in self.fixed_point:
-            step.constants["fixed_point"] = True
+        if activation := self.arithmetic.activations.get(op):
+            step.kernel = replace(step.kernel, function=activation)
+        if accumulate := self.arithmetic.accumulators.get(op):
+            step.constants["accumulate"] = accumulate
         elif op.type == "linear":
             step.by_rows = reads_only_x
         elif op.type in TABULATED and reads_only_x and {v.dtype for v in (op.arg("x"), *op.outputs)} == {"fp16"}:

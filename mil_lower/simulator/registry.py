@@ -9,9 +9,13 @@ from operator import methodcaller
 from typing import Any, TypeVar
 
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.simulator.tensors import Array
 
 OPSETS = {"CoreML5": 15, "CoreML6": 16, "CoreML7": 17, "CoreML8": 18, "CoreML9": 26}
 """The iOS version of each opset."""
+
+Accumulator = Callable[[Array, Array, Array | None], Array]
+"""Computes `a @ b + bias` for stacks of matrices that hold fp16 numbers, with a chip's roundings."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Option = TypeVar("_Option")
@@ -72,8 +76,8 @@ class KernelTable:
         The function's parameters have MIL's names and defaults. One that is annotated `int`, `float`, `bool`, `str` or
         a list of those gets Python values, and a `Sequence` gets all the values of a variadic argument. A parameter
         `result_type` is not MIL's: it gets the declared type of the op's result. A kernel raises ValueError on values
-        that have no defined result. An op that sums products also has the parameter `fixed_point`, which is true if it
-        is to sum them as the Neural Engine does.
+        that have no defined result. An op that sums products also has the parameter `accumulate`, which is given if it
+        is to sum them as a chip does.
 
         `exact` says that the result needs no rounding, as when each float in it is copied from an operand.
         `may_be_empty` allows a result with no elements, which rule A6 otherwise forbids.
@@ -83,7 +87,7 @@ class KernelTable:
         def add(function: _Function) -> _Function:
             parameters = {name: _parameter(found) for name, found in inspect.signature(function).parameters.items()}
             takes_result_type = parameters.pop("result_type", None) is not None
-            parameters.pop("fixed_point", None)
+            parameters.pop("accumulate", None)
             self._add(op, since, Kernel(function, parameters, exact, may_be_empty, overwrites, takes_result_type))
             return function
 

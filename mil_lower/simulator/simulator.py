@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.compute_units import check_compute_units, simulated_arithmetic
+from mil_lower.compute_units import check_compute_units
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.program import Function
 from mil_lower.package.reading import SavedPackage, damaged
 from mil_lower.package.stages import split_thresholds, suppression_of
-from mil_lower.placement.eligibility import fixed_point_products
 from mil_lower.simulator.execution import Observer
 from mil_lower.simulator.features import accept_inputs, present_output
 from mil_lower.simulator.preparation import prepare
@@ -21,6 +20,7 @@ from mil_lower.simulator.registry import UndefinedError
 from mil_lower.simulator.stages import run_later_stages
 from mil_lower.simulator.state import Buffer, State
 from mil_lower.simulator.tensors import TensorType, tensor_types
+from mil_lower.simulator.units import arithmetic_of
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Call:
 class Simulator:
     """One function of a saved package, ready to run. `function=None` takes the package's default.
 
-    With `compute_units` of "CPU_AND_NE" or "ALL", every eligible product is summed in fixed point (rule N5), even where
-    Core ML would find it too small to move off the CPU. Otherwise all sums are in fp32.
+    With `compute_units` of "CPU_AND_NE" or "ALL", every eligible product is summed in fixed point (rule N5) and every
+    eligible activation is a table (rule N7), even where Core ML would find it too small to move off the CPU. With
+    "CPU_ONLY", fp16 products are summed in fp16 (rule B39). Otherwise all sums are in fp32.
 
     With `keep_weights=False`, a weight is decoded when an op needs it and dropped afterwards, and only 64 MB of the
     package's weights stay in memory. `run_programs` then decodes each weight once for many calls.
@@ -52,8 +53,7 @@ class Simulator:
         check_compute_units(compute_units)
         code = package.function(function)
         self._package, self._description = package, code.description
-        uses_engine = simulated_arithmetic(compute_units) == "fixed-point"
-        self._block = prepare(package, code, fixed_point_products(code) if uses_engine else set(), keep_weights)
+        self._block = prepare(package, code, arithmetic_of(code, compute_units), keep_weights)
         self._input_types = tensor_types(code.body.inputs)
         self._output_types = tensor_types(code.body.outputs)
         self._states = _state_types(code)

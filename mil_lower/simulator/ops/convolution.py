@@ -9,10 +9,9 @@ from types import EllipsisType
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mil_lower.simulator.fixed_point import fixed_point_product
 from mil_lower.simulator.ops.activation import per_channel
 from mil_lower.simulator.ops.linear import for_blas
-from mil_lower.simulator.registry import KernelTable, choose
+from mil_lower.simulator.registry import Accumulator, KernelTable, choose
 from mil_lower.simulator.tensors import Array
 
 KERNELS = KernelTable()
@@ -77,7 +76,7 @@ def conv(
     pad: list[int] | None = None,
     dilations: list[int] | None = None,
     groups: int = 1,
-    fixed_point: bool = False,
+    accumulate: Accumulator | None = None,
 ) -> Array:
     rank = x.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
@@ -97,11 +96,11 @@ def conv(
         unfolded = np.moveaxis(windows[:, :, band], spatial, range(-rank, 0))
         columns = for_blas(unfolded.reshape(len(x), groups, filters.shape[-1], -1))
         out = places[..., band.start * row : band.stop * row]
-        if fixed_point:
-            out[...] = fixed_point_product(filters, columns, None if bias is None else bias.reshape(groups, -1, 1))
+        if accumulate:
+            out[...] = accumulate(filters, columns, None if bias is None else bias.reshape(groups, -1, 1))
         else:
             np.matmul(filters, columns, out=out)
-    if bias is not None and not fixed_point:
+    if bias is not None and not accumulate:
         result += per_channel(bias, result)
     return result
 
@@ -117,7 +116,7 @@ def conv_transpose(
     strides: list[int] | None = None,
     dilations: list[int] | None = None,
     groups: int = 1,
-    fixed_point: bool = False,
+    accumulate: Accumulator | None = None,
 ) -> Array:
     rank = x.ndim - 2
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
@@ -136,8 +135,8 @@ def conv_transpose(
         start = max(full - size, 0) // 2 if same else before
         index.append(slice(start, start + size))
     dims = [max(full, kept.stop) for full, kept in zip(uncropped, index, strict=True)]
-    if fixed_point:
-        return _slice_last(_transpose_by_phase(x, weight, bias, strides, dilations, groups, dims), index)
+    if accumulate:
+        return _slice_last(_transpose_by_phase(accumulate, x, weight, bias, strides, dilations, groups, dims), index)
     result = _slice_last(_uncropped_transpose(x, weight, strides, dilations, groups, dims), index)
     return result if bias is None else result + per_channel(bias, result)
 
@@ -163,9 +162,16 @@ def _uncropped_transpose(
 
 
 def _transpose_by_phase(
-    x: Array, weight: Array, bias: Array | None, strides: list[int], dilations: list[int], groups: int, full: list[int]
+    accumulate: Accumulator,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    strides: list[int],
+    dilations: list[int],
+    groups: int,
+    full: list[int],
 ) -> Array:
-    """Like `_uncropped_transpose`, but all of a result's products meet in one fixed-point sum.
+    """Like `_uncropped_transpose`, but all of a result's products meet in one accumulator.
 
     With a stride of 2, the even taps reach only the even positions, and the odd taps the odd ones. Each such phase is
     an ordinary convolution with its taps reversed.
@@ -175,14 +181,14 @@ def _transpose_by_phase(
     result = np.zeros((len(x), channels, *full), np.float32)
     if bias is not None:  # For the positions that no tap reaches.
         zeros = np.zeros((channels, 1), np.float32)
-        result += per_channel(fixed_point_product(zeros[:1], zeros.T, bias)[0], result)
+        result += per_channel(accumulate(zeros[:1], zeros.T, bias)[0], result)
     tap_steps = [stride // math.gcd(stride, dilation) for stride, dilation in zip(strides, dilations, strict=True)]
     gaps = [dilation // math.gcd(stride, dilation) for stride, dilation in zip(strides, dilations, strict=True)]
     for first_taps in np.ndindex(*map(min, tap_steps, taps)):
         phase = _slice_last(filters, (slice(t, None, step) for t, step in zip(first_taps, tap_steps, strict=True)))
         padded = pad_spatial(x, [(span - 1, span - 1) for span in _spans(phase, gaps)])
         reversed_taps = np.flip(phase, tuple(range(2, x.ndim)))
-        part = conv(padded, reversed_taps, bias, dilations=gaps, groups=groups, fixed_point=True)
+        part = conv(padded, reversed_taps, bias, dilations=gaps, groups=groups, accumulate=accumulate)
         steps = zip(first_taps, dilations, part.shape[2:], strides, strict=True)
         _slice_last(result, (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in steps))[...] = part
     return result

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.simulator.fixed_point import fixed_point_product
 from mil_lower.simulator.ops.activation import softmax
-from mil_lower.simulator.registry import KernelTable
+from mil_lower.simulator.registry import Accumulator, KernelTable
 from mil_lower.simulator.tensors import Array, round_to_fp16
 
 KERNELS = KernelTable()
@@ -18,23 +17,25 @@ simulates = KERNELS.simulates
 
 
 @simulates("matmul")
-def matmul(x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = False, fixed_point: bool = False) -> Any:
+def matmul(
+    x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = False, accumulate: Accumulator | None = None
+) -> Any:
     x = x.mT if transpose_x and x.ndim > 1 else x
     y = y.mT if transpose_y and y.ndim > 1 else y
-    if fixed_point:
-        return _fixed_point_matmul(x, y)
+    if accumulate:
+        return _accumulated(accumulate, x, y)
     if x.ndim > 2 and y.ndim == 2:
         # One large product is faster than NumPy's loop over the batch.
         return (x.reshape(-1, x.shape[-1]) @ y).reshape(*x.shape[:-1], -1)
     return for_blas(x) @ for_blas(y)
 
 
-def _fixed_point_matmul(x: Array, y: Array, bias: Array | None = None) -> Array:
+def _accumulated(accumulate: Accumulator, x: Array, y: Array, bias: Array | None = None) -> Array:
     if y.ndim == 1:
-        return _fixed_point_matmul(x, y[:, None])[..., 0]
+        return _accumulated(accumulate, x, y[:, None])[..., 0]
     if y.ndim == 2:
-        return fixed_point_product(x.reshape(-1, x.shape[-1]), y, bias).reshape(*x.shape[:-1], -1)
-    return fixed_point_product(x[None], y)[..., 0, :] if x.ndim == 1 else fixed_point_product(x, y)
+        return accumulate(x.reshape(-1, x.shape[-1]), y, bias).reshape(*x.shape[:-1], -1)
+    return accumulate(x[None], y, None)[..., 0, :] if x.ndim == 1 else accumulate(x, y, None)
 
 
 def for_blas(x: Array) -> Array:
@@ -47,9 +48,9 @@ def for_blas(x: Array) -> Array:
 
 
 @simulates("linear")
-def linear(x: Array, weight: Array, bias: Array | None = None, fixed_point: bool = False) -> Any:
-    if fixed_point:
-        return _fixed_point_matmul(x, weight.T, bias)
+def linear(x: Array, weight: Array, bias: Array | None = None, accumulate: Accumulator | None = None) -> Any:
+    if accumulate:
+        return _accumulated(accumulate, x, weight.T, bias)
     product = matmul(x, weight.T)
     if bias is not None:
         product += bias
@@ -57,21 +58,21 @@ def linear(x: Array, weight: Array, bias: Array | None = None, fixed_point: bool
 
 
 @simulates("einsum")
-def einsum(values: Sequence[Array], equation: str, fixed_point: bool = False) -> Any:
-    if fixed_point:
+def einsum(values: Sequence[Array], equation: str, accumulate: Accumulator | None = None) -> Any:
+    if accumulate:
         # MIL has one equation, whatever its letters: a product of axes -3 and -1, with axis -2 as a batch.
         x, y = (value.swapaxes(-3, -2) for value in values)
-        return fixed_point_product(x, y).swapaxes(-3, -2)
+        return accumulate(x, y, None).swapaxes(-3, -2)
     return np.einsum(equation, *values, optimize=True)
 
 
 @simulates("scaled_dot_product_attention", since=18)
 def scaled_dot_product_attention(
-    query: Array, key: Array, value: Array, attn_mask: Array | None = None, fixed_point: bool = False
+    query: Array, key: Array, value: Array, attn_mask: Array | None = None, accumulate: Accumulator | None = None
 ) -> Any:
     # A fully masked row is NaN (rule B17).
-    scores = matmul(query, key, transpose_y=True, fixed_point=fixed_point) / math.sqrt(query.shape[-1])
+    scores = matmul(query, key, transpose_y=True, accumulate=accumulate) / math.sqrt(query.shape[-1])
     if attn_mask is not None:
         scores = np.where(attn_mask, scores, -np.inf) if attn_mask.dtype == bool else scores + attn_mask
-    weights = round_to_fp16(softmax(round_to_fp16(scores))) if fixed_point else softmax(scores)
-    return matmul(weights, value, fixed_point=fixed_point)
+    weights = round_to_fp16(softmax(round_to_fp16(scores))) if accumulate else softmax(scores)
+    return matmul(weights, value, accumulate=accumulate)

@@ -116,7 +116,7 @@ def test_compute_units_choose_the_arithmetic_and_messages_name_it():
     given, engine = ("m.mlpackage", "--inputs", "in.npz", "--runtime", "simulator"), ("--compute-units", "CPU_AND_NE")
     plain, fixed = (command("verify", "m.onnx", *given, *flags, status=1).stdout for flags in ((), engine))
     assert "in the simulator with fp32 sums" in plain and "[sample 1, louder]" in plain
-    assert "reported fixed-point sums, does not agree" in fixed and "[sample 1]" in fixed
+    assert "reported fixed-point sums and activation tables, does not agree" in fixed and "[sample 1]" in fixed
     found = json.loads(command("run", *given, *engine, "--json").stdout)
     assert (found["compute_units"], found["outputs"]["y"]["value"]) == ("CPU_AND_NE", [["inf"]])
     with pytest.raises(mil_lower.InvalidError, match="'NE' is not one of CPU_ONLY"):

@@ -1,4 +1,4 @@
-"""The Neural Engine's sums (rule N5), against recorded results and against the rule written out in whole numbers."""
+"""The sums of the Neural Engine and the CPU (rules N5, B39), against recorded results and the rules written out."""
 
 import csv
 import math
@@ -12,6 +12,7 @@ import mil_lower
 from mil_lower.apple import mb
 from mil_lower.simulator import Simulator
 from mil_lower.simulator.fixed_point import fixed_point_product
+from mil_lower.simulator.half_sums import half_product
 from mil_lower.simulator.ops import convolution, linear
 from tests.mil_lower.simulator.programs import f16, save, spec
 
@@ -44,7 +45,8 @@ def dot(row, column, bias=None):
     return fixed_point_product(halves([row]), halves([column]).T, None if bias is None else halves([bias])).item()
 
 
-def test_the_dot_products_recorded_on_an_m4(tmp_path):
+@pytest.mark.parametrize(("units", "recorded"), [("CPU_AND_NE", "ne"), ("CPU_ONLY", "cpu")])
+def test_the_dot_products_recorded_on_an_m4(units, recorded, tmp_path):
     lines = Path(__file__).with_name("m4_dot_products.tsv").read_text().splitlines()
     rows = list(csv.DictReader((line for line in lines if not line.startswith("#")), delimiter="\t"))
     weights = sorted({float(row["weight"]) for row in rows})
@@ -52,10 +54,10 @@ def test_the_dot_products_recorded_on_an_m4(tmp_path):
     x = np.stack([np.pad(column, (0, 64 - column.size)) for column in inputs], axis=1)[None, :, None]
     filters = np.repeat(f16(*weights), 64).reshape(-1, 64, 1, 1)
     package = save(tmp_path / "m.mlpackage", lambda x: mb.conv(x=x, weight=filters, name="y"), [spec(x)])
-    y = mil_lower.load(package.path, runtime="simulator", compute_units="CPU_AND_NE").predict({"x": x})["y"]
+    y = mil_lower.load(package.path, runtime="simulator", compute_units=units).predict({"x": x})["y"]
     got = [y[0, weights.index(float(row["weight"])), 0, number] for number, row in enumerate(rows)]
     assert len(rows) == 108
-    assert got == [float(row["ne"]) for row in rows]
+    assert got == [float(row[recorded]) for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +118,20 @@ def test_an_overflow_outlasts_a_long_sum_and_keeps_its_first_sign():
     np.testing.assert_array_equal(fixed_point_product(a, np.ones((200, 64), np.float32)), -np.inf)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(3, 5), (300, 250)])
+def test_the_cpu_starts_from_the_bias_and_rounds_each_partial_sum(rows, columns):
+    a, b, bias = (halves(RNG(2).normal(size=shape)) for shape in ((rows, 40), (40, columns), (columns,)))
+    want = bias[-5:]
+    for k in range(40):
+        want = halves(want + a[-3:, k, None].astype(float) * b[k, -5:])
+    np.testing.assert_array_equal(half_product(a, b, bias)[-3:, -5:], want)
+
+
+def test_the_cpu_sums_a_conv_by_channel_and_then_by_tap():
+    x = halves([[[2048, 1], [-2048, 0]]])  # By tap first, the 1 would outlast the cancelling.
+    assert convolution.conv(x, np.ones_like(x), accumulate=half_product).item() == 0
+
+
 def whole(*shape):
     """Small whole numbers, whose sums are exact in both arithmetics."""
     return RNG(sum(shape)).integers(-3, 4, shape).astype(np.float32)
@@ -144,20 +160,27 @@ KERNELS = {
 }
 
 
+@pytest.mark.parametrize(("accumulate", "tiny"), [(fixed_point_product, 2**-10), (half_product, 2**-15)])
 @pytest.mark.parametrize("name", KERNELS)
-def test_each_op_pairs_the_same_operands_as_in_fp32_and_loses_small_products(name):
+def test_each_op_pairs_the_same_operands_as_in_fp32_and_loses_small_products(name, accumulate, tiny):
     kernel, x, y, options = KERNELS[name]
-    np.testing.assert_array_equal(kernel(x, y, **options, fixed_point=True), kernel(x, y, **options), strict=True)
-    small = [x[0] * 2**-10, x[1] * 2**-10] if name == "einsum" else x * 2**-10
-    arguments = small, y if name == "einsum" else y * 2**-10
+    np.testing.assert_array_equal(
+        kernel(x, y, **options, accumulate=accumulate), kernel(x, y, **options), strict=True
+    )
+    small = [x[0] * tiny, x[1] * tiny] if name == "einsum" else x * tiny
+    arguments = small, y if name == "einsum" else y * tiny
     options = options | {"bias": None} if "bias" in options else options
-    assert not kernel(*arguments, **options, fixed_point=True).any() and kernel(*arguments, **options).any()
+    assert (
+        not kernel(*arguments, **options, accumulate=accumulate).any() and kernel(*arguments, **options).any()
+    )
 
 
 def test_fused_attention_loses_values_spread_over_many_keys():
     query, keys = np.zeros((1, 1, 4), np.float32), np.zeros((1, 4096, 4), np.float32)
     values = halves(np.broadcast_to([0.0005, 1], (1, 4096, 2)))
-    assert linear.scaled_dot_product_attention(query, keys, values, fixed_point=True).tolist() == [[[0, 1]]]
+    assert linear.scaled_dot_product_attention(query, keys, values, accumulate=fixed_point_product).tolist() == [
+        [[0, 1]]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -165,12 +188,14 @@ def test_fused_attention_loses_values_spread_over_many_keys():
     [
         (None, np.float16, 2, 40000),
         ("CPU_AND_GPU", np.float16, 2, 40000),
+        ("CPU_ONLY", np.float16, 40000, 2048),
+        ("CPU_ONLY", np.float32, 40000, 40000),
         ("ALL", np.float16, 2, math.inf),
         ("ALL", np.float32, 2, 40000),
         ("ALL", np.float16, 40000, 40000),
     ],
 )
-def test_only_eligible_products_on_the_neural_engine_overflow(units, dtype, depth, want, tmp_path):
+def test_a_unit_s_sums_apply_only_to_the_products_that_it_runs_in_fp16(units, dtype, depth, want, tmp_path):
     x = np.full((1, depth), 40000 / depth, dtype)
     weight = np.ones((1, depth), dtype)
     package = save(tmp_path / "m.mlpackage", lambda x: mb.linear(x=x, weight=weight, name="y"), [spec(x)])
