@@ -8,6 +8,7 @@ from typing import Any
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import scalar
 from mil_lower.graph.core import Value
+from mil_lower.graph.op import AnyOp
 from mil_lower.graph.passes.matching import factors, is_near, other_term, scaled, terms
 from mil_lower.graph.passes.table import RuleTable
 from mil_lower.graph.readers import Readers
@@ -16,9 +17,9 @@ from mil_lower.graph.rewrite import Replacement
 RULES = RuleTable()
 
 
-def _trailing_mean(value: Value) -> tuple[Value, int] | None:
-    """(x, axis) if the value is the mean of x over all axes from `axis` on, with those axes kept."""
-    if (node := value.made_by(ops.reduce_mean)) and node.attrs["keepdims"]:
+def _trailing(reduction: AnyOp, value: Value) -> tuple[Value, int] | None:
+    """(x, axis) if the value is that reduction of x over all axes from `axis` on, with those axes kept."""
+    if (node := value.made_by(reduction)) and node.attrs["keepdims"]:
         x, axes = node.operands[0], node.attrs["axes"]
         return (x, axes[0]) if axes == tuple(range(axes[0], x.ndim)) else None
     return None
@@ -45,16 +46,23 @@ def times_inverse_rms(x: Value, y: Value) -> Replacement:
 
 
 def _normalized(x: Value, under_root: Value) -> Value | None:
-    """x / sqrt(mean(x²) + epsilon) is an RMS norm, and a layer norm if x has had its mean removed."""
+    """x / sqrt(mean(x²) + epsilon) is an RMS norm, and a layer norm if x has had its mean removed.
+
+    With a sum for the mean it is an L2 norm, which is a multiple of an RMS norm, and as such needs no fp32.
+    """
     for variance, small in terms(under_root):
-        epsilon, found = scalar(small), _trailing_mean(variance)
+        summed = _trailing(ops.reduce_sum, variance)
+        epsilon, found = scalar(small), summed or _trailing(ops.reduce_mean, variance)
         if x.dtype.kind != "f" or epsilon is None or epsilon < 0 or small.ndim > x.ndim or found is None:
             continue
         squares, axis = found
         if not ((product := squares.made_by(ops.multiply)) and all(factor is x for factor in product.operands)):
             continue
+        if summed:
+            count = dims.product(x.shape[axis:])
+            return ops.rms_norm(x, axis, epsilon / count) * count**-0.5 if dims.is_static(count) and count else None
         if centred := x.made_by(ops.subtract):
-            average = _trailing_mean(centred.operands[1])
+            average = _trailing(ops.reduce_mean, centred.operands[1])
             if average and average[0] is centred.operands[0] and average[1] == axis:
                 return ops.layer_norm(average[0], axis=axis, epsilon=epsilon)
         return ops.rms_norm(x, axis, epsilon)

@@ -138,7 +138,10 @@ class Mender:
         """The worst finding of each probe that leaves too little room, and the worst probe first."""
         # Where near ties excuse the package, they may hide what fp16 loses. The emulation sets them all aside.
         tied = {probe for probe, allowance in self.check.allowances.items() if allowance is Allowance.TIES}
-        findings = [one for one in self.check.findings if one.figures.room < 0 or one.probe in tied]
+        # A decoder's probes are like its real inputs, and fp32 for mere room would take it off the Neural Engine.
+        workflow = self._member.source.workflow
+        needs_room = not (workflow.generate and not workflow.calls and self.check.agrees)
+        findings = [one for one in self.check.findings if (needs_room and one.figures.room < 0) or one.probe in tied]
         found: dict[Probe, Finding] = {}
         for finding in sorted(findings, key=lambda one: one.figures.room):
             found.setdefault(finding.probe, finding)

@@ -9,6 +9,7 @@ from tests.support import Terms, f32, i32, noise
 X = noise(3, 5) * 3
 IMAGE, SLOPES = noise(2, 3, 4, 4), noise(3, 1, 1)
 GATE = Terms("the formula's x/2 + x/2·erf(x/√2) cancels for negative x", size=np.abs(X) / 2)
+HALVES = Terms("in fp16, x/2 + x/2·tanh(x/2) cancels for negative x", size=np.abs(X) / 2)
 
 CASES = [
     Case("relu", g.relu, [X], np.maximum(X, 0), most_ops=1),
@@ -27,7 +28,7 @@ CASES = [
     Case("hard-swish", ops.hard_swish, [X], X * np.clip(X + 3, 0, 6) / 6, most_ops=2),
     Case("sigmoid", g.sigmoid, [f32(-200, -2, 0, 3, 200)], scipy.special.expit, most_ops=1),
     Case("hard-sigmoid", ops.hard_sigmoid, [X], np.clip(0.2 * X + 0.5, 0, 1), most_ops=1),
-    Case("silu", g.silu, [X], X * scipy.special.expit(X), most_ops=1),
+    Case("silu", g.silu, [X], X * scipy.special.expit(X), most_ops=1, terms=HALVES),
     Case("gelu", g.gelu, [X], X * scipy.special.ndtr(X), most_ops=1, terms=GATE),
     Case("gelu-tanh", lambda x: g.gelu(x, True), [f32(-1, 0, 2)], f32(-0.158808, 0, 1.954598), most_ops=1),
     Case("softmax", lambda x: g.softmax(x, 0), [X], scipy.special.softmax(X, 0), flexible=True, most_ops=1),

@@ -37,6 +37,7 @@ def tanh_gelu(x, cube):
         (layer_norm, ["layer_norm"]),
         (lambda x: x * (1 / g.sqrt((x**2).mean(-1, True) + 1e-6)), ["rms_norm"]),
         (lambda x: x / g.sqrt(1e-6 + (x * x).mean(None, True)), ["rms_norm"]),
+        (lambda x: x * g.rsqrt((x * x).sum(-1, True) + 0.5), ["rms_norm", "multiply"]),
         (lambda x: x * (g.erf(x / math.sqrt(2)) + 1) * 0.5, ["gelu"]),
         (lambda x: (0.5 * x) * (1 + g.erf(x * math.sqrt(0.5))), ["gelu"]),
         (lambda x: tanh_gelu(x, x**3), ["gelu"]),
@@ -62,6 +63,7 @@ def test_recognised(build, ops):
         (lambda x: layer_norm(x, 0), "layer_norm"),
         (lambda x: x / g.sqrt((x * (x + 1)).mean(-1, True) + 9), "rms_norm"),
         (lambda x: x * (g.erf(x / 1.4) + 1) * 0.5, "gelu"),
+        (lambda x: x * g.rsqrt((x * x).sum(-1, True) + 0.5), ["rms_norm", "multiply"]),
         (lambda x: x * (g.erf(x / math.sqrt(2)) + 1) * 0.51, "gelu"),
     ],
 )

@@ -9,7 +9,7 @@ from mil_lower.graph import ops
 from mil_lower.graph.constants import scalar as number
 from mil_lower.graph.core import Value
 from mil_lower.graph.rewrite import Replacement
-from mil_lower.graph.types import FLOAT32
+from mil_lower.graph.types import FLOAT16, FLOAT32
 from mil_lower.lowering.context import const, scalar
 from mil_lower.lowering.target import Family
 
@@ -69,7 +69,16 @@ def hard_sigmoid(x: Var, *, slope: float, offset: float) -> Var:
     return mb.sigmoid_hard(x=x, alpha=scalar(slope, x), beta=scalar(offset, x))
 
 
-@RULES.lowers(ops.silu)
+@RULES.decomposes(ops.silu)
+def silu_by_tanh(x: Value) -> Replacement:
+    """The Neural Engine's own `silu` is coarse near 0, where most of a model's values are (rules N7, N30)."""
+    if x.dtype != FLOAT16:
+        return None
+    half = x * 0.5
+    return half * (1 + ops.tanh(half))
+
+
+@RULES.lowers(ops.silu, when=lambda x: x.dtype == FLOAT32)
 def silu(x: Var) -> Var:
     return mb.silu(x=x)
 

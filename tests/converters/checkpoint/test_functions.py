@@ -174,7 +174,7 @@ def test_verify_finds_a_fault_in_one_function(folder, package, tmp_path, functio
     file = shutil.copytree(package, tmp_path / "m.mlpackage") / "Data/com.apple.CoreML/model.mlmodel"
     spec = read_package(package).spec
     code = spec.mlProgram.functions[function]
-    next(op for op in code.block_specializations[code.opset].operations if op.type == "silu").type = "tanh"
+    next(op for op in code.block_specializations[code.opset].operations if op.type == "tanh").type = "sigmoid"
     file.write_bytes(spec.SerializeToString())
     assert not mil_lower.verify(folder, tmp_path / "m.mlpackage", runtime="simulator").passed
 

@@ -63,6 +63,24 @@ def test_products_stay_within_the_neural_engines_sum(tmp_path, first, second):
     assert snr_db(got["y"], onnx_runtime(model, inputs)["y"]) > 45
 
 
+@pytest.mark.parametrize("size", [0.02, 0.5, 4])
+def test_silu_survives_the_neural_engines_tables(tmp_path, size):
+    model, inputs = parse("(float[8,48] x) => (float[8,48] y) {s=Sigmoid(x) y=Mul(x,s)}"), {"x": noise(8, 48) * size}
+    assert mil_lower.convert(model, tmp_path / "m.mlpackage").precision == "fp16"
+    got = mil_lower.load(tmp_path / "m.mlpackage", runtime="simulator", compute_units="CPU_AND_NE").predict(inputs)
+    assert snr_db(got["y"], onnx_runtime(model, inputs)["y"]) > 55
+
+
+@pytest.mark.parametrize("size", [0, 1e-4, 1, 1000])
+def test_an_l2_norm_with_an_epsilon_needs_no_fp32(size):
+    net, x = g.Graph(), noise(4, 128) * size
+    row = net.input("x", "float32", x.shape)
+    net.output("y", row * g.rsqrt((row * row).sum(-1, True) + 1e-6))
+    summary, got = converted(net, {"x": x}, precision="fp16")
+    assert not summary.fp32_regions
+    assert got["y"] == pytest.approx(x / np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6), rel=4e-3, abs=1e-4)
+
+
 def test_attention_over_many_keys_keeps_its_small_products(tmp_path):
     net = g.Graph()
     q, k, v = (net.input(name, "float32", (1, 1, count, 8)) for name, count in zip("qkv", (2, 4096, 4096), strict=True))

@@ -164,15 +164,11 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_op_pairs_the_same_operands_as_in_fp32_and_loses_small_products(name, accumulate, tiny):
     kernel, x, y, options = KERNELS[name]
-    np.testing.assert_array_equal(
-        kernel(x, y, **options, accumulate=accumulate), kernel(x, y, **options), strict=True
-    )
+    np.testing.assert_array_equal(kernel(x, y, **options, accumulate=accumulate), kernel(x, y, **options), strict=True)
     small = [x[0] * tiny, x[1] * tiny] if name == "einsum" else x * tiny
     arguments = small, y if name == "einsum" else y * tiny
     options = options | {"bias": None} if "bias" in options else options
-    assert (
-        not kernel(*arguments, **options, accumulate=accumulate).any() and kernel(*arguments, **options).any()
-    )
+    assert not kernel(*arguments, **options, accumulate=accumulate).any() and kernel(*arguments, **options).any()
 
 
 def test_fused_attention_loses_values_spread_over_many_keys():
