@@ -85,11 +85,11 @@ def small_model(model_type: str, loader: str = "AutoModelForCausalLM", **setting
     return model
 
 
-def agreement(model: Any, package: Path, prompt: int = 75, decoded: int = 6) -> float:
+def agreement(model: Any, package: Path, prompt: int = 75, decoded: int = 6, units: str | None = None) -> float:
     """In dB, of the logits that are decoded after a prompt, beside transformers' for the whole sequence at once."""
     import torch
 
-    interpreter = interpreter_for(mil_lower.load(package, runtime="simulator"))
+    interpreter = interpreter_for(mil_lower.load(package, runtime="simulator", compute_units=units))
     ids = np.random.default_rng(1).integers(3, VOCABULARY, prompt + decoded).tolist()
     got = np.stack([interpreter.scores(ids[: at + 1]) for at in range(prompt, len(ids))])
     want = model(torch.tensor([ids]), use_cache=False).logits[0, prompt:].numpy()

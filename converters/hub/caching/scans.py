@@ -16,6 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+# A delta rule's state and queries are so small that their products vanish on the Neural Engine (rule N30). Measuring
+# cannot scale a state, so it is held at this many times transformers' own. Powers of two change no digits.
+_STATE_GAIN, _QUERY_GAIN = 64, 16
+
 
 class Scans:
     """`real` is [1, tokens], with 1 for a real token and 0 for padding."""
@@ -51,14 +55,14 @@ class Scans:
         """Yang et al. (2024): u = β·(v − kᵀ·exp(g)·S). Each u depends on those before, so they solve a system."""
         if use_qk_l2norm_in_kernel:
             query, key = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (query, key))
-        q, k = (_by_head(x, value.shape[2]) for x in (query / math.sqrt(query.shape[-1]), key))
+        q, k = (_by_head(x, value.shape[2]) for x in (query * (_QUERY_GAIN / math.sqrt(query.shape[-1])), key))
         beta, decay = (beta * self._real).mT[..., None], _Decay((g * self._real).mT)
-        u = beta * (value.transpose(1, 2) - decay.from_start * (k @ initial_state))
+        u = beta * (value.transpose(1, 2) * _STATE_GAIN - decay.from_start * (k @ initial_state))
         if k.shape[2] > 1:
             u = _inverse(beta * (k @ k.mT) * decay.between) @ u
         output, state = decay.scan(q, k, u, initial_state)
         self._states.append(state)
-        return output, state
+        return output / (_QUERY_GAIN * _STATE_GAIN), state
 
     def _mamba2(
         self,

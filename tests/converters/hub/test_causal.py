@@ -24,7 +24,7 @@ KINDS = {
     "windows and soft caps": ("gemma2", {}),
     "the newest keys last": ("gpt_neo", {}),
     "experts": ("qwen3_moe", {}),
-    "linear attention": ("qwen3_5_moe_text", {}),
+    "linear attention": ("qwen3_5_moe_text", {"num_experts_per_tok": 4}),  # All: two of them nearly tie.
     "a state space": ("mamba2", {}),
     "a multimodal checkpoint": ("gemma3", {}),
     "a Llama that is not built": ("llama", {"hidden_act": "gelu"}),
@@ -65,6 +65,22 @@ def test_large_key_biases_cost_no_precision(model_type, settings, bias, places, 
     assert "Traced from transformers'" in str(summary)
     assert agreement(model, summary.package) > 45
     assert mil_lower.verify(tmp_path, summary.package).passed
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2", "bamba"])
+def test_a_hybrid_stays_in_one_segment(model_type, tmp_path):
+    plans = plan_program(read_package(converted(tmp_path, model_type)[1].package).program)
+    assert {(plan.fewest_segments, plan.eligible_share) for plan in plans} == {(1, 1)}
+
+
+def test_a_delta_rule_with_small_values_survives_the_neural_engine(tmp_path):
+    """Its output's median is 3e-5, as in the model of rule N30. Unscaled, it reaches 36 dB."""
+    model = small_model("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=32)
+    model.model.layers[0].linear_attn.conv1d.weight *= 0.03
+    model.model.layers[0].linear_attn.A_log -= 5
+    model.save_pretrained(tmp_path)
+    package = mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=128).package
+    assert agreement(model, package, units="CPU_AND_NE") > 43
 
 
 def test_keys_keep_their_bias_where_the_softmax_has_a_sink(tmp_path):
