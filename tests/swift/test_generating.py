@@ -80,6 +80,22 @@ def test_a_decoder_through_all_its_functions(tmp_path, cache):
     assert "takes 1 to 300" in predict(package, "--text", prompt + " " + prompt, status=2)
 
 
+def test_each_of_several_language_models_is_loaded_by_its_name(tmp_path):
+    base = write_tokenizer(tiny.write(tmp_path / "base"))
+    tiny.adapter(tmp_path / "tuned", base, rank=1)
+    models = {name: tmp_path / name for name in ("base", "tuned")}
+    package = mil_lower.convert(models, tmp_path / "m.mlpackage", context=16, precision="fp32").package
+    folder = written(package)["FOLDER"].with_name("2")
+    face, described = (folder / "../../Face.swift").read_text(), json.loads((folder / "model.json").read_text())
+    assert '(function: "tuned", folder: folders.appendingPathComponent("2"))' in face
+    assert all(name.startswith("tuned_") for name in described["functions"])
+    arguments = package, "--text", "w4 w9 w17", "--max-tokens", 9
+    want = command("run", *arguments, "--function", "tuned")["answer"]
+    assert predict(*arguments, FOLDER=folder) == want != command("run", *arguments)["answer"]
+    generate = program("await Command.generate(with: LanguageModel.self)")
+    assert "no function 'third'" in run(generate, package, "--function", "third", "w4", status=2, FOLDER=folder)
+
+
 def test_a_seed_draws_the_same_tokens_and_a_chat_goes_on(package):
     source = """
     let model = try await LanguageModel.load(from: URL(fileURLWithPath: CommandLine.arguments[1]))

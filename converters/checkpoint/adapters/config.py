@@ -50,7 +50,8 @@ class AdapterConfig:
         self._tokens = settings.get("trainable_token_indices")
         for name, value in settings.unread.items():
             if value and name not in _WITHOUT_EFFECT:
-                raise settings.unsupported(name, f"its effect is not implemented. If peft can, {MERGE_FIRST}")
+                advice = f"its effect is not implemented. If it has none, remove it. Otherwise {MERGE_FIRST}"
+                raise settings.unsupported(name, advice)
 
     def rank(self, layer: str) -> int:
         return next((rank for pattern, rank in self._ranks.items() if pattern.match(layer)), self._rank)

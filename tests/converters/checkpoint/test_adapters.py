@@ -7,7 +7,6 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import mil_lower
 from mil_lower.compression.calibration import calibrate
@@ -21,6 +20,7 @@ from mil_lower.memories.centring import centre_keys
 from mil_lower.package.reading import read_package
 from mil_lower.placement.plan import plan_program
 from tests.converters.checkpoint import tiny
+from tests.converters.checkpoint.tiny import adapter
 from tests.mil_lower.generation.vocabularies import write_tokenizer
 from tests.support import snr_db
 
@@ -28,23 +28,6 @@ pytestmark = pytest.mark.usefixtures("without_transformers")
 
 IDS = tiny.IDS[:8]
 LAYER = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def adapter(folder, base, weights=None, seed=0, rank=4, dtype=np.float32, extra=(), **settings):
-    """Saves one for the attention's projections, and returns the merged weights."""
-    rng, merged, tensors = np.random.default_rng(seed), dict(weights or tiny.weights()), {}
-    for name, weight in merged.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
-            a, b = (rng.normal(0, 0.1, shape).astype(dtype) for shape in ((rank, weight.shape[1]), (len(weight), rank)))
-            stem = f"base_model.model.{name.removesuffix('.weight')}"
-            tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
-            merged[name] = weight + 8 / rank * b.astype(float) @ a.astype(float)
-    folder.mkdir(parents=True)
-    tensors = {name: array for name, array in (tensors | dict(extra)).items() if array is not None}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 8, "base_model_name_or_path": str(base)}
-    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
-    return merged
 
 
 def assert_computes(model, weights):

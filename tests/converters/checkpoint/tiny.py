@@ -58,6 +58,23 @@ def write(folder, tensors=None, **settings):
     return folder
 
 
+def adapter(folder, base, tensors_of_base=None, seed=0, rank=4, dtype=np.float32, extra=(), **settings):
+    """Saves a LoRA adapter in peft's format, for the attention's projections, and returns the merged weights."""
+    rng, merged, tensors = np.random.default_rng(seed), dict(tensors_of_base or weights()), {}
+    for name, weight in merged.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
+            a, b = (rng.normal(0, 0.1, shape).astype(dtype) for shape in ((rank, weight.shape[1]), (len(weight), rank)))
+            stem = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+            merged[name] = weight + 8 / rank * b.astype(float) @ a.astype(float)
+    folder.mkdir(parents=True)
+    tensors = {name: array for name, array in (tensors | dict(extra)).items() if array is not None}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 8, "base_model_name_or_path": str(base)}
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
+    return merged
+
+
 def reference(tensors, ids):
     """The logits after each of `ids`."""
     w = {name.removeprefix("model.").removesuffix(".weight"): t.astype(np.float64) for name, t in tensors.items()}
