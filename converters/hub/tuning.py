@@ -7,7 +7,7 @@ trace reads the merged weights, which NumPy computes. So the check of a package 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 from unittest import mock
 
@@ -37,15 +37,14 @@ def apply_adapter(model: Any, files: Files) -> set[str]:
     if not isinstance(files, TunedFiles):
         return set()
     tuner, changes = _Tuner(model, [*files.changes.branches, *files.changes.originals]), files.changes
-    for name, entry in tuner.placed(changes.originals).items():
-        tuner.replace(tuner.tied_to(name), _stored(entry))
+    for name, entry in (originals := tuner.placed(changes.originals)).items():
+        tuner.replace(tuner.with_tied(name, originals), _stored(entry))
     for name, entry in tuner.placed(changes.copies).items():
         tuner.replace([name], _stored(entry))
     replaced = set(tuner.replaced)
-    tokens = tuner.placed(changes.tokens, ".weight")
-    for name, rows in tokens.items():
+    for name, rows in (tokens := tuner.placed(changes.tokens, ".weight")).items():
         table, is_lookup = tuner.tensors[name], isinstance(tuner.owner(name), nn.Embedding)
-        names = [other for other in tuner.tied_to(name) if other == name or (is_lookup and other not in tokens)]
+        names = tuner.with_tied(name, tokens) if is_lookup else [name]
         tuner.replace(names, _derived(table, rows.shape_after(name, table.shape), rows, rows.put_into))
     tuner.check_vocabulary()
     for name, branch in tuner.placed(changes.branches, ".weight").items():
@@ -59,6 +58,7 @@ class _Tuner:
     def __init__(self, model: Any, names: list[str]) -> None:
         self._model, self._prefix = model, f"{model.base_model_prefix}."
         self.tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
+        self._ties = {name: id(tensor) for name, tensor in self.tensors.items()}
         self.replaced: set[str] = set()
         # transformers has renamed the layers of some models since adapters were saved for them.
         self._renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
@@ -73,8 +73,9 @@ class _Tuner:
     def owner(self, name: str) -> Any:
         return self._model.get_submodule(name.rpartition(".")[0])
 
-    def tied_to(self, name: str) -> list[str]:
-        return [other for other, tensor in self.tensors.items() if tensor is self.tensors[name]]
+    def with_tied(self, name: str, apart: Collection[str]) -> list[str]:
+        """The name, and those that the base ties to it, unless they are changed `apart`."""
+        return [name, *(other for other, tie in self._ties.items() if tie == self._ties[name] and other not in apart)]
 
     def replace(self, names: list[str], new: Tensor) -> None:
         """A tensor with a row for each token, or for each class, may change their number."""

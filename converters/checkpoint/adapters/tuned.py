@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mil_lower.converters.checkpoint.adapters.changes import Branch, lost_rows, misfit, no_place
+from mil_lower.converters.checkpoint.adapters.changes import Branch, TokenRows, lost_rows, misfit, no_place
 from mil_lower.converters.checkpoint.adapters.folder import TunedFiles
 from mil_lower.converters.checkpoint.tensors import EMBEDDING, HEAD, Entry, Tensors, full_name
 from mil_lower.graph import ops
@@ -28,9 +28,7 @@ class TunedTensors(Tensors):
         if tied and _TABLES[0] in tokens:
             tokens.setdefault(_TABLES[1], tokens[_TABLES[0]])
         for name, rows in tokens.items():
-            table = self._held(name)
-            shape = rows.shape_after(name, table.shape)
-            self._changed[name] = Weight(FLOAT32, shape, (table, rows), lambda t=table, r=rows: r.put_into(t.load()))  # type: ignore[misc]
+            self._put_rows(name, rows)
         sizes = {name: self.weight(name).shape[0] for name in _TABLES}
         if len(set(sizes.values())) > 1 and self._changed.keys() & sizes.keys():
             raise lost_rows(min(sizes, key=sizes.__getitem__))
@@ -95,6 +93,11 @@ class TunedTensors(Tensors):
         if name not in self:
             raise no_place(name)
         return self.weight(name)
+
+    def _put_rows(self, name: str, rows: TokenRows) -> None:
+        table = self._held(name)
+        shape = rows.shape_after(name, table.shape)
+        self._changed[name] = Weight(FLOAT32, shape, (table, rows), lambda: rows.put_into(table.load()))
 
     def _replace(self, name: str, entry: Entry) -> None:
         shape, first_fixed = self._held(name).shape, int(name in _TABLES)  # A table may have gained tokens.

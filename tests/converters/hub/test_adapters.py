@@ -107,6 +107,15 @@ def test_a_decoder_that_is_traced(tmp_path, class_name, sizes, settings, shares_
     assert_generates_as(model, tmp_path / "tuned", IDS, shares_base)
 
 
+def test_a_head_that_was_untied_for_training_stays_so(tmp_path):
+    base = tiny.save(tmp_path / "base", "LlamaForCausalLM", tie_word_embeddings=False, **DECODER)
+    model = tune(base, "LlamaForCausalLM", tmp_path / "tuned", "CAUSAL_LM", saves_tables=True, target_modules=SOME)
+    tensors = load_file(base / "model.safetensors")
+    save_file({name: array for name, array in tensors.items() if "lm_head" not in name}, base / "model.safetensors")
+    tiny.edit(base / "config.json", tie_word_embeddings=True)
+    assert_generates_as(model, tmp_path / "tuned", IDS, shares_base=False)
+
+
 def test_the_reference_does_not_share_the_merge(tmp_path, monkeypatch):
     base = tiny.save(tmp_path / "base", "LlamaForCausalLM", **DECODER)
     tune(base, "LlamaForCausalLM", tmp_path / "tuned", "CAUSAL_LM", target_modules=SOME)
