@@ -54,15 +54,15 @@ class Recorder:
         self.interpreter.read(ids, len(ids) - 1, self.interpreter.stage.functions[0])
         return self.steps
 
-    def closing(self, ids: Sequence[int], skips: bool) -> list[Step]:
+    def closing(self, ids: Sequence[int], skips: bool, decodes: Sequence[Reader] = ()) -> list[Step]:
         """A sequence that fills the context. With `skips`, only its first chunk and its last few are read."""
         interpreter, chunk = self.interpreter, self.interpreter.stage.chunk
-        start = max(len(ids) - DECODED_TOKENS - chunk, 0)
+        start = max(len(ids) - (len(decodes) or DECODED_TOKENS) - chunk, 0)
         if skips:
             interpreter.read(ids, chunk)
             interpreter.held, self._skips = list(ids[: start - chunk]), chunk
         interpreter.read(ids, start)
-        return self.sequence(ids)
+        return self.sequence(ids, decodes=decodes)
 
     def _note(self, function: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         where = f" at {inputs[POSITION].item()}" if POSITION in inputs else ""

@@ -15,6 +15,7 @@ from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.interpreter import Apply
+from mil_lower.graph.rows import rows_or_array
 from mil_lower.graph.types import Array
 from mil_lower.workflow.memories import with_copies
 
@@ -105,7 +106,8 @@ class GraphReference:
             state |= after_skipping(state, graph, step)
             if writes := writes_of(step.function):  # The caller may still hold the last step's arrays.
                 state |= {name: state[name].copy() for name in graph.updates if name in state}
-            evaluator = Evaluator(graph.arguments(step.inputs, state), apply)
+            load = rows_or_array if self.apply is compute_without_fp16 and not watch else lambda weight: weight.load()
+            evaluator = Evaluator(graph.arguments(step.inputs, state), apply, load)
             found = evaluator.run(graph.results, observe if watch else None)
             with np.errstate(over="ignore"):
                 found = [

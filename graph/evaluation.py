@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mil_lower.graph.dims import Symbol
 from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.interpreter import Apply, Interpreter
 from mil_lower.graph.readers import Readers
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array, DType
 from mil_lower.graph.weights import Weight
 
@@ -40,7 +41,9 @@ def without_fp16(dtype: DType) -> DType:
 
 def widened(array: Array) -> Array:
     """The array, as float32 if it is float16."""
-    return np.asarray(array, without_fp16(array.dtype))
+    held: Any = array
+    dtype = without_fp16(array.dtype)
+    return cast(Array, held.mapped(widened, dtype)) if isinstance(held, Rows) else np.asarray(array, dtype)
 
 
 def compute_seeded(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:

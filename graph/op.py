@@ -12,6 +12,7 @@ import numpy as np
 from mil_lower.graph import dims, intervals
 from mil_lower.graph.core import Node, Region, Value
 from mil_lower.graph.errors import Error, InvalidError
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.traits import UNDECLARED, Role, Traits
 from mil_lower.graph.types import FLOAT16, FLOAT32, INT64, Array, DType, Type
 from mil_lower.graph.weights import SMALL
@@ -37,6 +38,7 @@ class Op(Generic[P, R]):
     meaning: Callable[..., Any]
     body: Callable[..., Any] | None = None  # A composite's formula.
     on_dims: Callable[..., Any] | None = None  # `meaning` on object arrays of dims. It returns None if it cannot tell.
+    on_rows: Callable[..., Any] | None = None  # `meaning` where one operand is `Rows`. None if it needs that whole.
     traits: Traits = UNDECLARED
     elementwise: bool = False  # Operands broadcast, and each result element depends on those at its position.
     moves: bool = False  # Every result element is a copy of an operand's element.
@@ -75,12 +77,23 @@ class Op(Generic[P, R]):
 
     def compute(self, arrays: Sequence[Array], attrs: dict[str, Any], dtypes: Sequence[DType]) -> list[Array]:
         """The results on arrays. Half floats are computed in fp32 and rounded once."""
+        if Rows in map(type, arrays):
+            if (result := self.by_rows(arrays, attrs, dtypes[0])) is not None:
+                return [result]
+            arrays = list(map(np.asarray, arrays))
         if not self.moves:
             arrays = [array.astype(FLOAT32) if array.dtype == FLOAT16 else array for array in arrays]
         with np.errstate(all="ignore"):
             found = _checked(self.meaning, arrays, attrs)
             found = found if isinstance(found, tuple | list) else [found]
             return [np.asarray(array, dtype) for array, dtype in zip(found, dtypes, strict=True)]
+
+    def by_rows(self, operands: Sequence[Any], attrs: dict[str, Any], dtype: DType) -> Any:
+        """The result without holding an operand that is `Rows`, or None. What only expands a weight gives `Rows`."""
+        if self.on_rows is None or dtype != FLOAT32 or list(map(type, operands)).count(Rows) > 1:
+            return None
+        with np.errstate(all="ignore"):
+            return _checked(self.on_rows, operands, attrs)
 
     def fold(self, operands: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type]) -> tuple[Value, ...]:
         """The results as constants or as sizes, if they are small and known now. Otherwise nothing."""

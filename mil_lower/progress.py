@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
+_SHARE_ONLY = "{l_bar}{bar}| {elapsed} so far, {remaining} left"
 show_progress: ContextVar[bool] = ContextVar("show_progress", default=False)
 
 
@@ -23,6 +24,8 @@ def progress(items: Iterable[T], what: str, unit: str) -> Iterable[T]:
 
 
 @contextmanager
-def meter(total_bytes: int, what: str) -> Iterator[Callable[[int], object]]:
-    with _bar(what, total=total_bytes, unit="B", unit_scale=True) as bar:
+def meter(total: float, what: str, unit: str | None = "B") -> Iterator[Callable[[float], object]]:
+    """Gives a function to call with each amount that is done. Without a `unit`, only the share and the times show."""
+    layout = {"unit": unit, "unit_scale": unit == "B"} if unit else {"bar_format": _SHARE_ONLY}
+    with _bar(what, total=total, smoothing=0, **layout) as bar:
         yield bar.update

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
@@ -36,13 +37,17 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
 
     def load(self) -> Array:
-        stored: Array = self.file.read(self.offset, self.length).view(FLOATS[self.dtype])
-        return stored.reshape(self.shape).astype(FLOAT32, copy=False)
+        return self.load_range(0, math.prod(self.shape)).reshape(self.shape)
+
+    def load_range(self, start: int, stop: int) -> Array:
+        size = np.dtype(FLOATS[self.dtype]).itemsize
+        stored: Array = self.file.read(self.offset + start * size, (stop - start) * size).view(FLOATS[self.dtype])
+        return stored.astype(FLOAT32, copy=False)
 
     @property
     def weight(self) -> Weight:
         """As float32, which holds each of `FLOATS` exactly."""
-        return Weight(FLOAT32, self.shape, self, self.load)
+        return Weight(FLOAT32, self.shape, self, self.load, load_range=self.load_range)
 
 
 class Tensors:

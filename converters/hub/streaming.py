@@ -39,7 +39,16 @@ def _tensor(name: str, entry: Entry) -> torch.Tensor:
     if math.prod(entry.shape) <= SMALL:
         return _read(entry)
     blank = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device="meta")
-    return Streamed.like(blank, entry, partial(_read, entry))
+    tensor = Streamed.like(blank, entry, partial(_read, entry))
+    tensor.load_range = partial(_read_range, entry)
+    return tensor
+
+
+def _read_range(entry: Entry, start: int, stop: int) -> torch.Tensor:
+    size = DTYPES[entry.dtype].itemsize
+    return _read(
+        entry._replace(offset=entry.offset + start * size, length=(stop - start) * size, shape=(stop - start,))
+    )
 
 
 def _read(entry: Entry) -> torch.Tensor:

@@ -10,6 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.rows import Rows
+from mil_lower.graph.types import FLOAT32
 
 
 class Streamed(torch.Tensor):
@@ -20,6 +22,8 @@ class Streamed(torch.Tensor):
 
     key: Hashable
     load: Callable[[], torch.Tensor]
+    load_range: Callable[[int, int], torch.Tensor] | None = None  # As a `Weight`'s.
+    transpose_of: Streamed | None = None
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -39,7 +43,11 @@ class Streamed(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls.like(args[0].blank(), args[0].key, args[0].load)
+            same = cls.like(args[0].blank(), args[0].key, args[0].load)
+            same.load_range = args[0].load_range
+            return same
+        if (found := _by_rows(op, *args)) is not None:
+            return found
         if op._schema.is_mutable and isinstance(args[0], Streamed):
             raise UnsupportedError(f"the model changes its own weights, with {op}")
         leaves, tree = pytree.tree_flatten((args, kwargs or {}))
@@ -56,7 +64,29 @@ class Streamed(torch.Tensor):
         def load(index: int) -> torch.Tensor:
             return pytree.tree_leaves(call(_loaded))[index]
 
-        return results.unflatten([cls.like(blank, (key, i), partial(load, i)) for i, blank in enumerate(blanks)])
+        made = [cls.like(blank, (key, i), partial(load, i)) for i, blank in enumerate(blanks)]
+        if op is torch.ops.aten.t.default:
+            made[0].transpose_of = args[0]
+        elif op is torch.ops.aten._to_copy.default and (read := args[0].load_range):
+            made[0].load_range = lambda start, stop: read(start, stop).to(blanks[0].dtype)
+        return results.unflatten(made)
+
+
+def _by_rows(op: Any, first: Any = None, second: Any = None, *others: Any) -> torch.Tensor | None:
+    """A lookup or a product that never holds the whole weight, which is also quicker. None for anything else."""
+    if op is torch.ops.aten.embedding.default and type(second) is torch.Tensor and (table := _rows(first)):
+        is_within = bool(((second >= 0) & (second < len(table))).all())
+        return torch.from_numpy(table.take(second.numpy())) if is_within else None
+    if op is torch.ops.aten.mm.default and type(first) is torch.Tensor and first.dtype == torch.float32:
+        weight = _rows(getattr(second, "transpose_of", None))
+        return torch.from_numpy(weight.product(first.numpy(force=True))) if weight and first.numel() else None
+    return None
+
+
+def _rows(tensor: Any) -> Rows | None:
+    if not (read := getattr(tensor, "load_range", None)) or tensor.ndim != 2 or tensor.dtype != torch.float32:
+        return None
+    return Rows.of(tuple(tensor.shape), FLOAT32, lambda start, stop: read(start, stop).numpy())
 
 
 def _can_wait(op: Any, arguments: list[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,9 @@ def constant_of(tensor: torch.Tensor, name: str | None = None) -> Value:
     else:
         key = (tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
         load = tensor.detach
-    value = constant(Weight(dtype_of(tensor.dtype), tuple(tensor.shape), key, lambda: array_of(load().contiguous())))
+    weight = Weight(dtype_of(tensor.dtype), tuple(tensor.shape), key, lambda: array_of(load().contiguous()))
+    if read := getattr(tensor, "load_range", None):
+        weight = replace(weight, load_range=lambda start, stop: array_of(read(start, stop)))
+    value = constant(weight)
     value.name = name
     return value

@@ -15,10 +15,13 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.ops.elementwise import cast
 from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.shapes import reshape
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.scaling import scales
 from mil_lower.graph.traits import LINEAR, Traits
-from mil_lower.graph.types import FLOATS, INT32, Array, Type, require_kind
+from mil_lower.graph.types import FLOAT32, FLOATS, INT32, Array, Type, require_kind
 from mil_lower.graph.weights import SMALL, Weight
+
+_CACHED = 2**15  # Codes that are looked up at a time.
 
 
 def in_blocks(shape: tuple[int, ...], counts: tuple[int, ...]) -> tuple[int, ...]:
@@ -46,8 +49,21 @@ def _scaled(codes: Array, scale: Array, zero: Array | None = None, *, bits: int)
     return blocks.reshape(codes.shape)
 
 
+def _scaled_rows(codes: Rows | Array, *tables: Array, bits: int) -> Rows | None:
+    def read(start: int, stop: int) -> Array:
+        own = np.arange(start, stop) * len(tables[0]) // len(codes)
+        return _scaled(codes[start:stop], *(table[own].astype(FLOAT32) for table in tables), bits=bits)
+
+    return Rows(codes.shape, FLOAT32, read) if isinstance(codes, Rows) else None
+
+
 @composite(
-    infer=_scaled_type, meaning=_scaled, foldable=False, needs_fp32=True, traits=Traits(scaling=scales("a, 1 -> a"))
+    infer=_scaled_type,
+    meaning=_scaled,
+    on_rows=_scaled_rows,
+    foldable=False,
+    needs_fp32=True,
+    traits=Traits(scaling=scales("a, 1 -> a")),
 )
 def scaled_codes(codes: Value, scale: Value, zero: Value | None = None, *, bits: int = 8) -> Value:
     """(codes - zero)·scale. Each axis is cut into as many equal blocks as the scale has entries along it."""
@@ -80,13 +96,36 @@ def _first_entries(codes: tuple[int, ...], palette: tuple[int, ...]) -> tuple[tu
     return in_blocks(codes, counts), starts.reshape(in_blocks(counts, counts))
 
 
+def looked_up_by_rows(codes: Array, tables: Array, shared: int, first: int = 0) -> Array:
+    """For `tables` that each serve `shared` rows. `codes` may hold only some rows, from the `first`."""
+    found, step = np.empty(codes.shape, tables.dtype), max(_CACHED // math.prod(codes.shape[1:]), 1)
+    for table in range(first // shared, -(-(first + len(codes)) // shared)):
+        end = (table + 1) * shared - first
+        for start in range(max(end - shared, 0), min(end, len(codes)), step):
+            own = slice(start, min(start + step, end))
+            tables[table].take(codes[own], out=found[own], mode="clip")
+    return found
+
+
 def _looked_up(codes: Array, palette: Array) -> Array:
+    if codes.size and math.prod(counts := palette_counts(codes.shape, palette.shape)) == counts[0]:
+        return looked_up_by_rows(codes, palette.reshape(counts[0], -1), len(codes) // counts[0])
     shape, starts = _first_entries(codes.shape, palette.shape)
-    found: Array = palette.reshape(-1)[codes if starts.size == 1 else codes.reshape(shape) + starts]
+    found: Array = palette.reshape(-1)[codes.reshape(shape) + starts]
     return found.reshape(codes.shape)
 
 
-@composite(infer=_palette_type, meaning=_looked_up, foldable=False, needs_fp32=True, traits=LINEAR)
+def _looked_up_rows(codes: Rows | Array, palette: Array) -> Rows | None:
+    if not isinstance(codes, Rows) or palette_counts(codes.shape, palette.shape)[1] > 1:
+        return None
+    tables = palette.reshape(-1, palette.shape[-1]).astype(FLOAT32)
+    shared = len(codes) // len(tables)
+    return Rows(codes.shape, FLOAT32, lambda start, stop: looked_up_by_rows(codes[start:stop], tables, shared, start))
+
+
+@composite(
+    infer=_palette_type, meaning=_looked_up, on_rows=_looked_up_rows, foldable=False, needs_fp32=True, traits=LINEAR
+)
 def palette_codes(codes: Value, palette: Value) -> Value:
     """palette[codes]. A palette of [*counts, entries] cuts each axis into that many blocks, with a table for each."""
     shape, starts = _first_entries(codes.shape, palette.shape)

@@ -20,6 +20,7 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import same_dtype, unify, where
 from mil_lower.graph.ops.shapes import arange, concatenate, expand_dims, narrow, reshape, squeeze, strided_slice, zeros
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.scaling import scales
 from mil_lower.graph.traits import COPYING, Layout, Role, Traits
 from mil_lower.graph.types import ANY, INTEGERS, Array, Type, as_axis, require_kind, with_dim
@@ -41,7 +42,18 @@ def _take_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
     return Type(x.dtype, with_dim(x.shape, axis, *indices.shape))
 
 
-@primitive(_take_type, lambda x, i, *, axis, wraps: np.take(x, i, axis), moves=True, indices=1, traits=_LOOKUP)
+def _take_rows(x: Rows | Array, indices: Array, *, axis: int, wraps: bool) -> Array | None:
+    return None if axis or not isinstance(x, Rows) else x.take(np.arange(len(x)).take(indices)).astype(np.float32)
+
+
+@primitive(
+    _take_type,
+    lambda x, i, *, axis, wraps: np.take(x, i, axis),
+    on_rows=_take_rows,
+    moves=True,
+    indices=1,
+    traits=_LOOKUP,
+)
 def take(x: Operand, indices: Operand, axis: int = 0, *, wraps: bool = True) -> Value:
     table = as_value(x)
     return take.bind(table, as_value(indices), axis=as_axis(axis, table.ndim), wraps=wraps)

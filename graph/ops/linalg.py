@@ -18,6 +18,7 @@ from mil_lower.graph.ops.elementwise import same_dtype, unify, where
 from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.reductions import argmax
 from mil_lower.graph.ops.shapes import arange, broadcast_to, concatenate, expand_dims, full, narrow, squeeze, zeros
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.traits import (
     LAYER_SCALING,
     OPAQUE,
@@ -41,10 +42,20 @@ def _matmul_type(x: Type, y: Type, *, transpose_x: bool, transpose_y: bool) -> T
 
 def _matmul(x: Array, y: Array, *, transpose_x: bool, transpose_y: bool) -> Array:
     x, y = x.mT if transpose_x else x, y.mT if transpose_y else y
-    if x.ndim > 2 == y.ndim and x.size:  # NumPy would read `y` again for each of the batch.
-        return np.matmul(x.reshape(-1, x.shape[-1]), y).reshape(*x.shape[:-1], y.shape[1])  # type: ignore[no-any-return]
-    product: Array = np.matmul(x, y)
-    return product
+    if y.ndim > 2 or not x.size:
+        return np.asarray(np.matmul(x, y))
+    rows = x.reshape(-1, x.shape[-1])  # NumPy would read `y` again for each of the batch.
+    is_thin = y.flags.f_contiguous and 4 * len(rows) <= min(y.shape)  # BLAS is then a third quicker with `y` first.
+    product: Array = np.ascontiguousarray((y.T @ rows.T).T) if is_thin else rows @ y
+    return product.reshape(*x.shape[:-1], y.shape[1])
+
+
+def _matmul_rows(x: Array, y: Array | Rows, *, transpose_x: bool, transpose_y: bool) -> Array | None:
+    return y.product(x) if isinstance(y, Rows) and transpose_y and not transpose_x else None
+
+
+def _linear_rows(x: Array, weight: Array | Rows, *bias: Array) -> Array | None:
+    return sum(bias, weight.product(x)) if isinstance(weight, Rows) else None
 
 
 def _inner_dim(node: Node) -> Shape:
@@ -59,6 +70,7 @@ def _either_matrix(node: Node) -> dict[int, Layout]:
 @primitive(
     _matmul_type,
     _matmul,
+    on_rows=_matmul_rows,
     traits=Traits(Role.CONTRACTS | Role.WRAPS, LAYER_SCALING, contracts=_inner_dim, weights=_either_matrix),
 )
 def matmul(x: Operand, y: Operand, *, transpose_x: bool = False, transpose_y: bool = False) -> Value:
@@ -74,7 +86,9 @@ def matmul(x: Operand, y: Operand, *, transpose_x: bool = False, transpose_y: bo
 
 
 @composite(
-    FLOATS, traits=Traits(Role.CONTRACTS, LAYER_SCALING, contracts=_inner_dim, weights=lambda node: {1: Layout(0, 1)})
+    FLOATS,
+    on_rows=_linear_rows,
+    traits=Traits(Role.CONTRACTS, LAYER_SCALING, contracts=_inner_dim, weights=lambda node: {1: Layout(0, 1)}),
 )
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     """x @ weight.T + bias, for a weight of [out, in] and a bias of [out]."""

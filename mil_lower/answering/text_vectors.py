@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from mil_lower.answering.reading import TextTask, tokenizer_options
-from mil_lower.generation.template import ChatTemplate
 from mil_lower.generation.text import Token, checked_text
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.workflow.meanings import Embedding
+from mil_lower.workflow.template import ChatTemplate
 from mil_lower.workflow.text import TokenFeatures
 
 _SHOWN = 4  # Numbers at each end of a vector.

@@ -11,6 +11,7 @@ from mil_lower.comparison.arrays import MASK, MOST_NATS, Array, cosines, decibel
 from mil_lower.comparison.judging import Kind
 from mil_lower.graph.phrases import counted
 
+_CACHED = 2**17  # Elements that are compared at a time.
 _MOST_DB = 200.0  # Figures are kept finite, for JSON.
 
 
@@ -59,9 +60,11 @@ class Tally:
         elif want.size and want.dtype.kind not in "fc":
             self._count(rows=want.size, same=np.sum(got == want))
         elif want.size:
-            got, want = (array.reshape(-1, *want.shape[-1:]) for array in (np.atleast_1d(got), np.atleast_1d(want)))
+            got, want = (array.reshape(-1, (want.shape or (1,))[-1]) for array in (got, want))
+            step = max(_CACHED // want.shape[-1], 1)
             with np.errstate(all="ignore"):
-                self._add_floats(np.atleast_2d(got), np.atleast_2d(want), following)
+                for rows in (slice(start, start + step) for start in range(0, len(want), step)):
+                    self._add_floats(got[rows], want[rows], None if following is None else following.ravel()[rows])
 
     def _add_floats(self, got: Array, want: Array, following: Array | None) -> None:
         self._count(rows=len(want))

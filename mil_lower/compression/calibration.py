@@ -7,13 +7,14 @@ twice as long and ruined Whisper. Only one layer's moments and weights are in me
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
 from mil_lower.compression.layers import Layer, Use
-from mil_lower.compression.moments import Moments
+from mil_lower.compression.moments import WIDE, Moments
 from mil_lower.compression.running.batches import array_of
 from mil_lower.compression.running.sessions import Given, SideBySide
 from mil_lower.graph.core import Node, walk
@@ -21,9 +22,11 @@ from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.weights import Weight
-from mil_lower.progress import progress
+from mil_lower.progress import meter
 
-_MOST_MOMENTS = 2**27  # Numbers in one layer's H. A wider layer is rounded without it.
+Uses = Mapping[Node, list[tuple[Layer, Use]]]
+
+_MOST_MOMENTS = 2**27  # Numbers in one layer's moments. A layer in many parts may be rounded without them.
 
 
 def calibrate(
@@ -40,26 +43,35 @@ def calibrate(
     wanted = {name: [node for node in graphs[name].nodes if node in due] for name in calls}
     wanted = _within_memory(wanted, due)
     left = Counter(layer.weight for nodes in wanted.values() for node in nodes for layer, _ in due[node])
-    for layer in progress([layer for layer in layers if not left[layer.weight]], "Compressing", "weight"):
-        code(layer, None)
-    gathered: dict[Weight, Moments | None] = {}
-    for name, givens in calls.items():
-        readers = Readers((), walk(value for node in wanted[name] for value in node.outputs))
-        together = SideBySide(readers, [(given, {}) for given in givens])
-        reached = (node for node in together if node in due)
-        last: tuple[object, Moments | None] = None, None  # Queries, keys and values have the same input.
-        for _, node in zip(progress(wanted[name], "Calibrating", "layer"), reached, strict=False):
-            for layer, use in due[node]:
-                key = (id(use.input), node.op, use.index, use.layout, *node.attrs.items(), use.shape[2:], use.parts)
-                if key != last[0]:
-                    last = key, _total(_moments(use, evaluator) for evaluator in together.evaluators)
-                gathered[layer.weight] = _total([gathered.get(layer.weight), last[1]])
+    reads = [layer.weight.size for nodes in wanted.values() for node in nodes for layer, _ in due[node]]
+    with meter(sum(reads) + sum(layer.weight.size for layer in layers), "Compressing", None) as advance:
+        for layer in (layer for layer in layers if not left[layer.weight]):
+            code(layer, None)
+            advance(layer.weight.size)
+        gathered: dict[Weight, Moments | None] = {}
+        for name, givens in calls.items():
+            for layer, moments in _measured(wanted[name], givens, due):
+                gathered[layer.weight] = _total([gathered.get(layer.weight), moments])
                 left[layer.weight] -= 1
                 if not left[layer.weight]:
                     code(layer, gathered.pop(layer.weight))
+                advance(layer.weight.size * (1 if left[layer.weight] else 2))
 
 
-def _within_memory(wanted: dict[str, list[Node]], due: Mapping[Node, list[tuple[Layer, Use]]]) -> dict[str, list[Node]]:
+def _measured(nodes: Sequence[Node], givens: Sequence[Given], due: Uses) -> Iterator[tuple[Layer, Moments | None]]:
+    """Runs all calls of one function side by side, and yields the moments at each use of a layer."""
+    readers = Readers((), walk(value for node in nodes for value in node.outputs))
+    together = SideBySide(readers, [(given, {}) for given in givens])
+    last: tuple[object, Moments | None] = None, None  # Queries, keys and values have the same input.
+    for node in islice((node for node in together if node in due), len(nodes)):
+        for layer, use in due[node]:
+            key = (id(use.input), node.op, use.index, use.layout, *node.attrs.items(), use.shape[2:], use.parts)
+            if key != last[0]:
+                last = key, _total(_moments(use, evaluator) for evaluator in together.evaluators)
+            yield layer, last[1]
+
+
+def _within_memory(wanted: dict[str, list[Node]], due: Uses) -> dict[str, list[Node]]:
     """A shared layer's moments wait for its last function. If too many would, it is measured in its first alone."""
     first: dict[Weight, str] = {}
     waiting: dict[Weight, int] = {}
@@ -79,7 +91,8 @@ def _can_measure(layer: Layer, use: Use) -> bool:
     if use.input is None or (use.layout, use.parts) != (layer.layout, layer.uses[0].parts):
         return False
     rows, columns = use.parts
-    return rows * (layer.weight.size // layer.channels) ** 2 // columns <= _MOST_MOMENTS
+    width = layer.weight.size // layer.channels
+    return rows * width * min(width // columns, WIDE) <= _MOST_MOMENTS
 
 
 def _moments(use: Use, evaluator: Evaluator) -> Moments | None:

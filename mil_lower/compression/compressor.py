@@ -7,20 +7,22 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import IO, NamedTuple
+from io import BufferedRandom
+from typing import NamedTuple
 
-from mil_lower.comparison.losses import Loss
 from mil_lower.compression.budget import LADDER, Candidate, allot
 from mil_lower.compression.calibration import calibrate
 from mil_lower.compression.coding import encode, snr_of
-from mil_lower.compression.data import DataSource, Model, data_source_for
+from mil_lower.compression.data import DataSource, Model, Samples
 from mil_lower.compression.layers import Layer
 from mil_lower.compression.measuring import LossMeter
 from mil_lower.compression.moments import Moments
 from mil_lower.compression.record import UNCOMPRESSED, Compression, StoredLayer
+from mil_lower.compression.running.language import reads_only_tokens
 from mil_lower.compression.running.sessions import call_arguments
 from mil_lower.compression.schemes import SCHEMES, form_of
 from mil_lower.compression.selection import find_layers, named_weights, with_equal_weights_merged
+from mil_lower.compression.text import Text
 from mil_lower.compression.weights import Coded, CodeStore, stand_in, with_codes
 from mil_lower.graph.evaluation import INPUT_ERRORS
 from mil_lower.graph.function import Graph
@@ -46,7 +48,7 @@ class Compressor:
         uncompressed: Sequence[str],
         ios: int,
         float_bytes: int,
-        scratch: IO[bytes],
+        scratch: BufferedRandom,
     ) -> None:
         # Simplifying merges nodes, so names are looked up in the source's graphs.
         spared = named_weights([graph for model in models for graph in model.source.functions.values()], uncompressed)
@@ -54,7 +56,7 @@ class Compressor:
         self.layers = find_layers(self._graphs.values(), spared)
         self._models, self._ios, self._float_bytes, self._store = models, ios, float_bytes, CodeStore(scratch)
         widest = max((layer.weight.size // layer.channels for layer in self.layers), default=0)
-        self._data_sources = [data_source_for(model, self._graphs, widest) for model in models]
+        self._data_sources = [_data_source_for(model, self._graphs, widest) for model in models]
 
     def stand_in(self, formats: Sequence[str]) -> Compressed:
         """A quick dummy for measuring size. It takes as much room as the result of `compress`, or a little more."""
@@ -82,9 +84,9 @@ class Compressor:
         for layer, name, sensitivity in zip(self.layers, formats, sensitivities, strict=True):
             loss = sensitivity and float(f"{sensitivity * LADDER[name]:.4g}")
             stored.append(StoredLayer(layer.name, name, self._size(layer, name), snrs.get(layer.weight), loss))
-        measured_on, losses, notes = self._losses(coded) if coded else ([], [], [])
+        cost = self._cost(coded) if coded else Compression(None, None)
         factors = sum(one.form.factors for one in coded.values()) * self._float_bytes
-        record = Compression("; ".join(sources) or None, "; ".join(measured_on) or None, losses, stored, notes, factors)
+        record = replace(cost, calibrated_on="; ".join(sources) or None, layers=stored, factor_bytes=factors)
         return Compressed(with_codes(self._graphs, coded), record)
 
     def _size(self, layer: Layer, name: str) -> int:
@@ -101,17 +103,18 @@ class Compressor:
 
         def code(layer: Layer, moments: Moments | None) -> None:
             form = form_of(layer, formats[layer.weight], self._ios)
-            matrix = layer.as_matrix(layer.weight.load())
+            matrix = layer.matrix_of(layer.weight)
             codes = encode(matrix, form, moments)
             snrs[layer.weight] = snr_of(codes, matrix, form, moments)
             coded[layer.weight] = self._store.put(layer, form, codes)
 
         layers = [layer for layer in self.layers if layer.weight in formats]
         try:
-            data = [one.calibration for one in data_sources if one.calibration.runs]
+            bits = min((SCHEMES[name].bits for name in formats.values()), default=8)
+            data = [found for one in data_sources if (found := one.calibration(bits)).runs]
             runs = [run for one in data for run in one.runs[: -(-len(one.runs) // share)]]
             calibrate(self._graphs, call_arguments(self._graphs, runs), layers, code)
-        except INPUT_ERRORS:  # Generated inputs that the model does not take. `_losses` says so.
+        except INPUT_ERRORS:  # Generated inputs that the model does not take. `_cost` says so.
             data = []
             calibrate(self._graphs, {}, layers, code)
         return coded, snrs, [one.description for one in data]
@@ -132,19 +135,27 @@ class Compressor:
         usual = statistics.median(found.values()) if found else 1.0
         return [found.get(layer.weight, usual) for layer in self.layers]
 
-    def _losses(self, coded: Mapping[Weight, Coded]) -> tuple[list[str], list[Loss], list[str]]:
+    def _cost(self, coded: Mapping[Weight, Coded]) -> Compression:
         """What was measured on, the losses, and why some are missing."""
         swaps = {weight: one.numbers for weight, one in coded.items()}
-        sources, losses, notes = [], [], []
+        sources, losses, on_chats, notes = [], [], [], []
         for model, data_source in zip(self._models, self._data_sources, strict=True):
             prefix = f"{next(iter(model.signatures))}: " if len(self._models) > 1 else ""
             try:
                 data = data_source.held_out
-                found = LossMeter(model, self._graphs).losses(data.runs, swaps)
+                found, chats = LossMeter(model, self._graphs).losses(data, swaps)
             except INPUT_ERRORS as error:
                 notes.append(_NOT_RUN.format(f"does not take the generated inputs ({error})"))
                 continue
             notes += [] if data.runs else [_NOT_RUN.format("is too large to run on generated inputs")]
             sources += [data.description] if data.runs else []
             losses += [replace(loss, name=prefix + loss.name) for loss in found]
-        return sources, losses, notes
+            on_chats += [replace(loss, name=prefix + loss.name) for loss in chats]
+        return Compression(None, "; ".join(sources) or None, losses, notes=notes, chats=on_chats)
+
+
+def _data_source_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> DataSource:
+    source, workflow = model.source, model.workflow
+    if workflow.generate and reads_only_tokens(workflow, graphs):
+        return Text(source, workflow, workflow.generate, graphs, model.tokens, widest)
+    return Samples(source, graphs, model.signatures, model.samples)

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.op import AnyOp
+from mil_lower.graph.rows import Rows, rows_or_array
 from mil_lower.graph.traits import Layout
 from mil_lower.graph.types import Array
 from mil_lower.graph.weights import Weight
@@ -101,8 +102,12 @@ class Layer:
     def channels(self) -> int:
         return self.weight.shape[self.layout.outputs]
 
-    def as_matrix(self, array: Array) -> Array:
-        return np.moveaxis(array, self.layout.outputs, 0).reshape(self.channels, -1)
+    def matrix_of(self, weight: Weight) -> Array | Rows:
+        """The numbers of the layer's weight, or of another of its shape."""
+        found: Array | Rows = weight.load() if self.layout.outputs else rows_or_array(weight)
+        if isinstance(found, Rows):
+            return found
+        return np.moveaxis(found, self.layout.outputs, 0).reshape(self.channels, -1)
 
     def from_matrix(self, matrix: Array) -> Array:
         rest = [size for axis, size in enumerate(self.weight.shape) if axis != self.layout.outputs]

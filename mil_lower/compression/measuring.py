@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from mil_lower.comparison.losses import Loss, Tally
-from mil_lower.compression.data import Model
+from mil_lower.compression.data import Data, Model
 from mil_lower.compression.running.batches import Held, array_of
 from mil_lower.compression.running.sessions import Feed, Run, Session, Swaps, load_widened, run_variants
 from mil_lower.graph.core import nested
 from mil_lower.graph.function import Graph
 from mil_lower.graph.weights import Weight
-from mil_lower.progress import progress
+from mil_lower.progress import meter, progress
 
 _AT_ONCE = 12  # Weights that are tried side by side.
+_ALL = slice(None)
+Results = Mapping[str, Held]
 
 
 @dataclass
@@ -22,14 +24,23 @@ class LossMeter:
     model: Model
     graphs: Mapping[str, Graph]
 
-    def losses(self, runs: Sequence[Run], swaps: Swaps) -> list[Loss]:
-        tallies: dict[str, Tally] = {}
-        for run in progress(runs, "Measuring the loss", "run"):
-            exact = Session(self.graphs)
-            coded = Session(self.graphs, lambda weight: swaps[weight]() if weight in swaps else load_widened(weight))
-            for feed in progress(run, "Measuring the loss", "call") if len(runs) == 1 else run:
-                self._add(tallies, feed, coded.run(feed), exact.run(feed))
-        return [tally.loss() for tally in tallies.values()]
+    def losses(self, data: Data, swaps: Swaps) -> tuple[list[Loss], list[Loss]]:
+        """Of each output: on all but the chats, and on those."""
+        tallies, on_chats = dict[str, Tally](), dict[str, Tally]()
+        with meter(sum(map(len, data.runs)), "Measuring the loss", "call") as advance:
+            for run in data.runs:
+                exact = Session(self.graphs)
+                coded = Session(
+                    self.graphs, lambda weight: swaps[weight]() if weight in swaps else load_widened(weight)
+                )
+                for feed in run:
+                    got, want = coded.run(feed), exact.run(feed)
+                    self._add(tallies, feed, got, want, slice(-data.chats or None))
+                    if data.chats:
+                        self._add(on_chats, feed, got, want, slice(-data.chats, None))
+                    del got, want
+                    advance(1)
+        return [tally.loss() for tally in tallies.values()], [tally.loss() for tally in on_chats.values()]
 
     def sensitivities(self, runs: Sequence[Run], swaps: Swaps) -> dict[Weight, float]:
         """The distortion that each swap does alone. It is missing for a weight that the `runs` do not reach."""
@@ -51,10 +62,12 @@ class LossMeter:
         """The source's name for each feature."""
         return {port.feature: port.name for port in self.model.signatures[function].outputs}
 
-    def _add(self, tallies: dict[str, Tally], feed: Feed, got: Mapping[str, Held], want: Mapping[str, Held]) -> None:
+    def _add(self, tallies: dict[str, Tally], feed: Feed, got: Results, want: Results, rows: slice = _ALL) -> None:
+        """`rows` chooses among a language model's sequences."""
         for feature, name in self._judged(feed.function).items():
-            ours, theirs = array_of(got[feature]), array_of(want[feature])
-            if feed.following is not None:
-                ours, theirs = (logits[..., : feed.following.shape[-1], :] for logits in (ours, theirs))
+            ours, theirs, following = array_of(got[feature]), array_of(want[feature]), feed.following
+            if following is not None:
+                following = following[rows]
+                ours, theirs = (logits[rows][..., : following.shape[-1], :] for logits in (ours, theirs))
             kind = self.model.workflow.meaning(name).judged_as
-            tallies.setdefault(name, Tally(name, kind)).add(ours, theirs, feed.following)
+            tallies.setdefault(name, Tally(name, kind)).add(ours, theirs, following)

@@ -29,6 +29,7 @@ class Compression:
     layers: list[StoredLayer] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     factor_bytes: int = 0  # The part of the layers' sizes that the program holds as plain constants.
+    chats: list[Loss] = field(default_factory=list)  # As `outputs`, on built-in chats.
 
     @classmethod
     def of(cls, package: SavedPackage) -> Compression | None:
@@ -46,4 +47,5 @@ class Compression:
         lines = [f"Weights: {formats}; {how}."]
         if self.measured_on:
             lines += [f"What compression cost, on {self.measured_on}:", *(f"  {x.name}: {x}" for x in self.outputs)]
+        lines += [f"  {x.name}, on {x.rows:,} tokens of built-in chats: {x}" for x in self.chats]
         return "\n".join([*lines, *self.notes])

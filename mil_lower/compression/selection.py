@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
@@ -63,13 +64,17 @@ def with_equal_weights_merged(graphs: Mapping[str, Graph], layers: Sequence[Laye
     firsts: dict[Hashable, Weight] = {}
     duplicates: dict[Weight, Weight] = {}
     for layer in progress(layers, "Reading weights", "weight"):
-        array = layer.weight.load()
-        if not np.isfinite([array.min(), array.max()]).all():
+        digest, is_finite = hashlib.sha256(), True
+        for piece in layer.weight.pieces():
+            digest.update(piece.view(np.uint8).data)
+            is_finite &= bool(np.isfinite(piece).all())
+        if not is_finite:
             raise InvalidError(
                 f"the weight of '{layer.name}' holds an infinity or a NaN, so it cannot be compressed: "
                 "name it or its node in --uncompressed"
             )
-        if (first := firsts.setdefault((array.dtype, array.shape, Weight.of(array).key), layer.weight)) != layer.weight:
+        content = layer.weight.dtype, layer.weight.shape, digest.digest()
+        if (first := firsts.setdefault(content, layer.weight)) != layer.weight:
             duplicates[layer.weight] = first
 
     def rule(node: Node, readers: Readers) -> Replacement:

@@ -6,7 +6,8 @@ import hashlib
 import os
 import threading
 from collections.abc import Mapping
-from typing import IO, NamedTuple
+from io import BufferedRandom
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from mil_lower.graph.ops.compressed import palette_codes, scaled_codes
 from mil_lower.graph.passes.running import after_pass
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.rewrite import Replacement, rewrite
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array, Type
 from mil_lower.graph.weights import Weight
 
@@ -35,10 +37,16 @@ class Coded(NamedTuple):
     rows: Array | None
     columns: Array | None
 
-    def numbers(self) -> Array:
-        """The weight that the codes stand for."""
-        codes = Codes(self.layer.as_matrix(self.codes.load()), self.table, self.rows, self.columns)
-        return self.layer.from_matrix(codes.decoded(self.form))
+    def numbers(self) -> Any:
+        """The weight that the codes stand for, as an array or as `Rows`."""
+        layer, form = self.layer, self.form
+
+        def decoded(codes: Array, first: int) -> Array:
+            return Codes(codes, self.table, self.rows, self.columns).decoded(form, first)
+
+        matrix = layer.matrix_of(self.codes)
+        found = Rows(matrix.shape, FLOAT32, lambda start, stop: decoded(matrix[start:stop], start))
+        return found if isinstance(matrix, Rows) else layer.from_matrix(np.asarray(found))
 
     def value(self) -> Value:
         """The weight without its factors."""
@@ -59,7 +67,7 @@ class Coded(NamedTuple):
 class CodeStore:
     """Holds codes in a scratch file until the package is written."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: BufferedRandom) -> None:
         self._file, self._lock = file, threading.Lock()
 
     def put(self, layer: Layer, form: Form, codes: Codes) -> Coded:
@@ -69,12 +77,16 @@ class CodeStore:
             start = self._file.seek(0, os.SEEK_END)
             self._file.write(array.data)
 
-        def load() -> Array:
+        def load_range(first: int, stop: int) -> Array:
+            part = np.empty(stop - first, dtype)
             with self._lock:
-                self._file.seek(start)
-                return np.frombuffer(self._file.read(layer.weight.size), dtype).reshape(shape)
+                self._file.seek(start + first)
+                self._file.readinto(part.data)
+            return part
 
-        return Coded(layer, form, Weight(dtype, shape, hashlib.sha256(array.data).digest(), load), *codes[1:])
+        key, size = hashlib.sha256(array.data).digest(), array.size
+        stored = Weight(dtype, shape, key, lambda: load_range(0, size).reshape(shape), load_range=load_range)
+        return Coded(layer, form, stored, *codes[1:])
 
 
 def stand_in(layer: Layer, form: Form, seed: int) -> Coded:

@@ -20,7 +20,7 @@ from mil_lower.lowering.rules import choose_target
 from mil_lower.package.stored_json import to_data
 from mil_lower.summary import format_size, size_on_disk
 
-_MARGIN_BYTES, _MARGIN_SHARE = 1000, 0.001  # For the record of the loss, and for ops that the choice of precision adds.
+_MARGIN_BYTES, _MARGIN_SHARE = 1300, 0.001  # For the record of the loss, and for ops that the choice of precision adds.
 _ONE_PALETTE = (
     "Each weight has one palette, as iOS{} requires. With --target iOS18, every 16 or more channels get their own, "
     "which loses less."

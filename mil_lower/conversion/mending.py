@@ -25,6 +25,7 @@ from mil_lower.precision.ranges import LARGEST_SUM
 from mil_lower.precision.scoring import Scorer
 from mil_lower.precision.search import Choice, Search
 from mil_lower.samples.probes import STATE_STEPS, Probe
+from mil_lower.samples.sizes import is_large
 from mil_lower.verification.checking import Check
 from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.outcomes import Allowance, Finding
@@ -104,10 +105,12 @@ class Mender:
         binding = [probe for probe in expected.results if probe.demand is not Demand.NONE and not probe.repeats]
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
         self.search.keep_states_exact({name for probe in binding for name in self._outgrowing(probe)})
-        self.search.fit_ranges(probes, others)
+        # The package is run on every probe. For a large language model, the longest are not emulated as well.
+        is_brief = any(probe.skips and is_large(self._part.graphs[probe.steps[-1].function]) for probe in probes)
+        self.search.fit_ranges(probes := [probe for probe in probes if not (is_brief and probe.skips)], others)
         # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
         if self._aim.compresses or expected.random_results or expected.has_loops:
-            self.search.widen(probes)
+            self.search.widen([probe for probe in probes if not (is_brief and probe.is_chat)])
 
     def _outgrowing(self, probe: Probe) -> Iterator[str]:
         """A state is stored as it is, so no scale helps one that is too large for fp16, or is on its way there."""

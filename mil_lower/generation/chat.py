@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from mil_lower.generation.template import ChatTemplate, Message
 from mil_lower.generation.text import Tokenizer
 from mil_lower.graph.errors import InvalidError
+from mil_lower.workflow.template import ChatTemplate, Message
 
 _MARK = "mil-lower's reply"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.readers import Readers
+from mil_lower.graph.rows import Rows, rows_or_array
 from mil_lower.graph.traits import Role
 from mil_lower.graph.types import FLOAT16, FLOAT32, Array, DType, Type
 from mil_lower.graph.weights import Weight
@@ -41,7 +42,7 @@ class Arithmetic:
         self._cached.entries.clear()
 
     def load(self, weight: Weight) -> Array:
-        return self._cached(weight, None, lambda: widened(weight.load()))
+        return self._cached(weight, None, lambda: widened(rows_or_array(weight)))
 
     def writes_state(self, node: Node) -> bool:
         return node in self._writes
@@ -144,6 +145,9 @@ def _stored(value: Value, array: Array) -> Array:
 def _round(array: Array) -> Array:
     if array.dtype.kind != "f":
         return array
+    held: Any = array
+    if isinstance(held, Rows):
+        return cast(Array, held.mapped(_round, FLOAT32))
     if array.ndim == 2 and array.flags.f_contiguous:
         return round_to_fp16(widened(array.T)).T
     return round_to_fp16(array.astype(FLOAT32, copy=False))

@@ -18,6 +18,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.evaluation import INPUT_ERRORS, Evaluator, countdown, widened
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
+from mil_lower.graph.rows import Rows
 from mil_lower.graph.traits import Role
 from mil_lower.graph.types import Array
 from mil_lower.lowering.target import Target
@@ -28,7 +29,7 @@ from mil_lower.precision.blame import Noise, noise_of, outputs_and_copies, snr_o
 from mil_lower.precision.magnitudes import SENTINEL
 from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.precision.ranges import LARGEST_SUM, Range, range_of
-from mil_lower.samples.probes import Probe
+from mil_lower.samples.probes import Probe, side_by_side
 
 _FAULTS = (*INPUT_ERRORS, MemoryError)
 
@@ -67,14 +68,13 @@ def emulate(
     emulations: Sequence[Emulation],
 ) -> None:
     shared = {name: (Readers(graphs[name].results), Arithmetic(graphs[name], plans[name], target)) for name in plans}
-    for number in range(max((len(emulation.probe.steps) for emulation in emulations), default=0)):
-        due = [(e, e.probe.steps[number]) for e in emulations if number < len(e.probe.steps) and not e.is_refused]
-        for name, (readers, arithmetic) in shared.items():
-            own = ((e, step) for e, step in due if step.function == name)
-            runs = [_Call(e, graphs[name], readers, arithmetic).steps(signatures[name], step) for e, step in own]
-            with np.errstate(all="ignore"):
-                while runs := [run for run in runs if next(run, None)]:
-                    arithmetic.forget()
+    for due in side_by_side([emulation.probe.steps for emulation in emulations]):
+        readers, arithmetic = shared[name := next(iter(due.values())).function]
+        own = ((emulations[n], step) for n, step in due.items() if not emulations[n].is_refused)
+        runs = [_Call(e, graphs[name], readers, arithmetic).steps(signatures[name], step) for e, step in own]
+        with np.errstate(all="ignore"):
+            while runs := [run for run in runs if next(run, None)]:
+                arithmetic.forget()
     for emulation in emulations:
         emulation.states = {}, {}
 
@@ -155,6 +155,8 @@ class _Call:
             self._rounded_steps()
             return self._arithmetic.rounded(node, arrays, attrs)
         want = [self._exact[value] for value in node.outputs]
+        if Rows in map(type, want):  # A weight, whose faults show in the nodes that read it.
+            return self._arithmetic.rounded(node, arrays, attrs)
         try:
             got = list(self._arithmetic.rounded(node, arrays, attrs))
         except _FAULTS:

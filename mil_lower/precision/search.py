@@ -24,7 +24,7 @@ from mil_lower.precision.rescaling import apply_exponents
 from mil_lower.precision.scoring import Margins, Scorer, blamed
 from mil_lower.precision.selection import choose, cost
 from mil_lower.progress import progress
-from mil_lower.samples.probes import Probe, batches
+from mil_lower.samples.probes import BUDGET, Probe, batches
 
 _ROUNDS, _UNDO_TRIALS = 8, 3  # The most emulations for adding fp32 nodes, and then for taking some away.
 _AIM = 1.5  # In dB beyond the goal, since the blame is only an estimate.
@@ -103,7 +103,8 @@ class Search:
     def widen(self, probes: Sequence[Probe], extra_db: float = 0) -> bool:
         """Adds fp32 until the emulation meets the goal, or does `extra_db` better, as far as that can be done."""
         # So few probes would all be traced next, and one run does both.
-        before, trial = self.choice, self._measure(probes, Mode.TRACED if len(probes) <= _TRACED else Mode.ROUNDED)
+        is_few = len(probes) <= _TRACED and sum(probe.load.work for probe in probes) < BUDGET / 2
+        before, trial = self.choice, self._measure(probes, Mode.TRACED if is_few else Mode.ROUNDED)
         wanted = max(trial.margin_db, 0) + extra_db if extra_db else 0
         added: list[tuple[float, list[Node]]] = []
         measured = {frozenset(before.kept): trial}  # Undoing a group often leads to an earlier choice.

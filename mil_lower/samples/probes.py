@@ -43,6 +43,7 @@ class Probe:
     stretch: int = 1  # How many calls in a row are judged as one case.
     skips: bool = False  # It leaves out the middle of a context, which only the source's graphs can follow.
     repeats: bool = False  # It gives another probe's inputs to other functions.
+    is_chat: bool = False  # Chats must meet the goal by themselves (rule N31).
 
 
 def batches(probes: Iterable[Probe]) -> Iterator[list[Probe]]:
@@ -57,6 +58,22 @@ def batches(probes: Iterable[Probe]) -> Iterator[list[Probe]]:
         yield batch
 
 
+def side_by_side(runs: Sequence[Sequence[Step]]) -> Iterator[dict[int, Step]]:
+    """By run, steps of one function to take together. Short runs wait for long ones, so that weights are read less."""
+    done = [0] * len(runs)
+    due = {number: steps[0] for number, steps in enumerate(runs) if len(steps)}
+    while due:
+        longest = max(due, key=lambda number: len(runs[number]) - done[number])
+        taken = {number: step for number, step in due.items() if step.function == due[longest].function}
+        yield taken
+        for number in taken:
+            done[number] += 1
+            if done[number] < len(runs[number]):
+                due[number] = runs[number][done[number]]
+            else:
+                del due[number]
+
+
 class Draft(NamedTuple):
     label: str
     steps: Iterable[Step]  # Not made unless the probe is taken.
@@ -65,6 +82,7 @@ class Draft(NamedTuple):
     stretch: int = 1
     skips: bool = False
     repeats: bool = False
+    is_chat: bool = False
 
 
 class Prober(ABC):
@@ -131,7 +149,7 @@ class Prober(ABC):
         sizes = {symbol.name: size for symbol, size in self._sizes_of(steps[0]).items()}
         magnitude = max(peaks, default=None)
         probe = Probe(draft.label, steps, draft.demand, sizes, load, magnitude)
-        return replace(probe, stretch=draft.stretch, skips=draft.skips, repeats=draft.repeats)
+        return replace(probe, stretch=draft.stretch, skips=draft.skips, repeats=draft.repeats, is_chat=draft.is_chat)
 
     def _sizes_of(self, step: Step) -> Sizes:
         inputs = self._source.functions[step.function].inputs

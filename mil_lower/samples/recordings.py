@@ -47,7 +47,7 @@ def _speech(rate: int | None) -> Array:
 
 def text_tokens(tokenizer: Path | bytes, count: int, excerpt: Excerpt | None = None) -> Array | None:
     """`count` token ids, with the special ones that the tokenizer adds at each end. None if it cannot be used."""
-    text = passages() if excerpt else (_DATA / "text.txt").read_text(encoding="utf-8")
+    text = passages() if excerpt else read("text.txt")
     text = text[round(excerpt[0] * len(text)) : round(excerpt[1] * len(text))] if excerpt else text
     found = encoded(tokenizer, text * (1 + count // 100), count)
     return np.resize(found.ids, count) if found and found.ids else None
@@ -55,10 +55,14 @@ def text_tokens(tokenizer: Path | bytes, count: int, excerpt: Excerpt | None = N
 
 def passages() -> str:
     """About a thousand tokens of English, on many subjects."""
-    return (_DATA / "passages.txt").read_text(encoding="utf-8")
+    return read("passages.txt")
 
 
-def encoded(tokenizer: Path | bytes, text: str, most: int | None = None) -> Any:
+def read(name: str) -> str:
+    return (_DATA / name).read_text(encoding="utf-8")
+
+
+def encoded(tokenizer: Path | bytes, text: str, most: int | None = None, adds_special_tokens: bool = True) -> Any:
     """The library's `Encoding`, or None if the tokenizer cannot be used."""
     from tokenizers import Tokenizer
 
@@ -66,6 +70,6 @@ def encoded(tokenizer: Path | bytes, text: str, most: int | None = None) -> Any:
         loaded = Tokenizer.from_buffer(tokenizer if isinstance(tokenizer, bytes) else tokenizer.read_bytes())
         loaded.no_padding()
         loaded.no_truncation() if most is None else loaded.enable_truncation(most)
-        return loaded.encode(text)
+        return loaded.encode(text, add_special_tokens=adds_special_tokens)
     except Exception:  # The library raises nothing narrower.
         return None

@@ -12,11 +12,13 @@ from mil_lower.graph.core import nested
 from mil_lower.graph.dims import Dim, Symbol
 from mil_lower.graph.function import Graph
 from mil_lower.graph.traits import cost_dims
+from mil_lower.graph.weights import Weight
 from mil_lower.samples.guessing import Kind
 
 Sizes = Mapping[Symbol, int]
 
 MOST_WORK = 2e12  # Multiply-accumulates in one call. A flexible dim is not tried beyond this.
+_LARGE = 1.5e8  # Elements in a model's weights.
 _USUAL = {Kind.AUDIO: 32000, Kind.PICTURE: 224}
 _USUAL_BATCH, _USUAL_LENGTH = 2, 47
 _MOST_CORNERS = 4
@@ -87,6 +89,14 @@ def _within_reach(graph: Graph, sizes: Sizes) -> Sizes:
     while work(graph, sizes) > MOST_WORK and (smaller := {s: halved(s, n) for s, n in sizes.items()}) != sizes:
         sizes = smaller
     return sizes
+
+
+def is_large(graph: Graph) -> bool:
+    """Whether a language model takes so long that it is given fewer tokens, where that loses little."""
+    constants = {
+        value.data for node in nested(graph.nodes) for value in node.operands if isinstance(value.data, Weight)
+    }
+    return sum(weight.size for weight in constants) > _LARGE
 
 
 def work(graph: Graph, sizes: Sizes) -> float:

@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from mil_lower.comparison.judging import Demand
-from mil_lower.converters.recording import Recorder, probe_length
+from mil_lower.converters.recording import DECODED_TOKENS, Recorder, probe_length
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.samples import recordings
+from mil_lower.samples.chats import chat_tokens
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
+from mil_lower.samples.sizes import is_large
 from mil_lower.samples.tensor_probes import TensorProber
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.rows import longest
@@ -23,7 +25,7 @@ from mil_lower.workflow.stages import Generate
 from mil_lower.workflow.text import Text
 from mil_lower.workflow.windows import opening, word_tokens
 
-_END = "the end of the context"
+_END, _CHAT = "the end of the context", "a chat"
 _LONG_TEXT, _SHORT_TEXT, _SHORT_SECONDS = 256, 16, 3
 _LOUD, _QUIET = 0.9, 0.03
 
@@ -57,12 +59,21 @@ class TokenProber(Prober):
     def _generated(self, more: int) -> Iterator[Draft]:
         stage, name, length, medium = self._stage, self._name, self._length, self._medium
         usual = length - length // 4 if isinstance(medium, Audio) else min(length - length // 4, _LONG_TEXT)
-        yield Draft(name, self._recorder(name, usual).sequence(ids := self._ids(Style())), Demand.FULL)
+        ids = self._ids(Style())
+        # Each token that is decoded reads all weights. The probes of the other functions decode several in a row.
+        is_brief = len(stage.functions) > 3 and is_large(self._source.functions[stage.functions[1].name])
+        decoded = [stage.functions[1]] * (1 if is_brief else DECODED_TOKENS)
+        count = len(ids) - DECODED_TOKENS + len(decoded)
+        yield Draft(name, self._recorder(name, usual).sequence(ids[:count], decodes=decoded), Demand.FULL)
+        if (chat := chat_tokens(self._source, "measured")) is not None:
+            # The template's opening may take half of a chunk, and a compressed model is judged by a mean.
+            row = chat[: min(count + (len(ids) - DECODED_TOKENS) * bool(more), stage.context)].tolist()
+            yield Draft(_CHAT, self._recorder(_CHAT, 0).sequence(row, decodes=decoded), Demand.FULL, is_chat=True)
         if stage.context > len(ids) or length:
             each = self._load(stage.functions[0].name, {}).work
             skips = each * stage.context / stage.chunk > BUDGET and stage.context > 4 * stage.chunk
             whole = sequence_of(self._source, stage, Style(excerpt=(0, 1)), stage.context).tolist()
-            yield Draft(_END, self._recorder(_END, length).closing(whole, skips), Demand.FULL, skips=skips)
+            yield Draft(_END, self._recorder(_END, length).closing(whole, skips, decoded), Demand.FULL, skips=skips)
         # Each of the other functions fills the memories, and the tokens that are then decoded show what it wrote.
         filled = stage.chunk - stage.chunk // 4 if stage.recurrent else stage.chunk  # Padding must not reach a sum.
         short = [function for function in stage.functions[2:] if function.logits]

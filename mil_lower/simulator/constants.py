@@ -14,6 +14,7 @@ from mil_lower.graph.errors import UnsupportedError
 from mil_lower.package.program import Blob, Literal
 from mil_lower.package.reading import Extent, SavedPackage, damaged
 from mil_lower.simulator.tensors import SUB_BYTE_BITS, Array, TensorType, tensor_type, unpack_bits
+from mil_lower.simulator.weights import Rows
 
 
 class Constants:
@@ -28,7 +29,7 @@ class Constants:
         self._keep_mapped = keep_mapped
         self._files: dict[Path, mmap.mmap] = {}
 
-    def decode(self, literal: Literal, rows: Array | None = None) -> Any:
+    def decode(self, literal: Literal, rows: Rows | None = None) -> Any:
         """A read-only array, or a tuple of them for a list. `rows` picks among the first axis."""
         if literal.items is not None:
             return tuple(self.decode(item) for item in literal.items)
@@ -49,7 +50,7 @@ class Constants:
         array.flags.writeable = False
         return array
 
-    def _elements(self, literal: Literal, declared: TensorType, shape: tuple[int, ...], rows: Array | None) -> Array:
+    def _elements(self, literal: Literal, declared: TensorType, shape: tuple[int, ...], rows: Rows | None) -> Array:
         if literal.blob is not None:
             extent = self._extents[literal.blob]
             flat = np.frombuffer(self._mapped(extent.path), np.uint8, extent.size, extent.start)
@@ -60,7 +61,8 @@ class Constants:
         if not (bits := SUB_BYTE_BITS.get(declared.name)):
             return _pick(flat.view(declared.dtype).reshape(shape), rows)
         if rows is not None and math.prod(shape[1:]) * bits % 8 == 0:
-            flat, shape, rows = flat.reshape(shape[0], -1)[rows].ravel(), (len(rows), *shape[1:]), None
+            picked = flat.reshape(shape[0], -1)[rows]
+            flat, shape, rows = picked.ravel(), (len(picked), *shape[1:]), None
         return _pick(unpack_bits(flat, bits, math.prod(shape), signed=declared.dtype.kind == "i").reshape(shape), rows)
 
     @cached_property
@@ -77,5 +79,5 @@ class Constants:
         return self._files[path]
 
 
-def _pick(array: Array, rows: Array | None) -> Array:
+def _pick(array: Array, rows: Rows | None) -> Array:
     return array if rows is None else array[rows]

@@ -20,7 +20,7 @@ from mil_lower.simulator.ownership import is_unshared, make_writable
 from mil_lower.simulator.registry import Kernel, UndefinedError
 from mil_lower.simulator.tensors import FEW, Array, TensorType
 
-_FEW_ROWS = 128  # Below this, a matrix product spends much of its time reading the weight.
+FEW_ROWS = 128  # Below this, a matrix product spends much of its time reading the weight.
 
 Observer = Callable[[str, Array], Array | None]
 """Is shown a tensor and its name. If it returns an array, the run goes on with that in the tensor's place."""
@@ -90,7 +90,7 @@ class Step:
         given = [values[self.operands["x"]] for values in calls]
         counts = [math.prod(x.shape[:-1]) for x in given]
         with suppress(ValueError, TypeError, MemoryError):  # `run` then meets the fault, and reports it.
-            if max(counts) < _FEW_ROWS:
+            if max(counts) < FEW_ROWS:
                 stacked = np.concatenate([x.reshape(count, -1) for x, count in zip(given, counts, strict=True)])
                 others = self.constants | {parameter: fetch({}) for parameter, fetch in self.fetchers.items()}
                 parts = np.split(self.kernel.function(x=stacked, **others), np.cumsum(counts[:-1]))

@@ -14,8 +14,8 @@ from mil_lower.package import program
 from mil_lower.package.program import Function, Op, Value
 from mil_lower.package.reading import SavedPackage, damaged
 from mil_lower.simulator.constants import Constants
-from mil_lower.simulator.execution import Block, Step, Values, plan_memory
-from mil_lower.simulator.expansion import expand
+from mil_lower.simulator.execution import FEW_ROWS, Block, Step, Values, plan_memory
+from mil_lower.simulator.expansion import expand, splits_by_rows
 from mil_lower.simulator.kernels import KERNELS
 from mil_lower.simulator.loop_casts import spare_repeated_casts
 from mil_lower.simulator.registry import OPSETS
@@ -26,6 +26,7 @@ from mil_lower.simulator.weights import Weight, cache_of
 
 _SMALL = 1024  # A constant of up to this many elements is decoded at once and kept, also in the frugal mode.
 _LARGE = 1 << 16  # Of a table with more elements, the frugal mode decodes only the rows that a gather takes.
+_STREAMED, _HUGE = 1 << 21, 1 << 25
 
 
 def prepare(package: SavedPackage, function: Function, arithmetic: Arithmetic, keep_weights: bool) -> Block:
@@ -100,14 +101,16 @@ class _Preparer:
         arguments = frozenset((parameter, part.key) for parameter, part in parts.items())
         key, step = (op.type, arguments, tuple(output.type for output in op.outputs)), self._unbound_step(op)
         for index, output in enumerate(op.outputs):
-            shape = _shape(output)
-            self.found[output] = Weight((key, index), shape, partial(expand, step, parts, shape, index))
+            by_rows = splits_by_rows(op.type, parts, shape := _shape(output))
+            self.found[output] = Weight((key, index), shape, partial(expand, step, parts, shape, index), by_rows)
 
     def _step(self, op: Op) -> Step:
         step = self._unbound_step(op)
         for parameter, values in op.inputs.items():
             if parameter == "x" and (table := self._table_of_rows(op)):
                 step.constants[parameter] = table
+            elif parameter == "weight" and (matrix := self._matrix_in_blocks(op)):
+                step.constants[parameter] = matrix
             else:
                 self._bind(step, parameter, values)
         reads_only_x = step.operands.keys() == {"x"} and len(step.reads) == 1
@@ -127,6 +130,13 @@ class _Preparer:
             return None
         takes_rows = all(op.ints(name) == [0] for name in ("axis", "batch_dims") if name in op.inputs)
         return self._constant(op.arg("x")) if takes_rows else None
+
+    def _matrix_in_blocks(self, op: Op) -> Weight | None:
+        """The weight of a `linear`, if it is to be decoded a few rows at a time. Stacked calls still decode it once."""
+        if self.keep_weights or op.type != "linear" or not (weight := self._constant(op.arg("weight"))):
+            return None
+        stacks = len(weight.shape) == 2 and 0 < op.arg("x").size < FEW_ROWS * weight.shape[1]
+        return weight if weight.has_rows and math.prod(weight.shape) > (_STREAMED if stacks else _HUGE) else None
 
     def _unbound_step(self, op: Op) -> Step:
         kernel = KERNELS.find(op.type, self.ios)

@@ -151,6 +151,12 @@ def unpack_bits(packed: Array, bits: int, count: int, *, signed: bool = False) -
             nibbles ^= 8
             nibbles -= 8
         return nibbles.view(np.int8) if signed else nibbles
+    if bits == 6 and not signed and count % 4 == 0:  # And so has this: three bytes are spread over four.
+        words = np.ndarray(count // 4, "<u4", np.append(packed, np.uint8(0)), strides=(3,)).copy()
+        for chunk, _ in _chunks(words, words):
+            chunk[...] = (chunk & 0xFFF) | ((chunk << 4) & 0x0FFF0000)
+            chunk[...] = (chunk & 0x003F003F) | ((chunk << 2) & 0x3F003F00)
+        return words.view(np.uint8)
     # `bits` bytes hold eight fields.
     rows = np.pad(packed, (0, -packed.size % bits)).reshape(-1, bits)
     fields = np.empty((len(rows), 8), np.uint8)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from mil_lower.package.reading import SavedPackage
+from mil_lower.simulator.tensors import Array
 
+Rows: TypeAlias = Array | slice
 FRUGAL_BYTES = 64 << 20
 
 
@@ -22,7 +24,8 @@ class Weight:
     key: Hashable  # Equal for equal constants, also across functions.
     shape: tuple[int, ...]
     decode: Callable[..., Any]
-    """Gives all of it, or with a vector of indices on axis 0, only those rows."""
+    """Gives all of it, or with a vector of indices or a slice on axis 0, only those rows."""
+    has_rows: bool = True  # Whether some rows can be had without the rest.
 
 
 class WeightCache:

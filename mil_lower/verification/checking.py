@@ -36,7 +36,7 @@ class Check:
         self.notes: list[str] = []
         self.first = next(probe for probe in expected.results if probe.demand is Demand.FULL)
         self._chaotic: dict[Finding, bool] = {}
-        self._judges: dict[tuple[str, bool], Judge] = {}
+        self._judges: dict[tuple[str, bool, bool], Judge] = {}
         for batch in progress(list(batches(expected.results)), "Running the package", "batch"):
             self._run(batch)
         self._excuse_chaos()
@@ -58,7 +58,7 @@ class Check:
         return Replay(self.subject, self.goals.yours.min_snr)
 
     def judge(self, name: str, probe: Probe) -> Judge:
-        if (key := (name, probe.is_yours)) not in self._judges:
+        if (key := (name, probe.is_yours, probe.is_chat)) not in self._judges:
             self._judges[key] = self.expected.judge(name, self.goals[probe.is_yours], probe.is_yours)
         return self._judges[key]
 
@@ -102,11 +102,14 @@ class Check:
                 found[:] = [one for one in found if one.figures.name not in places.keys() - steady or one.figures.nans]
 
     def _together(self) -> Iterator[Finding]:
-        for (name, is_yours), judge in self._judges.items():
-            own = (one for one in self.findings if (one.figures.name, one.probe.is_yours) == (name, is_yours))
+        for key, judge in self._judges.items():
+            own = (one for one in self.findings if (one.figures.name, one.probe.is_yours, one.probe.is_chat) == key)
             ordinary = [one for one in own if one.probe.demand is Demand.FULL and one.figures.snr_db is not None]
             if ordinary and (figures := judge.together()):
-                yield min(ordinary, key=lambda one: one.figures.snr_db or 0)._replace(figures=figures)
+                worst = min(ordinary, key=lambda one: one.figures.snr_db or 0)
+                yield worst._replace(
+                    figures=replace(figures, case=worst.probe.label) if worst.probe.is_chat else figures
+                )
 
     def _behind_outputs(self) -> Iterator[Finding]:
         """An output that stays empty or all zeros, or is only a few decisions, is judged by the tensors before it."""

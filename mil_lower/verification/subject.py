@@ -19,6 +19,7 @@ from mil_lower.package.program import Function
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.records import Record
 from mil_lower.runtime.model import RUNTIMES
+from mil_lower.samples.probes import side_by_side
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.simulator import Call, Simulator, UndefinedError
 from mil_lower.simulator.execution import Observer
@@ -71,16 +72,15 @@ class Subject:
         """As `run`, with the runs side by side. For each, its results and any error that stopped it."""
         spool, memories, errors = Spool(), {n: _Memory() for n in range(len(runs))}, dict[int, UndefinedError]()
         results: list[Spooled[dict[str, Array]]] = [spool.hold() for _ in runs]
-        for number in range(max(map(len, runs))):
-            memories = {n: memory for n, memory in memories.items() if number < len(runs[n]) and n not in errors}
-            due = {n: runs[n][number] for n in memories}
-            for function in dict.fromkeys(step.function for step in due.values()):
-                calls = {n: (step, memories[n]) for n, step in due.items() if step.function == function}
-                for n, found in zip(calls, self._call(list(calls.values()), runtime), strict=True):
-                    if isinstance(found, UndefinedError):
-                        errors[n] = found
-                    else:
-                        results[n].append(found)
+        for due in side_by_side(runs):
+            calls = {n: (step, memories[n]) for n, step in due.items() if n not in errors}
+            for n, found in zip(calls, self._call(list(calls.values()), runtime) if calls else (), strict=True):
+                if isinstance(found, UndefinedError):
+                    errors[n] = found
+                else:
+                    results[n].append(found)
+            del calls
+            memories = {n: memory for n, memory in memories.items() if len(results[n]) < len(runs[n])}
         return [(found, errors.get(n)) for n, found in enumerate(results)]
 
     def _call(

@@ -20,7 +20,8 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.op import AnyOp
 from mil_lower.graph.ops.attention import attend
 from mil_lower.graph.readers import Readers
-from mil_lower.graph.types import Array, DType, Type
+from mil_lower.graph.rows import Rows
+from mil_lower.graph.types import FLOAT32, Array, DType, Type
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -122,8 +123,14 @@ def compute(node: Node, operands: list[Held], attrs: dict[str, Any]) -> Sequence
     first = operands[0] if operands else None
     if node.op is ops.cast and without_fp16(node.output.dtype) == without_fp16(node.operands[0].dtype):
         return operands
-    if all(isinstance(held, np.ndarray) for held in operands):
+    if all(isinstance(held, np.ndarray | Rows) for held in operands):
         return compute_seeded(node, operands, attrs)
+    if Rows in map(type, operands):  # A product or a lookup takes the batch's axis as it takes any other.
+        is_plain = node.op.traits.weights and not any(isinstance(bias, Batch) for bias in operands[2:])
+        if is_plain and (found := node.op.by_rows(list(map(array_of, operands)), attrs, FLOAT32)) is not None:
+            return [Batch(found)]
+        operands = [np.asarray(held) if isinstance(held, Rows) else held for held in operands]
+        first = operands[0]
     if isinstance(first, Padded) and first.shape:
         if node.op is ops.update_slice:
             return [first.written(_spread(operands[1], first.count), attrs["starts"])]
@@ -190,7 +197,7 @@ def _flat_product(x: Held, y: Held, *, transpose_x: bool, transpose_y: bool) -> 
     rows = x.array.mT if transpose_x else x.array
     matrices = y.mT if transpose_y else y
     if y.ndim == 2:
-        return Batch((rows.reshape(-1, rows.shape[-1]) @ matrices).reshape(*rows.shape[:-1], -1))
+        return Batch(ops.matmul.meaning(rows, matrices, transpose_x=False, transpose_y=False))
     rows = np.moveaxis(rows, 0, -3)
     product = rows.reshape(*rows.shape[:-3], -1, rows.shape[-1]) @ matrices
     return Batch(np.moveaxis(product.reshape(*product.shape[:-2], *rows.shape[-3:-1], -1), -3, 0))

@@ -109,6 +109,6 @@ class _KeptWeights:
     def load(self, weight: Weight) -> Array:
         if (array := self._arrays.get(weight)) is None:
             array = load_widened(weight)
-            if array.nbytes <= self._room:
+            if isinstance(array, np.ndarray) and array.nbytes <= self._room:
                 self._arrays[weight], self._room = array, self._room - array.nbytes
         return array

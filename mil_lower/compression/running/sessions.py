@@ -14,6 +14,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.evaluation import Evaluator, Memo, widened, without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
+from mil_lower.graph.rows import rows_or_array
 from mil_lower.graph.types import Array
 from mil_lower.graph.weights import Weight
 
@@ -35,7 +36,7 @@ Run: TypeAlias = Sequence[Feed]  # Calls in a row, from zeroed state.
 
 
 def load_widened(weight: Weight) -> Array:
-    return widened(weight.load())
+    return widened(rows_or_array(weight))
 
 
 class Session:

@@ -79,7 +79,7 @@ def constexpr_lut_to_dense(indices: Array, lut: Array, vector_axis: int | None =
         groups = zip(lut.reshape(-1, *lut.shape[-2:]), indices.reshape(counts[0], -1), strict=True)
         for (table, group), out in zip(groups, vectors.reshape(counts[0], -1, width), strict=True):
             for at in range(0, len(group), CHUNK):
-                out[at : at + CHUNK] = table.take(group[at : at + CHUNK], 0)
+                table.take(group[at : at + CHUNK], 0, out[at : at + CHUNK], "clip")
     else:
         tables = _per_block(np.arange(math.prod(counts)).reshape(counts))
         vectors = lut.reshape(-1, *lut.shape[-2:])[tables, _in_blocks(indices, counts)].reshape(*indices.shape, width)

@@ -11,6 +11,9 @@ import numpy as np
 from mil_lower.simulator.ops.activation import softmax
 from mil_lower.simulator.registry import Accumulator, KernelTable
 from mil_lower.simulator.tensors import Array, round_to_fp16
+from mil_lower.simulator.weights import Weight
+
+_BLOCK = 1 << 20
 
 KERNELS = KernelTable()
 simulates = KERNELS.simulates
@@ -48,13 +51,28 @@ def for_blas(x: Array) -> Array:
 
 
 @simulates("linear")
-def linear(x: Array, weight: Array, bias: Array | None = None, accumulate: Accumulator | None = None) -> Any:
+def linear(x: Array, weight: Array | Weight, bias: Array | None = None, accumulate: Accumulator | None = None) -> Any:
+    if isinstance(weight, Weight):
+        return _linear_in_blocks(x, weight, bias, accumulate)
     if accumulate:
         return _accumulated(accumulate, x, weight.T, bias)
     product = matmul(x, weight.T)
     if bias is not None:
         product += bias
     return product
+
+
+def _linear_in_blocks(x: Array, weight: Weight, bias: Array | None, accumulate: Accumulator | None) -> Array:
+    """For a large weight in the frugal mode. A block stays in the CPU's cache, and BLAS is quicker with it first."""
+    (count, width), vectors = weight.shape, x.reshape(-1, x.shape[-1])
+    found, step = np.empty((len(vectors), count), x.dtype), 1 << max(_BLOCK // width, 1).bit_length() - 1
+    for rows in (slice(start, min(start + step, count)) for start in range(0, count, step)):
+        block, own = weight.decode(rows), None if bias is None else bias[rows]
+        if accumulate:
+            found[:, rows] = accumulate(vectors, block.T, own)
+        else:
+            found[:, rows] = (block @ vectors.T).T + (0 if own is None else own)
+    return found.reshape(*x.shape[:-1], count)
 
 
 @simulates("einsum")

@@ -6,6 +6,7 @@ import pytest
 from mil_lower import graph as g
 from mil_lower.compression.coding import encode, snr_of
 from mil_lower.compression.moments import Moments
+from mil_lower.compression.palettes import Nearest
 from mil_lower.compression.schemes import Form, form_of
 from mil_lower.compression.selection import find_layers
 from tests.support import f32, noise, snr_db
@@ -68,6 +69,32 @@ def test_calibrated_codes_lose_less_on_new_inputs(scheme, form):
     assert got > plain + 5
     form = Form(scheme, 32, 96, **form)
     assert snr_of(encode(weight, form, moments), weight, form, moments) == pytest.approx(got, abs=1)
+
+
+@pytest.mark.parametrize("count", [100, 2000])
+def test_a_wide_layer_gains_as_much_from_its_strongest_directions(count, monkeypatch):
+    """Its columns make several panels."""
+    mixing = noise(40, 600, seed=2)
+    x, seen = (noise(n, 40, seed=n) @ mixing + noise(n, 600, seed=n + 1) / 2 for n in (200, count))
+    weight = noise(32, 600)
+
+    def snr(moments):
+        return snr_db(x @ decoded(weight, "palette4", moments, palettes=2).T, x @ weight.T)
+
+    whole = snr(Moments.of(seen[None]))
+    monkeypatch.setattr("mil_lower.compression.moments.WIDE", 599)
+    monkeypatch.setattr("mil_lower.compression.moments._DIRECTIONS", 64)
+    halves = Moments.of(seen[None, ::2]) + Moments.of(seen[None, 1::2])
+    assert halves.sums.shape == (1, count, 600)
+    assert snr(halves) > whole - 0.5 > snr(None) + 5
+
+
+@pytest.mark.parametrize("entries", [16, 64, 256])
+def test_the_search_finds_the_nearest_entry(entries):
+    tables, numbers = np.sort(noise(3, entries)), noise(3, 500, seed=1) * 2
+    search = Nearest(tables, np.arange(3)[:, None])
+    want = np.abs(numbers[..., None] - tables[:, None]).argmin(-1)
+    np.testing.assert_array_equal(search.entries[search(numbers)], np.take_along_axis(tables, want, 1))
 
 
 def form(shape, scheme, ios=18):

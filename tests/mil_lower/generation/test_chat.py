@@ -10,9 +10,9 @@ import pytest
 
 import mil_lower
 from mil_lower.generation.chat import Conversation
-from mil_lower.generation.template import ChatTemplate
 from mil_lower.generation.text import Tokenizer
 from mil_lower.runtime.model import Model, interpreter_for
+from mil_lower.workflow.template import ChatTemplate
 from tests.converters.checkpoint import tiny
 from tests.mil_lower.generation.vocabularies import (
     ASSISTANT,
