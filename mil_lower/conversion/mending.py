@@ -106,7 +106,7 @@ class Mender:
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
         self.search.keep_states_exact({name for probe in binding for name in self._outgrowing(probe)})
         # The package is run on every probe. For a large language model, the longest are not emulated as well.
-        is_brief = any(probe.skips and is_large(self._part.graphs[probe.steps[-1].function]) for probe in probes)
+        is_brief = any(probe.skips and is_large(self._member.graphs[probe.steps[-1].function]) for probe in probes)
         self.search.fit_ranges(probes := [probe for probe in probes if not (is_brief and probe.skips)], others)
         # Compression and random numbers hide what fp16 loses, and rounding could keep a package's loop from ending.
         if self._aim.compresses or expected.random_results or expected.has_loops:

@@ -70,3 +70,13 @@ def test_nothing_is_both_calibrated_and_measured_on():
 
     assert not phrases("calibrated", read("calibration.txt")) & phrases("measured", passages() + read("text.txt"))
     assert all(len(chat) % 2 == 0 for purpose in ("calibrated", "measured") for chat in chats(purpose))
+
+
+def test_a_large_model_is_still_run_on_every_function_and_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("mil_lower.samples.sizes._LARGE", 0)
+    monkeypatch.setattr("mil_lower.samples.token_probes.BUDGET", 0)
+    model = tiny.write(write(tmp_path / "model"), max_position_embeddings=320)
+    found = mil_lower.convert(model, tmp_path / "m.mlpackage", context=320).verification
+    calls = {case.rpartition(", ")[2].partition(" at")[0] for case in found.cases}
+    assert found.passed and calls == {"prefill", "decode", "fill", "fill_256", "decode_256"}
+    assert {"a chat, decode at 64", "the end of the context, decode at 319"} <= set(found.cases)
