@@ -179,6 +179,13 @@ def test_verify_finds_a_fault_in_one_function(folder, package, tmp_path, functio
     assert not mil_lower.verify(folder, tmp_path / "m.mlpackage", runtime="simulator").passed
 
 
+def test_a_decoder_that_just_meets_its_goal_gets_no_fp32(folder, tmp_path):
+    first = mil_lower.convert(folder, tmp_path / "a.mlpackage", context=128)
+    goal = first.verification.outputs["logits"].snr_db - 1
+    second = mil_lower.convert(folder, tmp_path / "b.mlpackage", context=128, min_snr=goal)
+    assert (second.precision, second.verification.passed) == ("fp16", True)
+
+
 def test_the_swift_passes_the_cache_as_the_package_wants_it(package, cache):
     text = swift_example(package, read_package(package).spec)
     assert text.count("makeState()") == (cache == "state")
