@@ -105,8 +105,7 @@ def read_source(model: Any, request: Request) -> Source:
             advice.append("Export the model without such an op, or register an importer for it.")
         raise UnsupportedError("\n".join([message, *advice]))
     for graph in source.functions.values():
-        if graph.outputs or not source.workflow.memories:  # A function may do no more than remember.
-            verify(graph)
+        verify(graph, needs_outputs=not source.workflow.memories)  # A function may do no more than remember.
     return source
 
 

@@ -10,9 +10,9 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 
 
-def verify(graph: Graph) -> None:
+def verify(graph: Graph, needs_outputs: bool = True) -> None:
     """Every value is in scope where it is read, every dim has a source, and every type follows from its rule."""
-    if not graph.outputs:
+    if needs_outputs and not graph.outputs:
         raise InvalidError(f"graph '{graph.name}' has no outputs: name one with .output(name, value)")
     limits.check_structure(top := graph.nodes)
     sizes = {line[0] for value in graph.inputs.values() for line in map(dims.affine, value.shape) if line}

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from mil_lower.graph.errors import InvalidError
 
 COMPUTE_UNITS = ("CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE", "ALL")
+FALLBACK = "CPU_AND_GPU"  # For a package that does not load with its default.
 
 
 def check_compute_units(compute_units: object) -> None:
     if compute_units is not None and compute_units not in COMPUTE_UNITS:
         raise InvalidError(f"compute_units {compute_units!r} is not one of {', '.join(COMPUTE_UNITS)}")
-
-
-def default_compute_units(spec: Any) -> str:
-    """What Core ML is given by default. A package with state may not compile for the Neural Engine (rule C11)."""
-    has_state = any(entry.state for entry in (spec.description, *spec.description.functions))
-    return "CPU_AND_GPU" if has_state else "ALL"
 
 
 def simulated_arithmetic(compute_units: str | None) -> str:

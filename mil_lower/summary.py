@@ -13,11 +13,15 @@ from mil_lower.comparison.results import Measurement, Verification
 from mil_lower.compression.record import Compression
 from mil_lower.compression.savings import bytes_saved
 from mil_lower.compression.selection import LEAST_SIZE
+from mil_lower.compute_units import FALLBACK
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Fp32Region, Manifest, Signature
+from mil_lower.package.parts import PART_KEY
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.targets import oldest_systems
-from mil_lower.placement.cautions import size_cautions
+from mil_lower.placement.cautions import layout_cautions
+from mil_lower.placement.footprint import PHONE_BYTES, Footprint, footprint
+from mil_lower.placement.loading import default_compute_units
 from mil_lower.placement.plan import plan_program
 from mil_lower.placement.wording import headline
 from mil_lower.workflow.audio import Audio
@@ -25,6 +29,7 @@ from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.picture import Picture
 
 _MOST_REGIONS = 8  # That are printed.
+_FORMATS = {"int8": 8, "palette6": 6, "palette4": 4}  # That suit the Neural Engine, with their bits.
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,9 @@ class Summary:
     neural_engine: str = ""  # The estimated plan, in one line.
     measurement: Measurement | None = None  # From `convert`, under precision "auto".
     compression: Compression | None = None
+    parts: dict[str, int] = field(default_factory=dict)  # If it is a folder, each package's bytes of weights.
+    compute_units: str = "ALL"  # Core ML's, unless the user names others.
+    phone_bytes: int | None = None  # The memory that a language model is estimated to need.
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -79,6 +87,7 @@ class Summary:
         lines = [
             *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
             facts,
+            *(f"part    {name}, {format_size(size)}" for name, size in self.parts.items()),
             *([f"Neural Engine, estimated: {self.neural_engine}"] if self.neural_engine else []),
             *([f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] if share > 0 else []),
             *(f"fp32    {region}" for region in regions[:_MOST_REGIONS]),
@@ -128,10 +137,17 @@ def summarize(package: SavedPackage) -> Summary:
     states = [state for state in states if shared[replace(state, function=None)] == 1]
     states += [state for state, count in shared.items() if count > 1]
     notes = _function_notes(manifest) if manifest else []
+    if mark := description.metadata.userDefined.get(PART_KEY):
+        notes.append(f"This is part {mark.partition(',')[0]} of a model. Other commands take their folder.")
     notes += manifest.repairs + manifest.notes if manifest else []
-    notes += [f"Warning: {caution}." for caution in (*size_cautions(size), misread_scores(spec)) if caution]
+    plans = plan_program(program)
+    units, memory = default_compute_units(package, plans), footprint(package)
+    cautions = list(dict.fromkeys(c for part in package.each for c in layout_cautions(part.program, part.weight_bytes)))
+    notes += _phone_notes(units, memory, any(op.type.startswith("constexpr") for op in program.ops())) if memory else []
+    warnings = (*(caution for caution in cautions if caution.rule == "N20"), misread_scores(spec))
+    notes += [f"Warning: {warning}." for warning in warnings if warning]
     compression = Compression.of(package)
-    saved = bytes_saved(program) - (compression.factor_bytes if compression else 0)
+    saved = sum(bytes_saved(part.program) for part in package.each) - (compression.factor_bytes if compression else 0)
     if not saved and manifest and manifest.models[0].aim.weights:
         notes.append(f"--weights saved nothing: it compresses only float weights of {LEAST_SIZE:,} elements or more.")
     return Summary(
@@ -139,10 +155,29 @@ def summarize(package: SavedPackage) -> Summary:
         bytes_saved=saved,
         metadata={key: text for key, name in METADATA_FIELDS.items() if (text := getattr(description.metadata, name))},
         notes=notes,
-        neural_engine=headline(plan_program(program)),
+        neural_engine=headline(plans, cautions),
+        parts={part.path.name: part.weight_bytes for part in package.parts},
+        compute_units=units,
+        phone_bytes=memory.total if memory else None,
         fp32_regions=manifest.fp32_regions if manifest else [],
         compression=compression,
     )
+
+
+def _phone_notes(units: str, memory: Footprint, is_compressed: bool) -> Iterator[str]:
+    """For a language model. If the units leave out the Neural Engine, its own line says so."""
+    if units != FALLBACK:
+        choice = ", so Core ML may choose the GPU" if units == "ALL" else ""
+        yield f"`load` and the Swift use the compute units {units}{choice}. If loading fails, they use {FALLBACK}."
+    copies = f", {format_size(memory.copies)} for a second loaded function (rule N29)," if memory.copies else ""
+    parts = f"{format_size(memory.weights)} of weights{copies} and {format_size(memory.cache)} of cache"
+    yield f"Memory on a phone, estimated: {format_size(memory.total)}. That is {parts}."
+    if memory.total > PHONE_BYTES:
+        sizes = {} if is_compressed else {name: memory.with_bits(bits) for name, bits in _FORMATS.items()}
+        advice = "Use fewer bits in --weights, a smaller --context or a smaller model"
+        if name := next((name for name, size in sizes.items() if size <= PHONE_BYTES), None):
+            advice = f"With `mil-lower convert MODEL --weights {name}` it would need about {format_size(sizes[name])}"
+        yield f"Warning: that is more than half of a phone's 8 GB. {advice}."
 
 
 def _function_notes(manifest: Manifest) -> list[str]:

@@ -35,7 +35,7 @@ def after_pass(name: str, graph: Graph) -> Graph:
         (Path(folder) / f"{next(_dump_numbers):03}-{title}-{name}.txt").write_text(f"{graph}\n", encoding="utf-8")
     if os.environ.get("MIL_LOWER_VERIFY_PASSES"):
         try:
-            verify(graph)
+            verify(graph, needs_outputs=not graph.updates)
         except InvalidError as error:
             raise AssertionError(f"the pass {name} left a broken graph: {error}") from error
     return graph

@@ -61,6 +61,11 @@ from mil_lower.cli.verify import sample_flags
     help="Store the weights in fewer bits.",
 )
 @click.option("--max-size", metavar="SIZE", help="Choose each weight's format so that the package fits: 95MB.")
+@click.option(
+    "--part-size",
+    metavar="SIZE",
+    help="The most weights in one package, by default 950MB. A larger model becomes a folder of packages.",
+)
 @click.option("--uncompressed", metavar="GLOB", multiple=True, help="Leave matching nodes or weights uncompressed.")
 @sample_flags
 @click.option("--force", is_flag=True, help="Replace an existing package.")

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from mil_lower.checks.findings import Finding
 
 _PLAN = "Plan for the CPU and the Neural Engine (NE), estimated from reports; only a device can tell"
+_NO_FRAMING = "Vision cannot frame a picture as this model needs"
+_INDEXES = ("Manifest.json", "parts.json")  # Of a package, and of a folder of parts.
 
 
 @command
@@ -33,7 +35,7 @@ def inspect(path: str, folder: str | None, swift: bool, **bindings: Any) -> Resu
     """
     if folder is not None and not swift:
         raise click.UsageError(f"Got unexpected extra argument ({folder}). To write Swift into it, add --swift")
-    if Path(path).suffix.lower() == ".mlpackage" or (Path(path) / "Manifest.json").is_file():
+    if Path(path).suffix.lower() == ".mlpackage" or any((Path(path) / name).is_file() for name in _INDEXES):
         if any(bindings.values()):
             raise click.UsageError("--shape, --dim, --fix and --task are for a model, and this is a package")
         if folder is not None:
@@ -85,11 +87,14 @@ def _swift(path: Path) -> Result:
     from mil_lower.package.reading import read_package
     from mil_lower.package.signatures import framings_of
     from mil_lower.package.swift import swift_example
+    from mil_lower.placement.loading import default_compute_units
     from mil_lower.swift_package.writing import swift_package
 
     package = read_package(path)
-    if (code := swift_example(path, package.spec, framings_of(package))) is None:
-        why = "// Vision cannot frame a picture as this model needs. `mil-lower inspect PACKAGE --swift DIR` writes"
+    code = swift_example(path, package.spec, framings_of(package), default_compute_units(package))
+    if package.parts or code is None:
+        need = "Core ML does not call a model's parts in turn" if package.parts else _NO_FRAMING
+        why = f"// {need}. `mil-lower inspect PACKAGE --swift DIR` writes"
         code = f"{why}\n// the Swift package that does, which is called like this.\n{swift_package(package).example}"
     return Result({"swift": code}, code)
 
@@ -98,8 +103,8 @@ def _swift_package(path: Path, folder: Path) -> Result:
     from mil_lower.package.reading import read_package
     from mil_lower.swift_package.writing import swift_package, write_folder
 
-    made = swift_package(read_package(path))
-    write_folder(made.files, folder, path)
+    made = swift_package(package := read_package(path))
+    write_folder(made.files, folder, package.path)
     lines = [
         f"{folder} holds the Swift library {made.module}, with the class {made.face.name}. See its README.md.",
         *made.notes,
@@ -120,11 +125,13 @@ def _inspect_package(path: Path) -> Result:
     from mil_lower.placement.wording import as_finding, describe_plans
     from mil_lower.summary import summarize
 
-    package = read_package(path)
+    package = read_package(path, takes_part=True)
     package.check_weights()
     summary = summarize(package)
-    weights = sum(file.stat().st_size for file in package.weights_dir.glob("*"))
-    broken, cautions = broken_rules(package.program, weights), find_cautions(package.program, weights)
+    broken, cautions = (
+        in_rule_order(found for part in package.each for found in check(part.program, part.weight_bytes))
+        for check in (broken_rules, find_cautions)
+    )
     plans = plan_program(package.program)
     lines = [
         str(summary),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,9 +11,10 @@ from mil_lower.compression.budget import LADDER, format_size_up
 from mil_lower.compression.compressor import Compressed, Compressor
 from mil_lower.compression.data import Model
 from mil_lower.compression.schemes import SCHEMES
+from mil_lower.conversion.building import build
 from mil_lower.conversion.members import Member
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.pipeline import Built, Prepared, all_graphs, build, chosen_precision, prepare
+from mil_lower.conversion.pipeline import Built, Prepared, all_graphs, chosen_precision, prepare
 from mil_lower.graph.errors import InvalidError
 from mil_lower.lowering.rules import choose_target
 from mil_lower.package.stored_json import to_data
@@ -57,7 +57,6 @@ def write_compressed(
         least = int(size_on_disk(folder) * (1 + _MARGIN_SHARE)) + _MARGIN_BYTES
         spare, tries = budget - least, 0
         while spare >= 0:
-            shutil.rmtree(folder / "Data")
             chosen = compressor.within(spare)
             result = write(prepared(compressor.compress(chosen)), folder)
             if (size := size_on_disk(folder)) <= budget:

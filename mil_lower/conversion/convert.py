@@ -11,13 +11,14 @@ from typing import Any
 from mil_lower.comparison.results import Measurement
 from mil_lower.compression.budget import parse_size
 from mil_lower.compression.schemes import check_compression
+from mil_lower.conversion.building import build
 from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.pipeline import Built, Prepared, build, chosen_precision, prepare
+from mil_lower.conversion.pipeline import Built, Prepared, chosen_precision, prepare
 from mil_lower.graph.errors import GoalError, about
 from mil_lower.package.description import read_metadata
-from mil_lower.package.destination import check_destination, staged
+from mil_lower.package.destination import check_destination, destination_of, staged
 from mil_lower.process import tuned_for_graphs
 from mil_lower.summary import Summary, summarize
 
@@ -53,6 +54,7 @@ def convert(
     detector: str | Mapping[str, str] | None = None,
     io: str | None = None,
     sample_rate: int | None = None,
+    part_size: int | str | None = None,
     force: bool = False,
     keep_failed: bool = False,
 ) -> Summary:
@@ -80,9 +82,10 @@ def convert(
         detector=detector,
         io=io,
         sample_rate=sample_rate,
+        part_size=None if part_size is None else parse_size(part_size),
+        name=(path := Path(package)).stem,
     )
     check_compression(options.aim, options.uncompressed)
-    path = Path(package)
     check_destination(path, force)
     with about(model):
         members = read_members(model, options, labels, inputs)
@@ -100,7 +103,10 @@ def convert(
                 built = write(prepare(members, options), folder)
             summary = summarize(built.package)
             summary = replace(
-                summary, package=str(path), verification=built.verification, measurement=built.measurement
+                summary,
+                package=str(destination_of(folder, path)),
+                verification=built.verification,
+                measurement=built.measurement,
             )
             if built.verification is not None and not built.verification.passed and not keep_failed:
                 raise GoalError(f"the package misses its goal, so it was not written. {_KEEP}\n{summary}", summary)

@@ -21,7 +21,7 @@ from mil_lower.graph.passes.running import after_pass
 from mil_lower.lowering.rules import target_for
 from mil_lower.memories.centring import centre_keys
 from mil_lower.memories.layout import lay_out
-from mil_lower.memories.passing import without_memories
+from mil_lower.memories.packing import without_memories
 from mil_lower.package.manifest import Signature
 from mil_lower.package.names import identifier
 from mil_lower.package.records import Record
@@ -88,17 +88,18 @@ def _member(source: Source, options: Options, inputs: Any, name: str | None = No
     interface = Interface.of(options, source.presets)
     if (detector := source.presets.detector if options.detector is None else options.detector) is not None:
         source, interface = as_detector(source, interface, detector)
-    graphs, laid_out = lay_out(centre_keys(source.functions, source.workflow), source.workflow, options.cache)
+    graphs = {function: simplify(graph) for function, graph in centre_keys(source.functions, source.workflow).items()}
+    graphs, laid_out = lay_out(graphs, source.workflow, options.cache)
     signatures, target = {}, target_for(options.ios)
     for function, graph in graphs.items():
-        graph, signatures[function] = wrap_interface(simplify(graph), interface, target, source)
+        graph, signatures[function] = wrap_interface(graph, interface, target, source)
         graphs[function] = after_pass("wrap_interface", graph)
     source = replace(source, workflow=complete_workflow(source, interface, signatures))
     check_goal(source.workflow, options.aim)
     given = read_given(inputs, source, signatures, options.fix)
     aim = replace(options.aim, calibrated=options.aim.compresses and bool(given.runs))
     options = replace(options, dims={**source.default_dims, **options.dims})  # So that `verify` needs no defaults.
-    record = options.record(replace(source.workflow, memories=laid_out.memories), aim, name)
+    record = options.record(replace(source.workflow, stages=laid_out.stages, memories=laid_out.memories), aim, name)
     return Member(source, interface, record, graphs, signatures, given)
 
 

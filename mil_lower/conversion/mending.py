@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,8 +13,9 @@ import numpy as np
 from mil_lower.comparison.judging import USUAL_SNR, Demand, Goal
 from mil_lower.comparison.merging import merge_verifications
 from mil_lower.comparison.results import Measurement
+from mil_lower.conversion.building import build
 from mil_lower.conversion.members import Member
-from mil_lower.conversion.pipeline import Built, Prepared, build
+from mil_lower.conversion.pipeline import Built, Prepared
 from mil_lower.converters.reference import state_key
 from mil_lower.graph.core import Node
 from mil_lower.graph.function import Graph
@@ -68,7 +68,6 @@ def _build(prepared: Prepared, folder: Path, choices: Sequence[Choice]) -> Saved
     def keep(node: Node) -> str | None:
         return next(filter(None, (choice.reason(node) for choice in choices)), None)
 
-    shutil.rmtree(folder / "Data", ignore_errors=True)
     graphs = prepared.graphs | {name: graph for choice in choices for name, graph in choice.graphs.items()}
     build(replace(prepared, graphs=graphs), folder, keep)
     return read_package(folder)

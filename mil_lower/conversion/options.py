@@ -19,7 +19,7 @@ from mil_lower.workflow.data import Workflow
 CACHES = ("state", "io")
 PRECISIONS = ("auto", "fp16", "fp32")
 _KEYWORDS = ("precision", "cache", "weights", "task", "io")  # Options whose values may be in either case.
-_HELD_ELSEWHERE = ("aim", "labels", "metadata", "detector")
+_HELD_ELSEWHERE = ("aim", "labels", "metadata", "detector", "name")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Options:
     detector: str | Mapping[str, str] | None = None
     io: str = "fp32"
     sample_rate: int | None = None
+    part_size: int | None = None  # In bytes.
+    name: str = "model"  # The destination's, which its parts are named after.
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -106,7 +106,7 @@ def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: f
     if not entries:
         raise InvalidError("A kit needs at least one case.")
     _write_predictions(folder, package, cases, entries)
-    shutil.copytree(package.path, folder / script.PACKAGE)
+    shutil.copytree(package.path, folder / script.PACKAGE if not package.parts else folder / script.PARTS)
     shutil.copy(script.__file__, folder)
     with zipfile.ZipFile(folder / script.JUDGE, "w") as archive:
         for name in ("mil_lower/__init__.py", "mil_lower/comparison/__init__.py"):
@@ -130,8 +130,14 @@ def _fill(folder: Path, package: SavedPackage, cases: Iterable[Case], min_snr: f
         "min_snr": min_snr,
         "judges": judges,
         "cases": entries,
+        "parts": {part.path.name: _calls(part) for part in package.parts},
     }
     (folder / script.MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def _calls(part: SavedPackage) -> dict[str, Any]:
+    described = part.program.descriptions.items()
+    return {name: {"inputs": [f.name for f in own.input], "stateful": bool(own.state)} for name, own in described}
 
 
 def _write_predictions(folder: Path, package: SavedPackage, cases: list[Case], entries: list[dict[str, Any]]) -> None:

@@ -42,7 +42,7 @@ from mil_lower.comparison.judging import TOGETHER, Case, Goal, Judge  # noqa: E4
 from mil_lower.comparison.objects import compare_objects  # noqa: E402
 
 MANIFEST = "kit.json"
-PACKAGE = "model.mlpackage"
+PACKAGE, PARTS = "model.mlpackage", "parts"  # A kit has one or the other.
 PLAN = "plan.json"
 FORMAT, VERSION = "mil-lower-kit", 1
 UNITS = ("CPU_ONLY", "CPU_AND_GPU", "CPU_AND_NE", "ALL")
@@ -147,7 +147,9 @@ class Mac:
     def __init__(self, package: Path, unit: str, scratch: Path) -> None:
         import coremltools as ct
 
-        if not (path := scratch / "model.mlmodelc").exists():  # The process of an earlier unit may have made it.
+        if not (
+            path := scratch / f"{package.stem}.mlmodelc"
+        ).exists():  # The process of an earlier unit may have made it.
             ct.utils.compile_model(str(package), destination_path=str(path))
         self.ct, self.unit, self.compiled = ct, unit, Compiled(str(path))
 
@@ -180,23 +182,27 @@ class Mac:
 class Phone:
     """Core ML on a connected device, through an app that coremltools builds and installs there (rule D7)."""
 
-    def __init__(self, package: Path, unit: str, scratch: Path, name: str, team: str) -> None:
+    def __init__(
+        self, package: Path, unit: str, scratch: Path, name: str, team: str, earlier: Sequence[Any] = ()
+    ) -> None:
         import coremltools as ct
         from coremltools.models.ml_program.experimental import async_wrapper, remote_device
 
+        self.package, self.unit, self.wrapper = package, ct.ComputeUnit[unit], async_wrapper.MLModelAsyncWrapper
+        self.models: dict[str | None, Any] = {}
+        self.loop: asyncio.AbstractEventLoop = earlier[0].loop if earlier else asyncio.new_event_loop()
+        if earlier:  # Another part of the model has prepared the device.
+            self.device: Any = earlier[0].device
+            return
         kinds = (remote_device.DeviceType.IPHONE, remote_device.DeviceType.IPAD)
         connected = [device for kind in kinds for device in remote_device.Device.get_connected_devices(kind)]
         chosen = [device for device in connected if name in ("", device.name, device.udid)]
         if len(chosen) != 1:
             names = ", ".join(repr(device.name) for device in connected) or "none"
             raise RuntimeError(f"--device must single out one unlocked device in developer mode; connected: {names}")
-        self.package, self.unit = package, ct.ComputeUnit[unit]
-        self.wrapper = async_wrapper.MLModelAsyncWrapper
-        self.loop = asyncio.new_event_loop()
         credentials = remote_device.AppSigningCredentials(development_team=team)
         preparing = chosen[0].prepare_for_model_debugging(credentials=credentials, working_directory=scratch)
         self.device = self.loop.run_until_complete(preparing)
-        self.models: dict[str | None, Any] = {}
 
     def obstacle(self, case: Json) -> str | None:
         if case["stateful"]:
@@ -231,6 +237,34 @@ class Phone:
         self.loop.close()
 
 
+class Parts:
+    """A model in several packages, which are called in turn. Each takes the outputs of those before it by name."""
+
+    def __init__(self, targets: Sequence[Mac | Phone], calls: Sequence[Json]) -> None:
+        self.targets, self._calls = targets, calls
+        self.obstacle, self.hardware = targets[0].obstacle, targets[0].hardware
+
+    def _with(self, function: str | None) -> list[tuple[Mac | Phone, Json]]:
+        pairs = zip(self.targets, self._calls, strict=True)
+        return [(target, calls[function or "main"]) for target, calls in pairs if (function or "main") in calls]
+
+    def load(self, function: str | None) -> float | None:
+        return sum(target.load(function) or 0 for target, _ in self._with(function)) or None
+
+    def make_state(self, function: str | None) -> Any:
+        return {}  # By part, each made when it is first needed.
+
+    def predict(self, function: str | None, inputs: Json, state: Any) -> tuple[Json, float | None]:
+        values, seconds = dict(inputs), 0.0
+        for target, call in self._with(function):
+            if call["stateful"] and target not in state:
+                state[target] = target.make_state(function)
+            own = state[target] if call["stateful"] else None
+            outputs, taken = target.predict(function, {name: values[name] for name in call["inputs"]}, own)
+            values, seconds = values | outputs, seconds + (taken or 0)
+        return values, seconds or None
+
+
 def check_unit(options: argparse.Namespace, unit: str, scratch: Path) -> Json:
     """Everything that touches Core ML. The result is saved before each step, so that a crash leaves what was done."""
     manifest = read_manifest(options.kit)
@@ -240,14 +274,15 @@ def check_unit(options: argparse.Namespace, unit: str, scratch: Path) -> Json:
         result["step"] = step
         (scratch / f"{unit}.json").write_text(json.dumps(result), encoding="utf-8")
 
-    target: Mac | Phone | None = None
+    targets: list[Mac | Phone] = []
     try:
-        if options.device is None:
-            begin("compiling")
-            target = Mac(options.kit / PACKAGE, unit, scratch)
-        else:
-            begin("preparing the device")
-            target = Phone(options.kit / PACKAGE, unit, scratch, options.device, options.team)
+        begin("compiling" if options.device is None else "preparing the device")
+        for package in _packages(options.kit, manifest):
+            if options.device is None:
+                targets.append(Mac(package, unit, scratch))
+            else:
+                targets.append(Phone(package, unit, scratch, options.device, options.team, targets[:1]))
+        target = Parts(targets, list(manifest["parts"].values())) if manifest.get("parts") else targets[0]
         for step in _steps(target, options, manifest, result):
             begin(step)
         passed = [case["ok"] for case in result["cases"]]
@@ -257,12 +292,16 @@ def check_unit(options: argparse.Namespace, unit: str, scratch: Path) -> Json:
         result.update(status="error", problem=str(error) or repr(error))
         begin(result["step"])
     finally:
-        if target is not None:
-            target.close()
+        for each in targets[:1]:  # The others share its connection to a device.
+            each.close()
     return result
 
 
-def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, result: Json) -> Iterator[str]:
+def _packages(kit: Path, manifest: Json) -> list[Path]:
+    return [kit / PARTS / name for name in manifest.get("parts", ())] or [kit / PACKAGE]
+
+
+def _steps(target: Mac | Phone | Parts, options: argparse.Namespace, manifest: Json, result: Json) -> Iterator[str]:
     """Fills in `result`, and yields the name of each step before taking it."""
     for function in dict.fromkeys(case["function"] for case in manifest["cases"]):
         yield f"loading '{function}'" if function else "loading"
@@ -312,11 +351,11 @@ def _steps(target: Mac | Phone, options: argparse.Namespace, manifest: Json, res
     yield "reading the compute plan"
     try:
         result["hardware"] = target.hardware()
-        plan = target.compute_plan()
-        structure = plan.model_structure
-        program = structure.pipeline.sub_models[0][1].program if structure.pipeline else structure.program
-        for name, function in program.functions.items():
-            result["ops"] += _placements(plan, name, function.block)
+        for plan in (each.compute_plan() for each in (target.targets if isinstance(target, Parts) else [target])):
+            structure = plan.model_structure
+            program = structure.pipeline.sub_models[0][1].program if structure.pipeline else structure.program
+            for name, function in program.functions.items():
+                result["ops"] += _placements(plan, name, function.block)
     except Exception as error:  # Before macOS 14.4 there is none (rule D4), and the numbers still count.
         result["note"] = f"no compute plan: {error}"
 
@@ -529,7 +568,7 @@ def _check_setup(options: argparse.Namespace) -> None:
         raise ValueError("the kit is of another version. Run the copy of this script that is inside it")
     files = [case[side] for case in manifest["cases"] for side in ("inputs", "expected")]
     files += [file for case in manifest["cases"] for file in case.get("simulated", {}).values()]
-    for name in [PACKAGE, *files]:
+    for name in [*(path.relative_to(options.kit) for path in _packages(options.kit, manifest)), *files]:
         if not (options.kit / name).exists():
             raise ValueError(f"the kit lacks {name}. Copy the whole folder")
     if importlib.util.find_spec("coremltools") is None:

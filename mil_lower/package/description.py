@@ -43,7 +43,9 @@ def describe(
     for name, graph in graphs.items():
         entry = description.functions.add(name=name) if multifunction else description
         signature = signatures[name]
-        notes = {port.feature: _note(port) for port in (*signature.inputs, *signature.outputs, *signature.states)}
+        notes = dict.fromkeys((*graph.inputs, *graph.outputs), "Passed from one part of the model to a later one.")
+        notes |= {signature.filler: "Not used. Pass any value."} if signature.filler else {}
+        notes |= {port.feature: _note(port) for port in (*signature.inputs, *signature.outputs, *signature.states)}
         notes |= {
             feature: f"How many elements along axis {axis} of {port.feature} are real. The rest are padding."
             for port in signature.outputs
@@ -55,7 +57,7 @@ def describe(
         cases = enumerated_cases(graph, max_shapes)
         images = {port.feature: port.image for port in signature.inputs if port.image}
         for feature, value in graph.inputs.items():
-            type = entry.input.add(name=feature, shortDescription=notes.get(feature, "Not used. Pass any value.")).type
+            type = entry.input.add(name=feature, shortDescription=notes[feature]).type
             if feature in images:
                 _describe_image(type.imageType, images[feature], value, cases)
             else:

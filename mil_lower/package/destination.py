@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mil_lower.graph.errors import InvalidError
+from mil_lower.package.parts import INDEX, folders_for, has_parts, read_index
 
 _PREFIX, _SUFFIX = ".mil-lower-", ".partial"
 _PACKAGE_ENTRIES = {"Manifest.json", "Data", ".DS_Store"}
@@ -31,16 +32,42 @@ def check_destination(path: Path, force: bool) -> None:
             raise InvalidError(f"{path} cannot be written: {home} is not a folder")
         if not os.access(home, os.W_OK | os.X_OK):
             raise InvalidError(f"{path} cannot be written: there is no permission to write in {home}")
-        if not path.exists():
-            return
-        if not _is_package(path):
+        if path.exists() and not _is_package(path):
             raise InvalidError(f"{path} exists and is not a package, so not even --force will replace it")
-        if not force:
-            raise InvalidError(f"{path} exists: pass --force to replace it")
-        if strays := sorted({entry.name for entry in path.iterdir()} - _PACKAGE_ENTRIES):
-            raise InvalidError(
-                f"{path} holds {strays[0]}, which is not part of a package: move it out, or use another -o"
-            )
+        for earlier in _conversions(path):
+            if not force:
+                raise InvalidError(f"{earlier} exists: pass --force to replace it")
+            if stray := next(_strays(earlier), None):
+                raise InvalidError(
+                    f"{earlier} holds {stray.relative_to(earlier)}, which is not part of a package: "
+                    "move it out, or use another -o"
+                )
+
+
+def destination_of(written: Path, path: Path) -> Path:
+    """Where what was written for the package `path` will be. Parts never replace a folder that holds anything else."""
+    if not has_parts(written):
+        return path
+    folders = sorted(folders_for(path), key=lambda folder: not has_parts(folder))
+    if (free := next((one for one in folders if has_parts(one) or not os.path.lexists(one)), None)) is None:
+        raise InvalidError(f"the model is in parts, whose folder would be {folders[0]}, which exists: use another -o")
+    return free
+
+
+def _conversions(path: Path) -> list[Path]:
+    """What earlier conversions to this destination have left."""
+    return [*([path] if path.exists() else []), *filter(has_parts, folders_for(path))]
+
+
+def _strays(folder: Path) -> Iterator[Path]:
+    parts: list[str] = []
+    with suppress(OSError, ValueError):
+        parts, _ = read_index(folder)
+    for entry in sorted(folder.iterdir()):
+        if entry.name in parts and entry.is_dir():
+            yield from _strays(entry)
+        elif entry.name not in ({INDEX, ".DS_Store"} if parts else _PACKAGE_ENTRIES):
+            yield entry
 
 
 def _is_package(path: Path) -> bool:
@@ -54,7 +81,10 @@ def _is_package(path: Path) -> bool:
 
 @contextmanager
 def staged(path: Path, force: bool) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` if the block ends well. A link at `path` is followed."""
+    """An empty folder that takes the place of all earlier conversions to `path` if the block ends well.
+
+    A link at `path` is followed.
+    """
     with scratch_beside(path) as scratch:
         (folder := scratch / "new.mlpackage").mkdir()
         yield folder
@@ -63,7 +93,11 @@ def staged(path: Path, force: bool) -> Iterator[Path]:
                 if file.is_file():
                     os.fsync(descriptor)
         check_destination(path, force)
-        _put_in_place(folder, Path(os.path.realpath(path)))
+        destination = destination_of(folder, path)
+        outdated = [earlier for earlier in _conversions(path) if earlier != destination]
+        _put_in_place(folder, Path(os.path.realpath(destination)))
+        for earlier in outdated:  # It would be opened in place of the new one.
+            earlier.unlink() if earlier.is_symlink() else shutil.move(earlier, scratch / f"outdated-{earlier.name}")
 
 
 @contextmanager

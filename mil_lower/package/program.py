@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -178,6 +178,7 @@ class Function:
     ops: list[Op]  # With those of nested blocks.
     weights: list[Literal]  # The literals that are stored in a weight file.
     undefined: list[str]  # Names that are used where no value has them.
+    parts: Sequence[Function] = ()  # If it is those of several packages, one after another.
 
     @property
     def has_code(self) -> bool:
@@ -188,8 +189,8 @@ class Function:
 class Program:
     """Get one from `SavedPackage.program`. The ops are read at the first use of `functions`, and then kept."""
 
-    def __init__(self, spec: Model_pb2.Model) -> None:
-        self.spec = spec
+    def __init__(self, spec: Model_pb2.Model, parts: Sequence[Program] = ()) -> None:
+        self.spec, self._parts = spec, parts
         self.code = stages_of(spec)[0]  # The model with the ML program. In a detector it is the first of a pipeline.
         listed = {description.name: description for description in spec.description.functions}
         # A package that lists no functions has one, "main", and the model's own description is that function's.
@@ -208,6 +209,8 @@ class Program:
     @cached_property
     def functions(self) -> dict[str, Function]:
         """The code of each function, in the order of their names."""
+        if self._parts:
+            return {name: self._joined(name) for name in sorted(self.descriptions)}
         described = self.descriptions if self.is_multifunction else {}
         functions = {
             name: _Reader().function(name, message, described.get(name, self.code.description))
@@ -216,6 +219,18 @@ class Program:
         if KEY not in self.spec.description.metadata.userDefined:
             _keep_foreign_names([op for function in functions.values() for op in function.ops])
         return functions
+
+    def _joined(self, name: str) -> Function:
+        """For reading, not for running: a value that passes between parts is another object in each."""
+        parts, description = (
+            [part.functions[name] for part in self._parts if name in part.functions],
+            self.descriptions[name],
+        )
+        taken, given = {f.name for f in (*description.input, *description.state)}, {f.name for f in description.output}
+        inputs = {value.name: value for part in parts for value in part.body.inputs if value.name in taken}
+        outputs = [value for part in parts for value in part.body.outputs if value.name in given]
+        body = Block(list(inputs.values()), [op for part in parts for op in part.body.ops], outputs)
+        return Function(name, parts[0].opset if parts else "", description, body, list(body.walk()), [], [], parts)
 
     def ops(self) -> Iterator[Op]:
         """Every op of every function."""

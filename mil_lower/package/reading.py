@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from mil_lower.apple import Model_pb2
 from mil_lower.graph.errors import InvalidError, UnsupportedError, about
 from mil_lower.package.manifest import Manifest, read_manifest
 from mil_lower.package.names import identifier
+from mil_lower.package.parts import INDEX, PART_KEY, folders_for, has_parts, joined_spec, part_mark, read_index
 from mil_lower.package.program import Blob, Function, Literal, Program
 from mil_lower.package.stages import is_readable
 
@@ -38,15 +40,33 @@ class Extent:
 
 @dataclass(frozen=True, eq=False)
 class SavedPackage:
-    """An ML program on disk. `weights_dir` need not exist if the program has no large constant."""
+    """An ML program on disk. `weights_dir` need not exist if the program has no large constant.
+
+    For a folder of `parts`, the spec only describes the whole, and the program is theirs, one after another.
+    """
 
     path: Path
     spec: Model_pb2.Model = field(repr=False)
     weights_dir: Path
+    parts: Sequence[SavedPackage] = field(default=(), repr=False)
 
     @cached_property
     def program(self) -> Program:
-        return Program(self.spec)
+        return Program(self.spec, [part.program for part in self.parts])
+
+    @property
+    def each(self) -> Sequence[SavedPackage]:
+        """The packages that Core ML loads."""
+        return self.parts or [self]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(file.stat().st_size for part in self.each for file in part.weights_dir.glob("*"))
+
+    def parts_with(self, function: str | None) -> list[SavedPackage]:
+        """Those of `each` that a call of the function goes through."""
+        name, _ = self.program.describe(function)
+        return [part for part in self.each if name in part.program.descriptions]
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -62,11 +82,18 @@ class SavedPackage:
 
     def tokenizer_files(self, model: str | None = None) -> dict[str, bytes]:
         """The tokenizer, chat template and generation settings, by file name. `model` names one of several."""
-        paths = sorted((self.path / "Data" / TOKENIZER_ITEM / (identifier(model) if model else "")).glob("[!.]*"))
+        paths = sorted(
+            (self.each[0].path / "Data" / TOKENIZER_ITEM / (identifier(model) if model else "")).glob("[!.]*")
+        )
         return {path.name: _inside(self.path, path).read_bytes() for path in paths if path.is_file()}
 
     def check_weights(self) -> dict[Blob, Extent]:
-        """Raises unless the weight files hold every weight that the program refers to. Returns where each one is."""
+        """Raises unless the weight files hold every weight that the program refers to. Returns where each one is.
+
+        For a folder of parts, it only checks them.
+        """
+        for part in self.parts:
+            part.check_weights()
         by_file: dict[str, list[Literal]] = {}
         for function in self.program.functions.values():
             for weight in function.weights:
@@ -101,9 +128,43 @@ class SavedPackage:
         return extents
 
 
-def read_package(path: str | os.PathLike[str]) -> SavedPackage:
-    """Reads the program of the package at `path`. Weights stay on disk."""
+def read_package(path: str | os.PathLike[str], *, takes_part: bool = False) -> SavedPackage:
+    """Reads the program of a package, or of the folder of parts that was written in its place. Weights stay on disk."""
     package = Path(path)
+    if not os.path.lexists(package):
+        package = next(filter(has_parts, folders_for(package)), package)
+    if (package / INDEX).is_file():
+        return _read_parts(package)
+    saved = _read_one(package)
+    if (mark := saved.spec.description.metadata.userDefined.get(PART_KEY)) and not takes_part:
+        raise InvalidError(f"{package} is only part {mark.partition(',')[0]} of a model: give the folder of all parts")
+    return saved
+
+
+def joined(folder: Path, parts: Sequence[SavedPackage], stored: str) -> SavedPackage:
+    return SavedPackage(folder, joined_spec([part.spec for part in parts], stored), folder / "weights", parts)
+
+
+def _read_parts(folder: Path) -> SavedPackage:
+    try:
+        names, stored = read_index(folder)
+        if missing := [name for name in names if not _inside(folder, folder / name).exists()]:
+            raise damaged(folder, f"it lacks its part {missing[0]}")
+        parts = [_read_one(folder / name) for name in names]
+        for number, part in enumerate(parts, 1):
+            if part.spec.description.metadata.userDefined.get(PART_KEY) != part_mark(number, len(parts), stored):
+                raise damaged(folder, f"{part.path.name} is not part {number} of the model that {INDEX} describes")
+        whole = joined(folder, parts, stored)
+    except InvalidError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(folder, f"{INDEX} cannot be read ({error})") from error
+    with about(folder):
+        _ = whole.manifest
+    return whole
+
+
+def _read_one(package: Path) -> SavedPackage:
     if not os.path.exists(package):
         raise InvalidError(f"{package} does not exist. Give the path of an .mlpackage folder.")
     if not (package / "Manifest.json").is_file():

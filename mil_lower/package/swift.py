@@ -26,6 +26,10 @@ _ACCESSORS = {
     "int64Type": "int64Value",
     "doubleType": "doubleValue",
 }
+_UNITS = {
+    "CPU_AND_GPU": ".cpuAndGPU  // Its state may fail on the Neural Engine.",
+    "CPU_AND_NE": ".cpuAndNeuralEngine  // If it fails to load, try .cpuAndGPU.",
+}
 _FITS = {"crop": ".centerCrop", "stretch": ".scaleFill", "keep": ".scaleFill"}
 _CLASSES = (
     "let classes = (request.results ?? []).compactMap { $0 as? VNClassificationObservation }",
@@ -41,7 +45,9 @@ _OBJECTS = (
 )
 
 
-def swift_example(path: Path, spec: Any, framings: Mapping[Place, Picture] | None = None) -> str | None:
+def swift_example(
+    path: Path, spec: Any, framings: Mapping[Place, Picture] | None = None, units: str = "ALL"
+) -> str | None:
     """A function that loads the package and calls it: through Vision if it classifies or detects in a picture.
 
     None if Vision cannot frame a picture as the package needs.
@@ -57,7 +63,7 @@ def swift_example(path: Path, spec: Any, framings: Mapping[Place, Picture] | Non
                 return None
             options[place] = _FITS[picture.fit]
     by_vision = _vision_request(spec, options)
-    body = by_vision or _calls(entries, bool(spec.description.functions), options)
+    body = by_vision or _calls(entries, bool(spec.description.functions), options, _UNITS.get(units))
     return "\n".join(
         [
             "import CoreML",
@@ -96,19 +102,18 @@ def _vision_request(spec: Any, options: Options) -> list[str]:
     ]
 
 
-def _calls(entries: list[Any], several: bool, options: Options) -> list[str]:
+def _calls(entries: list[Any], several: bool, options: Options, units: str | None) -> list[str]:
     """Calls each function once."""
-    has_state = any(entry.state for entry in entries)  # See rule C11.
     lines = []
     states: dict[tuple[bytes, ...], str] = {}  # Functions that declare the same states share them.
     for index, entry in enumerate(entries, 1):
         tag = str(index) if several else ""
-        lines += [""] * several + [f"let configuration{tag} = MLModelConfiguration()"] * (several or has_state)
+        lines += [""] * several + [f"let configuration{tag} = MLModelConfiguration()"] * bool(several or units)
         if several:
             lines.append(f"configuration{tag}.functionName = {literal(entry.name)}")
-        if has_state:
-            lines.append(f"configuration{tag}.computeUnits = .cpuAndGPU  // State may fail on the Neural Engine.")
-        configuration = f", configuration: configuration{tag}" * (several or has_state)
+        if units:
+            lines.append(f"configuration{tag}.computeUnits = {units}")
+        configuration = f", configuration: configuration{tag}" * bool(several or units)
         lines.append(f"let model{tag} = try MLModel(contentsOf: url{configuration})")
         key = tuple(sorted(state.name.encode() + state.type.SerializeToString() for state in entry.state))
         if key and key not in states:

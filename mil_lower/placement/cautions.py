@@ -18,11 +18,11 @@ _PADDING_FACTOR, _PADDED_BYTES = 8, 2**24
 
 def find_cautions(program: Program, weight_bytes: int = 0) -> list[Finding]:
     """At most one finding per rule and source node. `weight_bytes` is the size of the weight files."""
-    findings = list(size_cautions(weight_bytes))
+    findings = layout_cautions(program, weight_bytes)
     if weight_bytes > TWO_GIB:
         findings.append(Finding("A14", "the Neural Engine is likely to reject a weight file of over 2 GiB"))
     for function in program.functions.values():
-        findings += _ranges_and_states(function)
+        findings += _ranges(function)
         for op in function.ops:
             findings += _awkward_shapes(op)
     first: dict[tuple[str, str], Finding] = {}
@@ -31,25 +31,37 @@ def find_cautions(program: Program, weight_bytes: int = 0) -> list[Finding]:
     return in_rule_order(first.values())
 
 
-def size_cautions(weight_bytes: int) -> Iterator[Finding]:
+def layout_cautions(program: Program, weight_bytes: int) -> list[Finding]:
+    """The sizes and the arrangements of state that are reported to fail on the Neural Engine."""
+    findings = []
     if weight_bytes > _MOST_BYTES_ON_IOS:
         where = "iOS and macOS" if weight_bytes > _MOST_BYTES_ON_MACOS else "iOS, and may on macOS"
-        message = f"with {weight_bytes / 1e9:.2f} GB of weights it is likely to leave the Neural Engine on {where}"
-        yield Finding("N20", f"{message}; compress it with --weights, or split the model")
+        message = f"a package of {weight_bytes / 1e9:.2f} GB is likely to leave the Neural Engine on {where}"
+        findings.append(Finding("N20", f"{message}; convert it with a smaller --part-size, or with --weights"))
+    stateful = {name: described.state for name, described in program.descriptions.items() if described.state}
+    for name, states in stateful.items():
+        shapes = {state.name: list(state.type.stateType.arrayType.shape) for state in states}
+        for state, shape in shapes.items():
+            if shape and shape[-1] % 32:
+                message = f"a state of {shape}, whose last dim is no multiple of 32, may fail on the Neural Engine"
+                findings.append(Finding("C8", message, state))
+        if len(states) == 1:
+            continue
+        if len(states) > 2 and any(op.type == "slice_update" for op in getattr(program.functions.get(name), "ops", ())):
+            findings.append(Finding("C8", f"{len(states)} states with slice_update may fail on the Neural Engine"))
+        if len(set(map(tuple, shapes.values()))) > 1:
+            findings.append(Finding("N28", "states of unequal shapes are reported to fail on the Neural Engine"))
+        if len(stateful) > 1:
+            message = "functions that share more than one state are reported not to load on an iPhone's Neural Engine"
+            findings.append(Finding("C11", message))
+    return list(dict.fromkeys(findings))
 
 
-def _ranges_and_states(function: Function) -> Iterator[Finding]:
+def _ranges(function: Function) -> Iterator[Finding]:
     for feature in function.description.input:
         if any(lower != upper for lower, upper in size_ranges(feature)):
             message = "with a range of shapes the model may run off the Neural Engine; enumerated shapes qualify"
             yield Finding("C2", message, feature.name)
-    states = [value for value in function.body.inputs if value.is_state]
-    for state in states:
-        if state.shape and (state.shape[-1] or 0) % 32:
-            message = f"the state is {state}; a last dim that is no multiple of 32 may fail on the Neural Engine"
-            yield Finding("C8", message, state.name)
-    if len(states) > 2 and any(op.type == "slice_update" for op in function.ops):
-        yield Finding("C8", f"{len(states)} states with slice_update may fail on the Neural Engine; pack them into two")
 
 
 def _awkward_shapes(op: Op) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -68,9 +68,12 @@ class Plan:
 
     function: str
     ops: list[PlacedOp]
+    parts: Sequence[Plan] = ()  # If the function is in several packages.
 
     @cached_property
     def segments(self) -> list[Segment]:
+        if self.parts:
+            return [segment for part in self.parts for segment in part.segments]
         return [Segment(unit, list(ops)) for unit, ops in itertools.groupby(self.ops, lambda placed: placed.unit)]
 
     @property
@@ -101,6 +104,8 @@ class Plan:
 
         It rests on eligibility alone, so it holds whatever the costs are.
         """
+        if self.parts:
+            return sum(part.fewest_segments for part in self.parts)
         # Each op joins the earliest stage that its operands allow. Odd stages are the Neural Engine's.
         stages: dict[Value, int] = {}
         stages_with_products = set()
@@ -118,15 +123,19 @@ class Plan:
         """The breaks in the order of the ops, at most one for each source node and problem."""
         found: dict[tuple[str, Obstacle], Break] = {}
         has_fp16 = any(value.dtype == "fp16" for p in self.ops if p.op.type != "cast" for value in p.op.outputs)
-        products = [index for index, placed in enumerate(self.ops) if placed.macs]
-        for index, (op, obstacle, _, _) in enumerate(self.ops):
+        at_an_end = {op for part in self.parts or [self] for op in part._outside_products()} if self.macs else set()
+        for op, obstacle, _, _ in self.ops:
             if obstacle is FP32 and not has_fp16:
                 found[("", obstacle)] = Break("", "", *obstacle)
             elif obstacle is not None:
-                if products and not products[0] <= index <= products[-1]:
+                if op in at_an_end:
                     obstacle = obstacle._replace(remedy=_NO_REMEDY)
                 found.setdefault((op.source, obstacle), Break(op.source, op.type, *obstacle))
         return list(found.values())
+
+    def _outside_products(self) -> list[Op]:
+        products = [index for index, placed in enumerate(self.ops) if placed.macs] or [0, -1]
+        return [placed.op for index, placed in enumerate(self.ops) if not products[0] <= index <= products[-1]]
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -145,6 +154,8 @@ class Plan:
 
 def plan_function(function: Function) -> Plan:
     """The estimated placement of one function. The ops of a branch or a loop count once."""
+    if parts := list(map(plan_function, function.parts)):
+        return Plan(function.name, [placed for part in parts for placed in part.ops], parts)
     obstacles, model = find_obstacles(function), CostModel(function)
     costs = [model.cost(op) for op in obstacles]
     pairs = zip(costs, obstacles.values(), strict=True)

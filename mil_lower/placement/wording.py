@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mil_lower.checks.findings import Finding
+from mil_lower.compute_units import FALLBACK
 from mil_lower.graph.phrases import first_few
 from mil_lower.placement.plan import Break, Plan, Segment
 
@@ -17,13 +18,17 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share in (0, 1) or 0.01 <= share <= 0.99 else "<1%" if share < 0.5 else ">99%"
 
 
-def headline(plans: Sequence[Plan]) -> str:
-    """One line for one function, or for several with the range of their figures."""
+def headline(plans: Sequence[Plan], cautions: Sequence[Finding] = ()) -> str:
+    """One line for one function, or for several with the range of their figures. `cautions` are of the layout."""
     eligible, placed = [plan.eligible_share for plan in plans], [plan.engine_share for plan in plans]
     segments = [plan.engine_segments for plan in plans]
     if not any(eligible):
         return "none of the arithmetic is eligible"
     start = f"{_span(percent(min(eligible)), percent(max(eligible)))} of the arithmetic is eligible"
+    if caution := next((found for found in cautions if found.rule != "N20"), None):
+        return f"{start}, but none would run there. `load` and the Swift use {FALLBACK}, since {caution}"
+    if cautions:
+        return f"{start}, but on iOS the package is too large to run there"
     if not any(segments):
         return f"{start}, but no segment is large enough to repay the move from the CPU"
     count = f"{_span(str(min(segments)), str(max(segments)))} segment{'' if set(segments) == {1} else 's'}"

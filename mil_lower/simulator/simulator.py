@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,14 +53,16 @@ class Simulator:
         check_compute_units(compute_units)
         code = package.function(function)
         self._package, self._description = package, code.description
-        self._block = prepare(package, code, arithmetic_of(code, compute_units), keep_weights)
-        self._input_types = tensor_types(code.body.inputs)
-        self._output_types = tensor_types(code.body.outputs)
-        self._states = _state_types(code)
+        self._input_types, self._states = tensor_types(code.body.inputs), _state_types(code)
         self._sibling_states: dict[str, TensorType] = {}
         for sibling in package.program.functions.values():
             self._sibling_states |= _state_types(sibling)
-
+        own = package.parts_with(function) if package.parts else []
+        self._parts = [Simulator(part, code.name, compute_units, keep_weights) for part in own]
+        if self._parts:
+            return
+        self._block = prepare(package, code, arithmetic_of(code, compute_units), keep_weights)
+        self._output_types = tensor_types(code.body.outputs)
         inputs = {feature.name for feature in self._description.input}
         outputs = {feature.name for feature in self._description.output}
         if inputs != self._input_types.keys() - self._states.keys() or not outputs <= set(self._block.outputs):
@@ -97,12 +99,31 @@ class Simulator:
 
         The live tensors of all calls are in memory at once. No two calls may share a state.
         """
+        if self._parts:
+            return self._run_parts(calls)
         states = [call.state for call in calls if self._states and call.state is not None]
         if len(set(map(id, states))) < len(states):
             raise InvalidError("Calls that run side by side each need a state of their own.")
         with np.errstate(all="ignore"):
             results = self._block.run_side_by_side([(self._first_values(call), call.observe) for call in calls])
             return [result if isinstance(result, UndefinedError) else self._presented(result) for result in results]
+
+    def _run_parts(self, calls: Sequence[Call]) -> list[dict[str, Any] | UndefinedError]:
+        """Each part takes its inputs by name, from the caller's and from the outputs of the parts before it."""
+        for call in calls:
+            accept_inputs(self._description.input, self._input_types, call.inputs)
+        values, errors = {n: dict(call.inputs) for n, call in enumerate(calls)}, dict[int, UndefinedError]()
+        for part in self._parts:
+            names = [feature.name for feature in part._description.input]
+            due = {
+                n: replace(calls[n], inputs={k: own[k] for k in names}) for n, own in values.items() if n not in errors
+            }
+            for n, found in zip(due, part.run_programs(list(due.values())) if due else [], strict=True):
+                if isinstance(found, UndefinedError):
+                    errors[n] = found
+                else:
+                    values[n] |= found
+        return [errors.get(n) or {f.name: own[f.name] for f in self._description.output} for n, own in values.items()]
 
     def _first_values(self, call: Call) -> dict[str, Any]:
         return {**accept_inputs(self._description.input, self._input_types, call.inputs), **self._buffers(call.state)}

@@ -18,8 +18,10 @@ from mil_lower.graph.binding import parse_dim
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.manifest import KEY
 from mil_lower.package.packing import input_types
+from mil_lower.package.parts import PART_KEY
 from mil_lower.package.reading import SavedPackage
 from mil_lower.package.signatures import declared, record_of, signature_of
+from mil_lower.placement.loading import default_compute_units
 from mil_lower.swift_package.tokenizer import tokenizer_facts
 from mil_lower.workflow.audio import Audio, time_last
 from mil_lower.workflow.data import Workflow
@@ -45,7 +47,8 @@ def describe(
     data: dict[str, Any] = {
         "fingerprint": metadata and str(zlib.crc32(metadata.encode())),
         "is_multifunction": package.program.is_multifunction,
-        "has_state": any(entry.state for entry in package.program.descriptions.values()),
+        "compute_units": default_compute_units(package),
+        "parts": list(map(_part, package.parts)),
         "functions": {name: _function(package, name) for name in (*workflow.functions, *others)},
         "calls": [call.function for call in workflow.calls],
         "generate": workflow.generate and asdict(workflow.generate),
@@ -90,6 +93,14 @@ def _function(package: SavedPackage, name: str) -> dict[str, Any]:
             inputs.append(known | {"scalar": scalar, "shape": list(map(_size, sizes))})
     outputs = {port.feature: port.name for port in signature.outputs if port.feature != port.name}
     return {"inputs": inputs, "outputs": outputs, "filler": signature.filler}
+
+
+def _part(part: SavedPackage) -> dict[str, Any]:
+    return {
+        "name": part.path.stem,
+        "fingerprint": str(zlib.crc32(part.spec.description.metadata.userDefined[PART_KEY].encode())),
+        "inputs": {name: [feature.name for feature in own.input] for name, own in part.program.descriptions.items()},
+    }
 
 
 def _size(spelled: str) -> dict[str, Any]:

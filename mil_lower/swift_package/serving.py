@@ -19,10 +19,10 @@ from mil_lower.generation.chat import Conversation
 from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import Error, InvalidError, about
 from mil_lower.package.manifest import KEY
-from mil_lower.package.reading import read_package
+from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.samples.audio import read_recording
 from mil_lower.samples.pictures import open_picture
-from mil_lower.simulator import Simulator
+from mil_lower.simulator import Simulator, State
 
 Json = dict[str, Any]
 
@@ -49,18 +49,19 @@ class _Server:
             case {"op": "open", "text": path, "name": function}:
                 self._function = function
                 self._package, self._units = read_package(path), next(iter(request.get("texts", ())), None)
-                self._simulators: dict[str, Simulator] = {}
-                self._state: Any = None
+                self._simulators: dict[tuple[SavedPackage, str], Simulator] = {}
+                self._states: dict[SavedPackage, State] = {}
                 return {"text": self._package.spec.description.metadata.userDefined.get(KEY)}, {}
-            case {"op": "call", "name": function}:
-                if function not in self._simulators:
-                    self._simulators[function] = Simulator(self._package, function, self._units)
-                simulator = self._simulators[function]
-                if self._state is None and self._package.program.describe(function)[1].state:
-                    self._state = simulator.make_state()
-                return {}, simulator.predict(given, self._state)
+            case {"op": "call", "name": function, "ids": part}:
+                package = self._package.parts[part[0]] if part else self._package
+                if (package, function) not in self._simulators:
+                    self._simulators[package, function] = Simulator(package, function, self._units)
+                simulator = self._simulators[package, function]
+                if package not in self._states:
+                    self._states[package] = simulator.make_state()
+                return {}, simulator.predict(given, self._states[package])
             case {"op": "reset"}:
-                self._state = None
+                self._states.clear()
                 return {}, {}
             case {"op": "audio", "text": path, "ids": [rate]}:
                 with about(path):

@@ -56,7 +56,7 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
         for kind in dict.fromkeys((faces[-1].name, TENSORS.name)):
             classes.setdefault(kind, []).append((literal(function), number))
 
-    name, face = package.path.resolve().stem, faces[0]
+    name, face = package.path.resolve().name.removesuffix(".mlpackage"), faces[0]
     module, (ios, macos) = _module_name(name, face.generates), oldest_systems(package.spec.specificationVersion)
     commands = {"predict": f"[{', '.join(f'{kind}.self' for kind in classes)}]"}
     commands |= {"generate": f"{face.name}.self"} if face.generates else {}
@@ -66,6 +66,7 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
         "classes": classes,
         "commands": commands,
         "notes": notes,
+        "has_parts": bool(package.parts),
     }
     values |= {"ios": max(int(ios.removeprefix("iOS")), 16), "macos": max(int(macos.removeprefix("macOS")), 13)}
     values |= {"resource": literal(name), "needs_tokenizer": any("/Tokenizer/" in path for path in sources)}

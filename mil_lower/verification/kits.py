@@ -57,7 +57,7 @@ def kit_cases(check: Check) -> Iterator[Case]:
                 subject.packed(step),
                 wanted,
                 function,
-                step.continues and not written,
+                step.continues and any(one.state for one in subject.package.program.descriptions.values()),
                 step.label,
                 judges=judges,
                 noises=allowed,

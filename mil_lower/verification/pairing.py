@@ -15,7 +15,7 @@ from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.feeds import describe_range
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Type
-from mil_lower.memories.passing import without_memories
+from mil_lower.memories.packing import without_memories
 from mil_lower.package.candidates import with_candidates
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.package.migration import with_state_types

@@ -150,7 +150,7 @@ def _layers(verdict: Verdict) -> list[tuple[str, int]]:
     origins = {identifier(n.origin.name): str(n.origin) for graph in graphs for n in nested(graph.nodes) if n.origin}
     sizes: Counter[str] = Counter()
     counted: set[object] = set()
-    for function in verdict.subject.package.program.functions.values():
+    for part, function in ((p, f) for p in verdict.subject.package.each for f in p.program.functions.values()):
         makers = {value.name: op for op in function.ops if op.is_constant for value in op.outputs}
         for op in function.ops:
             stack = [] if op.is_constant else [value for value in op.operands() if value.is_constant]
@@ -159,7 +159,7 @@ def _layers(verdict: Verdict) -> list[tuple[str, int]]:
                 if value.literal is None:
                     stack += makers[value.name].operands() if value.name in makers else []
                     continue
-                if (key := value.literal.blob or value) not in counted:
+                if (key := (part, value.literal.blob or value)) not in counted:
                     counted.add(key)
                     sizes[origins.get(op.source, op.source)] += value.nbytes
     largest, rest = sizes.most_common()[:_LAYERS], sizes.most_common()[_LAYERS:]

@@ -23,6 +23,7 @@ from mil_lower.samples.probes import side_by_side
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.simulator import Call, Simulator, UndefinedError
 from mil_lower.simulator.execution import Observer
+from mil_lower.workflow.data import Memory
 from mil_lower.workflow.memories import HostMemories, with_copies
 
 
@@ -56,14 +57,14 @@ class Subject:
 
     def recording(self, steps: Sequence[Step]) -> Iterator[tuple[Step, dict[str, Array]]]:
         """Each step with the memories that the host passes to it, and what the simulator writes to those."""
-        memory, written = _Memory(), {one.output for one in self.record.workflow.memories.values()} - {None}
+        memory, written = _Memory(), {one.output for one in self._memories.values()} - {None}
         for step in steps:
             if not written:
                 yield step, {}
                 continue
             inputs = self._inputs(step, memory, "simulator")
             whole = replace(step, inputs={**step.inputs, **{name: x.copy() for name, x in memory.passed.items()}})
-            found = self._results(step, memory, self.engine("simulator", step.function).predict(inputs))
+            found = self._results(step, memory, self.engine("simulator", step.function).predict(inputs, memory.state))
             yield whole, {name: array for name, array in found.items() if name in written}
 
     def run_together(
@@ -99,7 +100,7 @@ class Subject:
 
     def _inputs(self, step: Step, memory: _Memory, runtime: str) -> dict[str, Any]:
         """The package reads the memories that it wrote itself, as it will in an app."""
-        signature, memories = self._stored[step.function], self.record.workflow.memories
+        signature, memories = self._stored[step.function], self._memories
         if not step.continues or memory.held is None:
             memory.held = HostMemories(memories)
             memory.state = self.engine(runtime, step.function).make_state() if signature.states else None
@@ -109,7 +110,8 @@ class Subject:
             if memories[name].output:
                 memory.held.arrays[name] = with_copies(memory.held.arrays[name], step.skips_from)
             else:
-                memory.state.write_state(name, with_copies(memory.state.read_state(name), step.skips_from))
+                spans = memories[name].spans
+                memory.state.write_state(name, with_copies(memory.state.read_state(name), step.skips_from, spans))
         memory.passed = memory.held.inputs(input_types(signature))
         return pack_inputs(signature, {**step.inputs, **memory.passed})
 
@@ -119,7 +121,7 @@ class Subject:
             results = {port.name: np.asarray(found[port.feature]) for port in signature.outputs}
         else:
             results = unpack_outputs(signature, found)
-        for port in (port for port in signature.states if port.name not in self.record.workflow.memories):
+        for port in (port for port in signature.states if port.name not in self._memories):
             results[state_key(port.name)] = unpack(port, memory.state.read_state(port.feature))
         if memory.held:
             memory.held.store(step.inputs, results)
@@ -130,6 +132,12 @@ class Subject:
         """Whether the ops are sure to be named for the source's nodes. A checkpoint can be read in several ways."""
         recorded, read = self.record.workflow.architecture, self.source.workflow.architecture
         return not self.foreign and not (recorded and recorded == read)
+
+    @cached_property
+    def _memories(self) -> Mapping[str, Memory]:
+        """As the package holds them, like `_stored`."""
+        manifest, function = self.package.manifest, self.record.workflow.functions[0]
+        return manifest.record_of(function).workflow.memories if manifest else {}
 
     @cached_property
     def _stored(self) -> dict[str, Signature]:

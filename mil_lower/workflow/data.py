@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
 
 from mil_lower.graph.types import Array
 from mil_lower.workflow.audio import Audio, AudioMeaning
@@ -28,10 +28,14 @@ class Memory:
     appends: bool = False  # A call writes rows along axis 2, from its position on. Otherwise it replaces the whole.
     # If the host holds it and passes it in, the output with what a call writes. Otherwise it is Core ML's state.
     output: str | None = None
+    # Unless each row is one layer's keys or values, where those are: a row, a first slot and a number of slots.
+    spans: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if min(self.shape, default=1) < 1 or (self.appends and len(self.shape) != 4):
             raise ValueError(f"a memory has the shape {self.shape}")
+        if not all(0 <= row < self.shape[0] and 0 <= at < at + n <= self.shape[2] for row, at, n in self.spans):
+            raise ValueError(f"a memory of the shape {self.shape} has the spans {self.spans}")
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,14 @@ class Workflow:
     @property
     def _inner(self) -> list[Call | Generate]:
         return [one for stage in self.stages for one in (stage.stages if isinstance(stage, Windows) else [stage])]
+
+    def with_generate(self, new: Generate) -> Workflow:
+        def replaced(stage: Any) -> Any:
+            if isinstance(stage, Windows):
+                return replace(stage, stages=list(map(replaced, stage.stages)))
+            return new if isinstance(stage, Generate) else stage
+
+        return replace(self, stages=list(map(replaced, self.stages)))
 
     def media(self, kind: type[T]) -> dict[str, T]:
         return {name: medium for name, medium in self.inputs.items() if isinstance(medium, kind)}

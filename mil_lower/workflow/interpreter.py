@@ -10,12 +10,11 @@ import numpy as np
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import Array, Type
 from mil_lower.workflow.data import Workflow
-from mil_lower.workflow.memories import HostMemories
 from mil_lower.workflow.rules import Limits, TokenRules
 from mil_lower.workflow.stages import LOGITS, Generate, Reader
 from mil_lower.workflow.text import Text
 
-Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls a function, and keeps any state.
+Engine: TypeAlias = Callable[[str, dict[str, Any]], Mapping[str, Any]]  # Calls a function, and keeps the memories.
 Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its inputs.
 Choose: TypeAlias = Callable[[Array, Sequence[int]], int]  # The next token, from its scores and the tokens so far.
 
@@ -31,7 +30,7 @@ class Interpreter:
 
     def __init__(self, workflow: Workflow, types: Types, engine: Engine) -> None:
         self.workflow, self.types, self._engine = workflow, types, engine
-        self._memories = HostMemories(workflow.memories)
+        self._written = 0  # The slots that calls have reached since position 0, with padding.
         self._given: Mapping[str, Any] = {}  # To the last `run`.
         self.held: list[int] = []  # The tokens that the memories hold.
 
@@ -44,11 +43,6 @@ class Interpreter:
     def input_type(self, name: str) -> Type:
         return next(types[name] for function in self.workflow.functions if name in (types := self.types[function]))
 
-    def call(self, function: str, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        outputs = self._engine(function, {**inputs, **self._memories.inputs(self.types[function])})
-        self._memories.store(inputs, outputs)
-        return outputs
-
     def run(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs of the `Call` stages. By input, `given` has a row of tokens or samples, a picture or a tensor."""
         outputs: dict[str, Any] = {}
@@ -56,7 +50,7 @@ class Interpreter:
             types, inputs = self.types[call.function], dict(given)
             for name, medium in self.workflow.inputs.items():
                 inputs |= medium.tensors(name, given, types) if name in types else {}
-            outputs |= self.call(call.function, inputs)
+            outputs |= self._engine(call.function, inputs)
         self._given, self.held = given, []
         return outputs
 
@@ -67,7 +61,8 @@ class Interpreter:
         """
         stage, pairs = self.stage, enumerate(zip(self.held, ids[:end], strict=False))
         shared = next((at for at, (old, new) in pairs if old != new), min(len(self.held), end))
-        del self.held[0 if stage.recurrent and shared < len(self.held) else shared :]
+        is_lost = stage.recurrent or (stage.ring and not stage.ring.holds(shared, self._written))
+        del self.held[0 if is_lost and shared < len(self.held) else shared :]
         outputs: Mapping[str, Any] = {}
         while (at := len(self.held)) < end:
             # The few tokens that an answer starts from are not worth loading another function for (rule N29).
@@ -75,8 +70,9 @@ class Interpreter:
             reader = function or stage.cheapest(at, 1 if is_few else stage.chunk, logits=False)
             real = ids[at : min(at + reader.tokens, end)]
             padded = real if stage.recurrent else ids[at : at + reader.tokens]
-            outputs = self.call(reader.name, stage.inputs(reader, padded, at))
+            outputs = self._engine(reader.name, stage.inputs(reader, padded, at))
             self.held += real
+            self._written = max(self._written if at else 0, at + reader.tokens)
         return outputs
 
     def scores(self, ids: Sequence[int]) -> Array:

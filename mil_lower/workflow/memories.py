@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,8 @@ class HostMemories:
 
     def inputs(self, types: Mapping[str, Type]) -> dict[str, Array]:
         """For a function with these inputs, which may take only the first slots. `store` changes these views."""
-        return {
-            name: array[tuple(map(slice, types[name].shape))] for name, array in self.arrays.items() if name in types
-        }
+        own = {name: array for name, array in self.arrays.items() if name in types}
+        return {name: array[tuple(map(slice, types[name].shape))] for name, array in own.items()}
 
     def store(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         for name, memory in self._memories.items():
@@ -29,15 +28,18 @@ class HostMemories:
                 slots = self.arrays[name][:, :, inputs[POSITION].item() :][:, :, : new.shape[2]]
                 slots[...] = new[:, :, : slots.shape[2]]  # Rows past the last slot come from padding.
             elif new is not None:
-                self.arrays[name] = new
+                self.arrays[name] = new.copy()  # The caller has the output too.
 
 
-def with_copies(rows: Array, filled: int) -> Array:
-    """With each slot from `filled` on given one of the earlier ones, as if a long text had been read.
+def with_copies(rows: Array, filled: int, spans: Sequence[Sequence[int]] = ()) -> Array:
+    """With the later half of the `filled` slots repeated throughout, as if a long text had been read.
 
-    Empty slots would draw attention as no real text does. So would more of the first one, which models attend to most.
+    Empty slots would draw attention as no real text does. So would a lack of the first one, which models attend to
+    most. The repeats are short enough to fall on the same positions in a ring, which begins after empty slots.
     """
-    slots = np.arange(rows.shape[2])
-    if filled > 1:
-        slots[filled:] = np.resize(slots[1:filled], len(slots[filled:]))
-    return rows.take(slots, 2)
+    copies, period = rows.copy(), max(filled // 2, 1)
+    for row, start, count in spans or [(row, 0, rows.shape[2]) for row in range(len(rows))]:
+        own = copies[row, :, start : start + count]
+        first = int(own.any((0, 2)).argmax()) // filled * filled
+        own[:, 1:] = own[:, first + filled - period + np.arange(1, count) % period]
+    return copies

@@ -35,6 +35,18 @@ class Reader:
 
 
 @dataclass(frozen=True)
+class Ring:
+    """Layers with a sliding window keep only their newest rows, which limits how far a call can go back."""
+
+    slots: int  # Until this many are written, nothing is lost.
+    back: int  # After that, a call may start this many positions before the end of what was written.
+
+    def holds(self, position: int, written: int) -> bool:
+        """Whether a call at `position` finds its window. `written` counts padding, and starts anew at position 0."""
+        return position == 0 or written <= self.slots or written - position <= self.back
+
+
+@dataclass(frozen=True)
 class Generate:
     """Tokens, one after another."""
 
@@ -45,6 +57,7 @@ class Generate:
     rules: TokenRules = field(default_factory=TokenRules)
     # Some memory sums up all tokens so far. It cannot go back, except to position 0, and padding must be `PADDING`.
     recurrent: bool = False
+    ring: Ring | None = None
     start: list[int] = field(default_factory=list)  # The tokens to start from. With none, it continues the user's text.
     languages: dict[str, int] = field(default_factory=dict)  # By code, the tokens of which one must come second.
     language: str | None = None  # If the checkpoint was tuned for one.

@@ -48,7 +48,8 @@ def _swift() -> list[float]:
         "generate": asdict(stage),
         "recommended": settings[0],
     }
-    model |= {"is_multifunction": True, "has_state": True, "calls": [], "memories": {}, "chat_end_tokens": []}
+    model |= {"is_multifunction": True, "compute_units": "ALL", "parts": [], "calls": []}
+    model |= {"memories": {}, "chat_end_tokens": []}
     given = json.dumps({"model": model, "settings": settings, "logits": _LOGITS.tolist()})
     with tempfile.TemporaryDirectory() as folder:
         sources, program = [*LIBRARY.rglob("*.swift"), Path(__file__).with_suffix(".swift")], Path(folder) / "loop"

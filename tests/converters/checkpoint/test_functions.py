@@ -158,7 +158,8 @@ def test_an_origin_holds_the_same_ops_in_every_function(folder, cache):
     for name, by_origin in ops.items():
         assert None not in by_origin
         whole = ops["prefill" if "fill" in name else "decode"]
-        assert [at.name for at in by_origin if by_origin[at] != whole[at]] in ([], ["next_position"])
+        differing = [at.name for at in by_origin if by_origin[at] != whole[at] and at.op_type != "Cache"]
+        assert differing in ([], ["next_position"])
 
 
 def test_verify_and_its_kit_call_every_function(folder, package, tmp_path, monkeypatch):

@@ -107,7 +107,7 @@ def test_functions_share_one_cache_and_one_copy_of_each_weight(model, folder):
     blobs = []
     for entry in spec.description.functions:
         states = {state.name: list(state.type.stateType.arrayType.shape) for state in entry.state}
-        assert states == {"key_cache": [2, 2, 192, 32], "value_cache": [2, 2, 192, 32]}
+        assert states == {"key_value_cache": [4, 2, 192, 32]}
         function = spec.mlProgram.functions[entry.name]
         operations = function.block_specializations[function.opset].operations
         assert sum(op.type == "write_state" for op in operations) == 4
@@ -128,7 +128,7 @@ def test_predict_refuses_what_is_out_of_range_and_leaves_the_state(model, token,
     state = model.make_state()
     with pytest.raises(mil_lower.InvalidError, match=message):
         model.predict({"input_ids": [[token]], "position": [position]}, state, function="decode")
-    assert not state.read_state("key_cache").any()
+    assert not state.read_state("key_value_cache").any()
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])

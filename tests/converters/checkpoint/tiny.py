@@ -75,7 +75,7 @@ def adapter(folder, base, tensors_of_base=None, seed=0, rank=4, dtype=np.float32
     return merged
 
 
-def reference(tensors, ids):
+def reference(tensors, ids, window=None):
     """The logits after each of `ids`."""
     w = {name.removeprefix("model.").removesuffix(".weight"): t.astype(np.float64) for name, t in tensors.items()}
     turns = np.exp(1j * np.arange(len(ids))[:, None, None] / 500 ** (np.arange(4) / 4))
@@ -89,7 +89,7 @@ def reference(tensors, ids):
         q, k, v = ((y @ w[f"{layer}.self_attn.{p}_proj"].T).reshape(len(ids), -1, 8) for p in "qkv")
         q, k = ((z[..., :4] + 1j * z[..., 4:]) * turns for z in (q, k))
         scores = np.einsum("qhd,khd->hqk", q, k.repeat(2, 1).conj()).real / np.sqrt(8)
-        odds = np.tril(np.exp(scores))
+        odds = np.triu(np.tril(np.exp(scores)), 1 - (window or len(ids)))
         y = np.einsum("hqk,khd->qhd", odds / odds.sum(-1, keepdims=True), v.repeat(2, 1))
         x = x + y.reshape(len(ids), -1) @ w[f"{layer}.self_attn.o_proj"].T
         y = norm(x, f"{layer}.post_attention_layernorm")

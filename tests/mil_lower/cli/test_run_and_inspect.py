@@ -78,7 +78,7 @@ def test_swift_shares_state_between_functions_and_keeps_names_as_text(tmp_path):
         array = function.input.add(name="ids").type.multiArrayType
         array.shape[:], array.dataType = [1, 8], array.INT32
         function.state.add(name="cache").type.stateType.arrayType.shape.append(4)
-    swift = swift_example(tmp_path / 'a "b".mlpackage', spec)
+    swift = swift_example(tmp_path / 'a "b".mlpackage', spec, units="CPU_AND_GPU")
     assert r'forResource: "a \"b\""' in swift
     assert r'configuration2.functionName = "de\"code\u{a}\\(exit(1))"' in swift
     assert "MLMultiArray(shape: [1, 8], dataType: .int32)" in swift

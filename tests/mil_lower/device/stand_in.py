@@ -33,7 +33,7 @@ class PlanProxy:
     """Puts every op on the CPU, or, if the unit allows it, all but casts on the Neural Engine."""
 
     def __init__(self, path, unit):
-        self.unit, package = unit, read_package(path)
+        self.unit, package = unit, read_package(path, takes_part=True)
         functions = {
             name: plans.MLModelStructureProgramFunction([], self.block(code.block_specializations[code.opset]))
             for name, code in package.program.code.mlProgram.functions.items()
@@ -98,7 +98,7 @@ def install(patch, fault=""):
         def __init__(self, path, unit, function, hints, asset):
             assert path.endswith(".mlmodelc")
             misbehave("load", unit)
-            self.unit, self.simulator = unit, Simulator(read_package(path), function or None, unit)
+            self.unit, self.simulator = unit, Simulator(read_package(path, takes_part=True), function or None, unit)
             seen.loaded.add(self)
             seen.most_loaded = max(seen.most_loaded, len(seen.loaded))
 

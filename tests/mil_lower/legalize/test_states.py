@@ -8,9 +8,10 @@ import pytest
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.building import build
 from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.pipeline import build, prepare
+from mil_lower.conversion.pipeline import prepare
 from mil_lower.graph import ops
 from mil_lower.legalize.states import widen_states
 from mil_lower.precision.feedback import accumulators, fed_back

@@ -98,7 +98,7 @@ def test_image_out(tmp_path, mac):
 def test_a_failed_load_raises_at_once(place, doubler, monkeypatch):
     stand_in.install(monkeypatch, f"{place}:raise")
     with pytest.raises(UnsupportedError, match=f"cannot load .*planted fault in {place}"):
-        CoreMLRuntime(doubler)
+        CoreMLRuntime(doubler, compute_units="ALL")
 
 
 def test_a_failed_prediction_gives_core_mls_reason(doubler, monkeypatch):
@@ -138,9 +138,7 @@ def test_the_compiled_model_goes_with_the_package(saved, mac, tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("name", "given", "used"), [("doubler", None, "ALL"), ("tally", None, "CPU_AND_GPU"), ("tally", "ALL", "ALL")]
-)
+@pytest.mark.parametrize(("name", "given", "used"), [("tally", None, "CPU_AND_GPU"), ("tally", "ALL", "ALL")])
 def test_compute_units_reach_core_ml(name, given, used, request, monkeypatch):
     package = request.getfixturevalue(name)
     stand_in.install(monkeypatch, f"load:raise:{used}")

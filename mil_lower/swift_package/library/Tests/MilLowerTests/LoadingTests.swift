@@ -19,6 +19,19 @@ import Testing
     #expect(loads == ["a", "b", "c", "b"])
 }
 
+@Test func onlyTheDefaultUnitsFallBackAndOnlyOnce() throws {
+    var tried: [String] = []
+    func attempt(_ units: String) throws -> String {
+        tried.append(units)
+        guard units == "gpu" else { throw ModelError("It does not load.") }
+        return units
+    }
+    let usual = UnitChoice("engine", fallback: "gpu")
+    #expect(try [usual.load(attempt), usual.load(attempt)] == ["gpu", "gpu"])
+    #expect(throws: ModelError.self) { try UnitChoice("engine", fallback: nil).load(attempt) }
+    #expect(tried == ["engine", "gpu", "gpu", "engine"])
+}
+
 @Test func aPackageIsCompiledOnceAndStaleCopiesAreRemoved() async throws {
     let files = FileManager.default
     let scratch = files.temporaryDirectory.appendingPathComponent(UUID().uuidString)

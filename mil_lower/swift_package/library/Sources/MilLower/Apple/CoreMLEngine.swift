@@ -7,20 +7,43 @@ public typealias ComputeUnits = MLComputeUnits
 
 /// A package on Core ML. Each output is copied out at once, so no buffer of Core ML's is used again (rule N32).
 final class CoreMLEngine: Engine {
-    private let (compiled, description): (URL, ModelDescription)
-    private let computeUnits: MLComputeUnits
+    private let (compiled, isMultifunction): (URL, Bool)
+    private let units: UnitChoice<MLComputeUnits>
     private var functions = LoadedFunctions<MLModel>()
     /// An MLState, which older systems lack.
     private var state: AnyObject?
 
-    init(_ url: URL, description: ModelDescription, computeUnits: MLComputeUnits?) async throws {
+    static func open(_ url: URL, description: ModelDescription, computeUnits: MLComputeUnits?) async throws
+        -> any Engine
+    {
+        let usual: [String: MLComputeUnits] = ["CPU_AND_GPU": .cpuAndGPU, "CPU_AND_NE": .cpuAndNeuralEngine]
+        let units = UnitChoice(
+            computeUnits ?? usual[description.computeUnits] ?? .all, fallback: computeUnits == nil ? .cpuAndGPU : nil)
+        let first = description.firstFunction
+        guard !description.parts.isEmpty else {
+            let engine = try await CoreMLEngine(url, description.isMultifunction, units)
+            try check(metadata: engine.metadata(of: first)["mil_lower"], against: description.fingerprint)
+            return engine
+        }
+        var engines: [any Engine] = []
+        for part in description.parts {
+            let engine = try await CoreMLEngine(location(of: part, in: url), description.isMultifunction, units)
+            if let function = ([first] + description.functions.keys.sorted()).first(where: { part.inputs[$0] != nil }) {
+                try check(metadata: engine.metadata(of: function)["mil_lower.part"], against: part.fingerprint)
+            }
+            engines.append(engine)
+        }
+        return PartsEngine(description.parts, engines: engines)
+    }
+
+    private init(_ url: URL, _ isMultifunction: Bool, _ units: UnitChoice<MLComputeUnits>) async throws {
         let isPackage = url.pathExtension == "mlpackage"
         compiled = isPackage ? try await CompiledCopies().copy(of: url) { try await MLModel.compileModel(at: $0) } : url
-        self.description = description
-        // A model with state may fail to load if the Neural Engine is among its compute units.
-        self.computeUnits = computeUnits ?? (description.hasState ? .cpuAndGPU : .all)
-        let entries = try model(for: description.firstFunction).modelDescription.metadata[.creatorDefinedKey]
-        try description.check(metadata: (entries as? [String: String])?["mil_lower"])
+        (self.isMultifunction, self.units) = (isMultifunction, units)
+    }
+
+    private func metadata(of function: String) throws -> [String: String] {
+        try model(for: function).modelDescription.metadata[.creatorDefinedKey] as? [String: String] ?? [:]
     }
 
     func resetState() { state = nil }
@@ -43,10 +66,14 @@ final class CoreMLEngine: Engine {
     }
 
     private func model(for function: String) throws -> MLModel {
-        let configuration = MLModelConfiguration()
-        configuration.computeUnits = computeUnits
-        if #available(iOS 18, macOS 15, *), description.isMultifunction { configuration.functionName = function }
-        return try functions.function(function) { try MLModel(contentsOf: compiled, configuration: configuration) }
+        try functions.function(function) {
+            try units.load {
+                let configuration = MLModelConfiguration()
+                configuration.computeUnits = $0
+                if #available(iOS 18, macOS 15, *), isMultifunction { configuration.functionName = function }
+                return try MLModel(contentsOf: compiled, configuration: configuration)
+            }
+        }
     }
 }
 

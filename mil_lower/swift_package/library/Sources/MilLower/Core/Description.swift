@@ -53,6 +53,15 @@ public struct ModelDescription: Decodable, Sendable {
         let output: String?
     }
 
+    /// One of the packages that a large model is cut into.
+    struct Part: Decodable, Sendable {
+        /// Of its file, without the extension.
+        let name: String
+        let fingerprint: String
+        /// The input features of each function that it has.
+        let inputs: [String: [String]]
+    }
+
     /// The name of the input that a medium fills or of the output that makes the answer, and the kind of that.
     struct End: Decodable, Sendable {
         let name: String
@@ -62,7 +71,10 @@ public struct ModelDescription: Decodable, Sendable {
     /// Of the package's metadata, so that another conversion is not taken for this one. None for another tool's.
     let fingerprint: String?
     let isMultifunction: Bool
-    let hasState: Bool
+    /// The default, as Python spells it.
+    let computeUnits: String
+    /// Empty unless the model is a folder of packages.
+    let parts: [Part]
     let functions: [String: Function]
     /// The functions of the `Call` stages.
     let calls: [String]
@@ -79,8 +91,8 @@ public struct ModelDescription: Decodable, Sendable {
     private var data = Data()
 
     private enum CodingKeys: CodingKey {
-        case fingerprint, isMultifunction, hasState, functions, calls, generate, timestamps, memories, input, output
-        case recommended, chatEndTokens, tokenizer
+        case fingerprint, isMultifunction, computeUnits, parts, functions, calls, generate, timestamps, memories
+        case input, output, recommended, chatEndTokens, tokenizer
     }
 
     public init(json: Data) throws {
@@ -104,15 +116,6 @@ public struct ModelDescription: Decodable, Sendable {
         return found
     }
 
-    /// Throws unless `metadata` is what this description was made from.
-    func check(metadata: String?) throws {
-        guard let fingerprint, let metadata else { return }
-        guard fingerprint == digest(of: metadata) else {
-            throw ModelError(
-                "This Swift was written for another conversion. Write it again with `mil-lower inspect --swift`.")
-        }
-    }
-
     static func decoded<Result: Decodable>(_ data: Data) throws -> Result {
         let decoder = JSONDecoder()
         decoder.keyDecodingStrategy = .convertFromSnakeCase
@@ -126,6 +129,12 @@ public struct ModelDescription: Decodable, Sendable {
 struct Ends<Medium: Decodable, Meaning: Decodable>: Decodable {
     let input: Medium
     let output: Meaning
+}
+
+/// Throws unless `metadata` is what the fingerprint was made from.
+func check(metadata: String?, against fingerprint: String?) throws {
+    guard let fingerprint, let metadata, fingerprint != digest(of: metadata) else { return }
+    throw ModelError("This Swift was written for another conversion. Write it again with `mil-lower inspect --swift`.")
 }
 
 /// CRC-32, which tells one text from another where nobody tries to hide a difference.

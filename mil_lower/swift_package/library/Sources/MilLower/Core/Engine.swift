@@ -74,6 +74,28 @@ public protocol Engine: AnyObject {
     func resetState() throws
 }
 
+/// The packages of one model, called in turn. Each takes the outputs of those before it by name.
+final class PartsEngine: Engine {
+    private let parts: [(facts: ModelDescription.Part, engine: any Engine)]
+
+    init(_ facts: [ModelDescription.Part], engines: [any Engine]) { parts = Array(zip(facts, engines)) }
+
+    func call(_ function: String, inputs: [String: Value]) throws -> [String: Value] {
+        var (outputs, passed) = ([String: Value](), Set<String>())
+        for (facts, engine) in parts {
+            guard let names = facts.inputs[function] else { continue }
+            let own = names.reduce(into: [:]) { $0[$1] = outputs[$1] ?? inputs[$1] }
+            outputs.merge(try engine.call(function, inputs: own)) { _, new in new }
+            passed.formUnion(names)
+        }
+        return outputs.filter { !passed.contains($0.key) }
+    }
+
+    func resetState() throws {
+        for part in parts { try part.engine.resetState() }
+    }
+}
+
 extension [String: Value] {
     /// The tensor of this name.
     public func tensor(_ name: String) throws -> Tensor {

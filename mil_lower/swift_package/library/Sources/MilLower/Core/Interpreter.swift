@@ -3,6 +3,8 @@ final class Interpreter {
     let description: ModelDescription
     /// The tokens that the memories hold.
     var held: [Int] = []
+    /// The slots that calls have reached since position 0, with padding.
+    private(set) var written = 0
     /// Asked before each call.
     var isCancelled: () -> Bool = { false }
 
@@ -25,14 +27,15 @@ final class Interpreter {
             if let given = inputs[input.name] ?? features[input.feature] {
                 features[input.feature] = try checked(given, for: input)
             } else if let memory = description.memories[input.name] {
-                let slots = input.shape[2].most
-                features[input.feature] = .tensor(
-                    memories[input.name, default: HostMemory(memory)].tensor(slots: slots))
+                features[input.feature] = .tensor(memories[input.name, default: HostMemory(memory)].tensor(for: input))
             } else {
                 throw ModelError("The input '\(input.name)' is missing.")
             }
         }
-        let position = try description.generate?.position(of: name, given: inputs) ?? 0
+        var position = 0
+        if let slots = try description.generate?.slots(of: name, given: inputs, written: written) {
+            (position, written) = (slots.lowerBound, max(slots.lowerBound == 0 ? 0 : written, slots.upperBound))
+        }
         var outputs: [String: Value] = [:]
         for (feature, value) in try engine.call(name, inputs: features) {
             outputs[function.outputs[feature] ?? feature] = value
@@ -52,7 +55,7 @@ final class Interpreter {
     }
 
     func resetState() throws {
-        (held, memories) = ([], [:])
+        (held, written, memories) = ([], 0, [:])
         try engine.resetState()
     }
 
@@ -86,32 +89,33 @@ final class Interpreter {
     }
 }
 
-/// A memory that the host holds, in Float16. It grows with the number of slots that the functions take.
+/// A memory that the host holds. One that is appended to grows with the number of slots that the functions take.
 struct HostMemory {
     private let memory: ModelDescription.Memory
-    private var current: Tensor
+    private var current = Tensor(zeros: [0, 0, 0, 0], of: .float16)
 
-    init(_ memory: ModelDescription.Memory) {
-        self.memory = memory
-        current = Tensor(zeros: [memory.shape[0], memory.shape[1], 0, memory.shape[3]], of: .float16)
-    }
+    init(_ memory: ModelDescription.Memory) { self.memory = memory }
 
-    /// Its first slots. Those that were never written are zeros, since a NaN would spread even from a masked one.
-    mutating func tensor(slots: Int) -> Tensor {
-        if current.shape[2] != slots {
+    /// Slots that were never written are zeros, since a NaN would spread even from a masked one.
+    mutating func tensor(for input: ModelDescription.Input) -> Tensor {
+        if case let shape = input.shape.map(\.most), current.shape != shape {
             let old = current
-            current = Tensor(zeros: [memory.shape[0], memory.shape[1], slots, memory.shape[3]], of: .float16)
-            copyRows(of: old, at: 0)
+            current = Tensor(zeros: shape, of: input.scalar ?? .float16)
+            if memory.appends { copyRows(of: old, at: 0) }
         }
         return current
     }
 
     mutating func store(_ new: Tensor, at position: Int) throws {
+        guard memory.appends else {
+            current = new
+            return
+        }
         guard new.scalar == .float16, new.shape.count == 4, [0, 1, 3].allSatisfy({ new.shape[$0] == memory.shape[$0] })
         else {
             throw ModelError("The model writes \(new.scalar)\(new.shape) to a memory of float16\(memory.shape).")
         }
-        if memory.appends { copyRows(of: new, at: position) } else { current = new }
+        copyRows(of: new, at: position)
     }
 
     /// Rows past the last slot come from padding.

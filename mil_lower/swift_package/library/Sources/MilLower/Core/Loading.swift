@@ -17,6 +17,33 @@ struct LoadedFunctions<Loaded> {
     }
 }
 
+/// The compute units of all of a model's packages. Once one fails to load, any `fallback` takes their place.
+final class UnitChoice<Units: Equatable> {
+    private var (current, fallback): (Units, Units?)
+
+    init(_ units: Units, fallback: Units?) { (current, self.fallback) = (units, fallback) }
+
+    func load<Loaded>(_ attempt: (Units) throws -> Loaded) throws -> Loaded {
+        do {
+            return try attempt(current)
+        } catch {
+            guard let fallback, fallback != current else { throw error }
+            NSLog("The model failed to load, so it is loaded without the Neural Engine.")
+            current = fallback
+            return try attempt(fallback)
+        }
+    }
+}
+
+/// A part in `folder`: as Xcode compiled it, or else as it was written.
+func location(of part: ModelDescription.Part, in folder: URL) throws -> URL {
+    let places = ["mlmodelc", "mlpackage"].map { folder.appendingPathComponent("\(part.name).\($0)") }
+    guard let found = places.first(where: { FileManager.default.fileExists(atPath: $0.path) }) else {
+        throw ModelError("The model is in parts, and \(folder.path) is not a folder that has \(part.name).")
+    }
+    return found
+}
+
 /// Compiled copies of packages, which are kept from launch to launch. Each package has a folder with one copy.
 struct CompiledCopies {
     var root = FileManager.default.urls(for: .cachesDirectory, in: .userDomainMask)[0].appendingPathComponent(

@@ -19,11 +19,14 @@ public final class Model: @unchecked Sendable {
     static func load(from url: URL, folder: URL, computeUnits: ComputeUnits?) async throws -> Model {
         let description = try ModelDescription(json: Data(contentsOf: folder.appendingPathComponent("model.json")))
         #if canImport(CoreML)
-        let engine = try await CoreMLEngine(url, description: description, computeUnits: computeUnits)
+        let engine = try await CoreMLEngine.open(url, description: description, computeUnits: computeUnits)
         return Model(description, engine: engine, tokenizer: try await bundledTokenizer(description, in: folder))
         #else
         let engine = try SimulatorEngine(url, description: description, computeUnits: computeUnits)
-        return Model(description, engine: engine, tokenizer: description.tokenizer == nil ? nil : engine)
+        let parts = PartsEngine(description.parts, engines: description.parts.indices.map(engine.part))
+        return Model(
+            description, engine: description.parts.isEmpty ? engine : parts,
+            tokenizer: description.tokenizer == nil ? nil : engine)
         #endif
     }
 
@@ -100,7 +103,8 @@ public protocol BundledTask: ModelTask {
 
 extension BundledTask {
     /// `url` is of the .mlmodelc that Xcode compiles, or of the .mlpackage, which is compiled once and then kept.
-    /// In a package of several models, `function` names the one to load.
+    /// For a model in parts, it is of the folder that holds them. In a package of several models, `function` names the
+    /// one to load.
     public static func load(
         from url: URL, computeUnits: ComputeUnits? = nil, function: String? = nil
     ) async throws -> Self {

@@ -58,7 +58,7 @@ public struct Tensor: Sendable {
 
     public var floats: [Float] {
         switch scalar {
-        case .float16: elements(UInt16.self).map(float(ofHalf:))
+        case .float16: floatOfHalf.withUnsafeBufferPointer { table in elements(UInt16.self).map { table[Int($0)] } }
         case .float32: elements(Float.self)
         case .float64: elements(Double.self).map(Float.init)
         case .int32: elements(Int32.self).map(Float.init)
@@ -121,3 +121,6 @@ func halfBits(_ value: Float) -> UInt16 {
     let steps = (size * Float(sign: .plus, exponent: 10 - exponent, significand: 1)).rounded(.toNearestOrEven)
     return sign | UInt16((exponent + 14) << 10 + Int(steps))
 }
+
+/// A lookup is several times quicker than the conversion, which matters for a vocabulary of logits.
+private let floatOfHalf = (0...UInt16.max).map(float(ofHalf:))

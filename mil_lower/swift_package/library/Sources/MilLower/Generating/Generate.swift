@@ -9,6 +9,12 @@ struct Generate: Decodable, Sendable {
         let reach: Int?
     }
 
+    /// Layers with a sliding window keep only their newest rows, which limits how far a call can go back.
+    struct Ring: Decodable, Sendable {
+        let slots: Int
+        let back: Int
+    }
+
     /// The first reads a chunk and the second one token.
     let functions: [Reader]
     let context: Int
@@ -17,6 +23,7 @@ struct Generate: Decodable, Sendable {
     let rules: TokenRules
     /// Some memory sums up all tokens so far. It cannot go back, except to position 0, and padding must be -1.
     let recurrent: Bool
+    let ring: Ring?
     /// The tokens to start from. With none, it continues the user's text.
     let start: [Int]
     /// By code, the tokens of which one must come second.
@@ -32,8 +39,13 @@ struct Generate: Decodable, Sendable {
         return able.min { cost($0) < cost($1) } ?? functions[1]
     }
 
+    /// Whether a call at `position` finds the rows that it needs, after calls that reached `written`.
+    func holds(_ position: Int, written: Int) -> Bool {
+        ring.map { position == 0 || written <= $0.slots || written - position <= $0.back } ?? true
+    }
+
     /// Where a call writes. Core ML would read or write outside its tables without an error (rule B16).
-    func position(of function: String, given inputs: [String: Value]) throws -> Int? {
+    func slots(of function: String, given inputs: [String: Value], written: Int) throws -> Range<Int>? {
         guard let reader = functions.first(where: { $0.name == function }) else { return nil }
         let (ids, position) = (try inputs.tensor("input_ids").integers, try inputs.tensor("position").integers.first)
         try checkTokens(ids.filter { !recurrent || $0 != -1 }, vocabularySize: vocabSize)
@@ -41,7 +53,10 @@ struct Generate: Decodable, Sendable {
         guard let position, position >= 0, position <= last else {
             throw ModelError("'\(function)' takes positions from 0 to \(last).")
         }
-        return position
+        guard holds(position, written: written) else {
+            throw ModelError("The sliding windows no longer hold what position \(position) needs. Start again from 0.")
+        }
+        return position..<position + reader.tokens
     }
 }
 
@@ -117,6 +132,11 @@ extension Interpreter {
 
     private func read(_ ids: ArraySlice<Int>, by reader: Generate.Reader, of stage: Generate) throws -> [String: Value]
     {
+        if !stage.holds(held.count, written: written) {
+            let earlier = held
+            held = []
+            try append(earlier[...])
+        }
         let padded = ids + repeatElement(stage.recurrent ? -1 : ids[ids.startIndex], count: reader.tokens - ids.count)
         let inputs: [String: Value] = [
             "input_ids": .tensor(Tensor(integers: Array(padded), shape: [1, reader.tokens])),

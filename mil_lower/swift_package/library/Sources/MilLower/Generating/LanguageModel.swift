@@ -71,5 +71,6 @@ public final class LanguageModel: ModelTask {
     public func decode(_ token: Int) throws -> [Float] { try model.interpreter.decode(token) }
 
     /// Keeps only the first `count` tokens. Recurrent state cannot go back, so such a model then keeps none.
+    /// One with a sliding window may have to read them again.
     public func rewind(to count: Int) { model.interpreter.rewind(to: count) }
 }

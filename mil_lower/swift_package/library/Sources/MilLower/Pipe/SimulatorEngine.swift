@@ -12,16 +12,22 @@ public enum ComputeUnits: String, Sendable {
 /// A package in mil-lower's simulator, with its tokenizer.
 final class SimulatorEngine: Engine, TextTokenizer {
     private let server: Server
+    private var number: [Int] = []
 
     init(_ url: URL, description: ModelDescription, computeUnits: ComputeUnits?) throws {
         server = try Server()
         let units = computeUnits.map { [$0.rawValue] }
         let opened = try server.ask(.init(op: "open", text: url.path, name: description.firstFunction, texts: units))
-        try description.check(metadata: opened.reply.text)
+        try check(metadata: opened.reply.text, against: description.fingerprint)
     }
 
+    private init(server: Server, part: Int) { (self.server, number) = (server, [part]) }
+
+    /// One package of a model in parts.
+    func part(_ index: Int) -> any Engine { SimulatorEngine(server: server, part: index) }
+
     func call(_ function: String, inputs: [String: Value]) throws -> [String: Value] {
-        try server.ask(.init(op: "call", name: function), inputs).values
+        try server.ask(.init(op: "call", name: function, ids: number), inputs).values
     }
 
     func resetState() throws { _ = try server.ask(.init(op: "reset")) }
