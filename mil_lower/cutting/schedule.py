@@ -63,7 +63,7 @@ class Schedule:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self._states = graph, {value: State(name) for name, value in graph.states.items()}
-        self._behind: dict[Value, dict[Hashable, int]] = {}  # The constants from which a known value is made.
+        self._behind: dict[Value, dict[Hashable, int]] = {}  # The constants of each value that is not placed.
         self._uses = Counter[Hashable]()
         self.placed = set(graph.states.values())
         steps = [step for node in graph.nodes if (step := self._step_of(node))]
@@ -87,6 +87,7 @@ class Schedule:
             anchors.append((largest, self._uses[largest]))
             self._uses[largest] += 1
         if not anchors and self.placed.isdisjoint(node.needs) and all(inner.op.pure for inner in nested([node])):
+            self._behind |= dict.fromkeys(node.outputs, constants)
             return None
         self.placed.update(node.outputs)
         return Step(node.needs, node, constants=constants, anchors=anchors)

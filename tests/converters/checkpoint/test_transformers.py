@@ -164,8 +164,10 @@ def test_smollm2_gives_transformers_tokens(tmp_path):
     prompts = [tokenizer(text).input_ids for text in ("The capital of France is", "def fibonacci(n):\n", story)]
     assert len(prompts[-1]) > 64
     for ids in prompts:
-        want = net.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=32)[0, len(ids) :]
-        np.testing.assert_array_equal(list(itertools.islice(interpreter_for(model).tokens(ids), 32)), want)
+        new = list(itertools.islice(interpreter_for(model).tokens(ids), 32))
+        logits = net(torch.tensor([ids + new])).logits[0, len(ids) - 1 : -1].detach().numpy()
+        # The story's first two candidates are 0.01 apart, and fp16 has steps of 0.016 there.
+        assert (logits.max(-1) - logits[range(32), new]).max() < 2**-6
 
 
 @pytest.mark.download

@@ -9,10 +9,12 @@ import pytest
 import mil_lower
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.source import Request
+from mil_lower.device import validate_on_device as script
 from mil_lower.package.reading import read_package
 from mil_lower.placement.plan import plan_program
 from scripts.small_decoders import agreement, small_model
 from tests.converters.hub.tiny import edit, library
+from tests.mil_lower.device import stand_in
 from tests.support import snr_db
 
 pytestmark = pytest.mark.torch
@@ -71,6 +73,28 @@ def test_large_key_biases_cost_no_precision(model_type, settings, bias, places, 
 def test_a_hybrid_stays_in_one_segment(model_type, tmp_path):
     plans = plan_program(read_package(converted(tmp_path, model_type)[1].package).program)
     assert {(plan.fewest_segments, plan.eligible_share) for plan in plans} == {(1, 1)}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "passed"),
+    [
+        ("lfm2", {}, ["recurrent_state"]),
+        ("lfm2", {"cache": "io"}, ["key_cache", "recurrent_state", "value_cache"]),
+        ("qwen3_5_text", {"part_size": "150kB", "precision": "fp16"}, ["recurrent_state_2"]),
+        ("mamba2", {"precision": "fp32"}, ["recurrent_state"]),
+    ],
+)
+def test_recurrent_state_is_passed_in_and_out(model_type, options, passed, tmp_path):
+    model, summary = converted(tmp_path, model_type, **options)
+    inputs = sorted(feature.name for feature in summary.inputs if feature.function == "decode")
+    assert set(inputs) >= {"input_ids", "position", *passed}
+    assert all(state.name.startswith("key_value_cache") for state in summary.states)
+    assert agreement(model, summary.package) > 35
+    assert mil_lower.verify(tmp_path, summary.package, kit=tmp_path / "kit").passed
+    with pytest.MonkeyPatch.context() as patch:
+        stand_in.install(patch)
+        arguments = script.parse_arguments([str(tmp_path / "kit"), "--runs", "1"])
+        assert script.check_unit(arguments, "CPU_AND_GPU", tmp_path)["status"] == "passed"
 
 
 def test_a_delta_rule_with_small_values_survives_the_neural_engine(tmp_path):
@@ -149,7 +173,6 @@ def test_padding_stays_out_of_a_convolutions_state_and_position_0_clears_it(tmp_
     ("model_type", "settings", "options", "named"),
     [
         ("openai-gpt", {}, {}, "cannot be converted with a cache"),
-        ("lfm2", {}, {"cache": "io"}, "leave out --cache io"),
         ("gpt2", {}, {"context": 257}, "--context 256 or less"),
         ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, {}, r"\(gptq\), so the checkpoint is quantized"),
         ("gpt2", {"model_type": "gpt9"}, {}, "has no model_type 'gpt9'"),
