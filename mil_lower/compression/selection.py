@@ -13,12 +13,11 @@ import numpy as np
 
 from mil_lower.compression.layers import Layer, Use
 from mil_lower.graph import ops
-from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
+from mil_lower.graph.passes.sharing import with_weights_replaced
 from mil_lower.graph.readers import Readers
-from mil_lower.graph.rewrite import Replacement, rewrite
 from mil_lower.graph.traits import Layout
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import progress
@@ -76,13 +75,7 @@ def with_equal_weights_merged(graphs: Mapping[str, Graph], layers: Sequence[Laye
         content = layer.weight.dtype, layer.weight.shape, digest.digest()
         if (first := firsts.setdefault(content, layer.weight)) != layer.weight:
             duplicates[layer.weight] = first
-
-    def rule(node: Node, readers: Readers) -> Replacement:
-        found = [duplicates.get(value.data) if isinstance(value.data, Weight) else None for value in node.operands]
-        operands = [constant(first) if first else value for first, value in zip(found, node.operands, strict=True)]
-        return node.with_operands(*operands) if any(found) else None
-
-    return {name: rewrite(graph, rule) if duplicates else graph for name, graph in graphs.items()}
+    return with_weights_replaced(graphs, duplicates)
 
 
 def _name(use: Use) -> str:

@@ -18,6 +18,7 @@ from mil_lower.graph.errors import InvalidError, UnknownNameError, UnsupportedEr
 from mil_lower.graph.function import Graph
 from mil_lower.graph.passes import simplify
 from mil_lower.graph.passes.running import after_pass
+from mil_lower.graph.passes.sharing import share_weights
 from mil_lower.lowering.rules import target_for
 from mil_lower.memories.centring import centre_keys
 from mil_lower.memories.layout import lay_out
@@ -54,14 +55,16 @@ def read_members(model: Any, options: Options, labels: Any, inputs: Any) -> list
         raise InvalidError("the mapping of models is empty")
     if wrong := [name for name in model if not isinstance(name, str) or identifier(name) != name]:
         raise InvalidError(f"{wrong[0]!r} cannot name a function (rule A7): use {identifier(str(wrong[0]))!r}")
-    members, taken = [], []
+    members, taken = list[Member](), []
     for name, one in model.items():
         with about(name), about(one):
             own = _options_of(name, list(model), options, labels)
             source, own = _read_what_applies(one, own, options, given := share_of(inputs, name, model), len(model) > 1)
             if own.detector is not None or source.presets.detector:
                 raise UnsupportedError("a detector is a pipeline, so it needs a package of its own")
-            members.append(_member(as_member(name, source), own, given, name))
+            member = _member(as_member(name, source), own, given, name)
+            earlier = [graph for other in members for graph in other.graphs.values()]
+            members.append(member._replace(graphs=share_weights(member.graphs, earlier)))
             taken.append(own)
     for field, kind in _BY_NAME.items():
         used = {key for own in taken for key in getattr(own, field)}

@@ -7,7 +7,6 @@ where that is possible, and is otherwise an explicit `shift_exponent`. A power o
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph.constants import constant
-from mil_lower.graph.core import Node, Origin, Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.attention import attend
 from mil_lower.graph.ops.floats import shift_exponent, shifted
@@ -50,9 +49,8 @@ class _Scaler:
     ) -> None:
         self._readers, self._wanted, self._pinned = readers, wanted, pinned
         self._held: dict[Value, int] = {}  # The exponent of each new value that has one.
-        self._elsewhere: dict[Origin | None, set[Weight]] = defaultdict(set)  # By the layer that reads them.
-        for node in (node for other in others for node in other.nodes):
-            self._elsewhere[node.origin].update(v.data for v in node.operands if isinstance(v.data, Weight))
+        read = (value.data for other in others for node in other.nodes for value in node.operands)
+        self._read_elsewhere = {data for data in read if isinstance(data, Weight)}
 
     def at(self, value: Value, exponent: int) -> Value:
         """The new value with another exponent."""
@@ -105,14 +103,16 @@ class _Scaler:
             limits.append((scaling.attrs["gain"], min(max(gain, 0), _MOST_GAIN)))
         for index in stored:
             asked = _total(factors[index], _solve([*limits, *constraints]))
-            if asked and (fits := self._storable_exponent(node, index, asked)) != asked:
+            if asked and (fits := self._storable_exponent(node.operands[index], asked, is_factor=index < 2)) != asked:
                 limits.append((factors[index], fits))
         return _solve([*limits, *constraints])
 
-    def _storable_exponent(self, node: Node, index: int, exponent: int) -> int:
+    def _storable_exponent(self, value: Value, exponent: int, is_factor: bool) -> int:
         """As much of the exponent as fits in a constant. A shared weight is not scaled: it would be stored twice."""
-        value, is_factor = node.operands[index], index < 2
-        if value.data is None or self._is_shared(node, value):
+        is_shared = isinstance(value.data, Weight) and (
+            self._readers.count(value) > 1 or value.data in self._read_elsewhere
+        )
+        if value.data is None or is_shared:
             return 0 if is_factor else exponent
         seen = range_of(value.data.load() if isinstance(value.data, Weight) else value.data)
         if not seen.peak:
@@ -120,14 +120,6 @@ class _Scaler:
         if exponent > 0:
             return min(exponent, max(math.floor(math.log2(LARGEST_SUM / 2 / seen.peak)), 0))
         return max(exponent, min(math.ceil(math.log2(SMALLEST_NORMAL / seen.typical)), 0)) if is_factor else exponent
-
-    def _is_shared(self, node: Node, value: Value) -> bool:
-        if not isinstance(weight := value.data, Weight):
-            return False
-        alike = [other for other in self._elsewhere[node.origin] if other.shape == weight.shape]
-        if self._readers.count(value) > 1 or weight in alike:
-            return True
-        return any(np.array_equal(other.load(), weight.load()) for other in alike)
 
 
 def _total(factor: Factor, solved: Mapping[str, int]) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -105,6 +106,21 @@ def test_adapters_share_their_base_and_their_branches_stay_on_the_neural_engine(
         branches = [placed for placed in tuned.ops if "lora" in placed.op.source]
         assert len(branches) >= 12 and not any(placed.obstacle for placed in branches)
         assert len(tuned.breaks) == len(plain.breaks)
+
+
+def test_parts_hold_a_shared_weight_once_wherever_each_model_read_it(tmp_path, base):
+    head = {"extra": {"lm_head.weight": -tiny.weights()["model.embed_tokens.weight"]}, "modules_to_save": ["lm_head"]}
+    merged = adapter(tmp_path / "tuned", tiny.write(tmp_path / "copy"), **head)
+    options = {"context": 8, "precision": "fp16", "part_size": "20kB"}
+    both = mil_lower.convert(
+        {"base": base, "tuned": tmp_path / "tuned"}, tmp_path / "both.mlpackage", **options
+    ).package
+    alone = mil_lower.convert(base, tmp_path / "alone.mlpackage", **options).package
+    ours, plain = ([file.stat().st_size for file in Path(path).rglob("weight.bin")] for path in (both, alone))
+    own = 2 * (70 * 32 + 2 * 4 * (3 * 32 + 64))  # The head and the factors, in fp16.
+    assert len(ours) == len(plain) == 4 and sum(ours) < sum(plain) + 1.3 * own
+    got = tiny.package_logits(mil_lower.load(both, runtime="simulator", function="tuned"), IDS, [5], 8)
+    assert snr_db(got, -tiny.reference(merged, IDS)) > 38
 
 
 def test_a_base_is_found_from_the_working_directory_or_beside_the_adapter(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Adapters that peft itself saved, against the results of the model that it saved them from."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,6 +144,9 @@ def test_classifiers_over_a_masked_language_model_share_it(tmp_path):
             scores = {each["label"]: each["score"] for each in pipe("a b", top_k=None)}
             assert scores == pytest.approx({f"LABEL_{index}": score for index, score in enumerate(want)}, abs=1e-4)
     both, one = ((read_package(path).weights_dir / "weight.bin").stat().st_size for path in (package, alone))
+    parts = mil_lower.convert(folders, tmp_path / "parts.mlpackage", part_size="200kB", **options).package
+    sizes = [file.stat().st_size for file in Path(parts).rglob("weight.bin")]
+    assert len(sizes) > 1 and sum(sizes) < 1.05 * both
     assert both < 1.3 * one and mil_lower.verify(folders["topic"], alone).passed
 
 
