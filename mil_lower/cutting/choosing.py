@@ -12,6 +12,7 @@ import numpy as np
 
 from mil_lower.cutting.schedule import Schedule, State
 from mil_lower.graph.traits import Role
+from mil_lower.workflow.stages import LOGITS
 
 Size: TypeAlias = Callable[[int, int], int]  # The bytes of weights from one anchor up to another.
 
@@ -78,10 +79,14 @@ def _positions(schedule: Schedule, index: Mapping[Hashable, int]) -> dict[int, t
 def _ends(schedules: Sequence[Schedule], index: Mapping[Hashable, int]) -> list[int]:
     """The cuts after the lookups at the start, and before the products of the last layer, which share their operand."""
     states = [at for anchor, at in index.items() if isinstance(anchor, State)]
-    steps = [step for schedule in schedules for step in schedule.steps if step.anchors]
-    operands = {index[s.anchors[-1]]: s.needs[0] for s in steps if s.node and s.node.has(Role.CONTRACTS)}
-    head = [at for at, operand in operands.items() if operand is operands[max(operands)]]
-    return [min([*states, *operands], default=0), min(head, default=0)]
+    products, heads = list[int](), list[int]()
+    for schedule in schedules:  # Each of several models may have a head of its own.
+        steps = [step for step in schedule.steps if step.anchors and step.node and step.node.has(Role.CONTRACTS)]
+        operands = {index[step.anchors[-1]]: step.needs[0] for step in steps}
+        products += operands
+        if LOGITS in schedule.graph.outputs:
+            heads += [at for at, operand in operands.items() if operand is operands[max(operands)]]
+    return [min([*states, *products], default=0), min(heads, default=0)]
 
 
 def _blocks(start: int, stop: int, widths: Mapping[int, float], size: Size, room: int) -> list[int]:
