@@ -16,10 +16,13 @@ from mil_lower.package.reading import read_package
 from mil_lower.swift_package.description import as_json
 from mil_lower.workflow.interpreter import likeliest
 from mil_lower.workflow.rules import Limits
+from scripts.small_decoders import small_model
 from tests.converters.checkpoint import tiny
 from tests.converters.hub.seq2seq.checkpoints import text_model, whisper
 from tests.mil_lower.generation.rule_cases import END, STOP_STRINGS, STOP_TEXT, VOCABULARY, letters, random_settings
 from tests.mil_lower.generation.vocabularies import USER, write_tokenizer
+from tests.mil_lower.memories.test_windows import IDS, MISTRAL, WANT, WINDOW
+from tests.support import snr_db
 from tests.swift.building import assert_agrees, command, predict, program, run, written
 from tests.test_stored_formats import FORMAT_1
 
@@ -133,3 +136,30 @@ def test_encoder_decoders_with_the_cache_outside(tmp_path):
     assert_agrees(tmp_path / "t5.mlpackage", "--text", "w4 w9 w7")
     command("convert", whisper(tmp_path / "w"), "-o", tmp_path / "w.mlpackage", "--cache", "io", "--precision", "fp32")
     assert_agrees(tmp_path / "w.mlpackage", "--inputs", SPEECH)
+
+
+def test_a_model_in_parts_whose_windows_are_read_again_after_going_back(tmp_path):
+    folder = write_tokenizer(tiny.write(tmp_path / "mistral", sliding_window=WINDOW, **MISTRAL))
+    options = {"context": 400, "precision": "fp32", "part_size": "60kB"}
+    summary = mil_lower.convert(folder, tmp_path / "m.mlpackage", **options)
+    assert len(summary.parts) > 2
+    assert_agrees(summary.package, "--text", "w4 w9 w17", "--max-tokens", 5)
+    source = f"""
+    let model = try await LanguageModel.load(from: URL(fileURLWithPath: CommandLine.arguments[1]))
+    let ids = {IDS[:300]}
+    try model.prefill(ids)
+    for count in [290, 130] {{
+        model.rewind(to: count)
+        print(try model.decode(ids[count]))
+    }}
+    """
+    rows = run(program(source), summary.package, **written(summary.package)).splitlines()
+    assert snr_db(np.array(list(map(json.loads, rows))), WANT[[290, 130]]) > 45
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_recurrent_state_is_passed(precision, tmp_path):
+    small_model("lfm2", vocab_size=70).save_pretrained(tmp_path)
+    package = mil_lower.convert(write_tokenizer(tmp_path), tmp_path / "m.mlpackage", context=80, precision=precision)
+    assert_agrees(package.package, "--text", "w4 w9 w17", "--max-tokens", 9)

@@ -12,10 +12,11 @@ public enum ComputeUnits: String, Sendable {
 /// A package in mil-lower's simulator, with its tokenizer.
 final class SimulatorEngine: Engine, TextTokenizer {
     private let server: Server
-    private var number: [Int] = []
+    /// That of its part, if it is one.
+    private let number: [Int]
 
     init(_ url: URL, description: ModelDescription, computeUnits: ComputeUnits?) throws {
-        server = try Server()
+        (server, number) = (try Server(), [])
         let units = computeUnits.map { [$0.rawValue] }
         let opened = try server.ask(.init(op: "open", text: url.path, name: description.firstFunction, texts: units))
         try check(metadata: opened.reply.text, against: description.fingerprint)
