@@ -16,6 +16,7 @@ from mil_lower.samples import recordings, tensor_probes
 from tests.converters.checkpoint import tiny
 from tests.converters.hub.seq2seq.checkpoints import END
 from tests.converters.hub.seq2seq.test_whisper import heard
+from tests.mil_lower.memories.test_windows import IDS, MISTRAL, WANT, WINDOW
 from tests.support import assert_close, complex_noise, parse
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -132,6 +133,12 @@ def test_a_decoder_of_format_2_follows_its_rules_and_verifies(tmp_path):
         ids.append(int(scores.argmax()))
     assert generated(FORMAT_2 / "decoder.mlpackage", ids[:3]) == ids[3:]
     assert mil_lower.verify(tiny.write(tmp_path), FORMAT_2 / "decoder.mlpackage", runtime="simulator").passed
+
+
+def test_a_folder_of_parts_with_rings_generates_and_verifies(tmp_path):
+    (token,) = generated(FORMAT_2 / "parts", IDS[:200], "--max-tokens", "1")
+    assert token == WANT[199].argmax()
+    assert mil_lower.verify(tiny.write(tmp_path, sliding_window=WINDOW, **MISTRAL), FORMAT_2 / "parts").passed
 
 
 def test_each_of_several_models_of_format_1_keeps_its_own_options(tmp_path):
