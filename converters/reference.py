@@ -18,6 +18,7 @@ from mil_lower.graph.interpreter import Apply
 from mil_lower.graph.rows import rows_or_array
 from mil_lower.graph.types import Array
 from mil_lower.workflow.memories import with_copies
+from mil_lower.workflow.paging import release, sparse_zeros
 
 Watch = Callable[[str, Array], None]
 
@@ -85,6 +86,7 @@ class GraphReference:
     name: str = "the graph evaluator"
     independent: bool = False
     apply: Apply[Array] = compute_without_fp16
+    reuses_states: bool = False  # The caller does not keep them, so the next step may overwrite them.
 
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
@@ -95,6 +97,7 @@ class GraphReference:
 
         def apply(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
             if node in writes:
+                release()
                 return [write_patch(arrays[0], arrays[1], attrs["starts"])]
             return self.apply(node, arrays, attrs)
 
@@ -104,7 +107,9 @@ class GraphReference:
             graph = self.functions[step.function]
             state = (state if step.continues else {}) | dict(step.state)
             state |= after_skipping(state, graph, step)
-            if writes := writes_of(step.function):  # The caller may still hold the last step's arrays.
+            if (writes := writes_of(step.function)) and self.reuses_states:
+                state |= {n: sparse_zeros(v.shape, v.dtype) for n, v in graph.states.items() if n not in state}
+            elif writes:
                 state |= {name: state[name].copy() for name in graph.updates if name in state}
             load = rows_or_array if self.apply is compute_without_fp16 and not watch else lambda weight: weight.load()
             evaluator = Evaluator(graph.arguments(step.inputs, state), apply, load)

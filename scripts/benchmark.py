@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measure mil-lower beside its peers, in one run on one machine.
 
-Needs: pip install onnx2coreml==1.1.0 torch==2.13.0 transformers onnxscript; pip install --no-deps foolbox==3.3.4
+Needs: pip install onnx2coreml==1.1.0 torch==2.13.0 transformers onnxscript gguf; pip install --no-deps foolbox==3.3.4
+Compression also needs llama.cpp's commands, which conda-forge has.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def _compile_bytecode() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
-    parser.epilog = "Compression takes over an hour. To choose some of its rows: compression:135M,int4,max-size"
+    parser.epilog = "Compression takes about an hour. To choose some of its rows: compression:135M,int4,max-size"
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of tables")
     arguments = parser.parse_args()
     if unknown := {suite.partition(":")[0] for suite in arguments.suites} - set(SUITES):

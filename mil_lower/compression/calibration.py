@@ -16,11 +16,12 @@ import numpy as np
 from mil_lower.compression.layers import Layer, Use
 from mil_lower.compression.moments import WIDE, Moments
 from mil_lower.compression.running.batches import array_of
-from mil_lower.compression.running.sessions import Given, SideBySide
+from mil_lower.compression.running.sessions import Arguments, SideBySide
 from mil_lower.graph.core import Node, walk
 from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
+from mil_lower.graph.types import Array
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import meter
 
@@ -31,7 +32,7 @@ _MOST_MOMENTS = 2**27  # Numbers in one layer's moments. A layer in many parts m
 
 def calibrate(
     graphs: Mapping[str, Graph],
-    calls: Mapping[str, Sequence[Given]],
+    calls: Mapping[str, Sequence[Arguments]],
     layers: Sequence[Layer],
     code: Callable[[Layer, Moments | None], None],
 ) -> None:
@@ -49,8 +50,8 @@ def calibrate(
             code(layer, None)
             advance(layer.weight.size)
         gathered: dict[Weight, Moments | None] = {}
-        for name, givens in calls.items():
-            for layer, moments in _measured(wanted[name], givens, due):
+        for name, own in calls.items():
+            for layer, moments in _measured(wanted[name], own, due):
                 gathered[layer.weight] = _total([gathered.get(layer.weight), moments])
                 left[layer.weight] -= 1
                 if not left[layer.weight]:
@@ -58,16 +59,17 @@ def calibrate(
                 advance(layer.weight.size * (1 if left[layer.weight] else 2))
 
 
-def _measured(nodes: Sequence[Node], givens: Sequence[Given], due: Uses) -> Iterator[tuple[Layer, Moments | None]]:
+def _measured(nodes: Sequence[Node], calls: Sequence[Arguments], due: Uses) -> Iterator[tuple[Layer, Moments | None]]:
     """Runs all calls of one function side by side, and yields the moments at each use of a layer."""
     readers = Readers((), walk(value for node in nodes for value in node.outputs))
-    together = SideBySide(readers, [(given, {}) for given in givens])
+    together = SideBySide(readers, [(call.given, {}) for call in calls])
     last: tuple[object, Moments | None] = None, None  # Queries, keys and values have the same input.
     for node in islice((node for node in together if node in due), len(nodes)):
         for layer, use in due[node]:
             key = (id(use.input), node.op, use.index, use.layout, *node.attrs.items(), use.shape[2:], use.parts)
             if key != last[0]:
-                last = key, _total(_moments(use, evaluator) for evaluator in together.evaluators)
+                sides = zip(together.evaluators, calls, strict=True)
+                last = key, _total(_moments(use, evaluator, call.stress) for evaluator, call in sides)
             yield layer, last[1]
 
 
@@ -95,12 +97,14 @@ def _can_measure(layer: Layer, use: Use) -> bool:
     return rows * width * min(width // columns, WIDE) <= _MOST_MOMENTS
 
 
-def _moments(use: Use, evaluator: Evaluator) -> Moments | None:
+def _moments(use: Use, evaluator: Evaluator, stress: Array | None) -> Moments | None:
     assert use.input is not None
     vectors = use.vectors(x) if (x := array_of(evaluator[use.input])).size else None
-    with np.errstate(all="ignore"):
-        found = None if vectors is None else Moments.of(vectors)
-    return found if found and found.is_sound else None
+    if vectors is None:
+        return None
+    with np.errstate(all="ignore"):  # An expert of a mixture meets only some of the tokens.
+        found = Moments.of(vectors, stress if stress is not None and stress.shape[1] == vectors.shape[1] else None)
+    return found if found.is_sound else None
 
 
 def _total(terms: Iterable[Moments | None]) -> Moments | None:

@@ -30,6 +30,7 @@ from mil_lower.graph.weights import Weight
 
 _TRIAL_WORK = 2.5e12  # Multiply-accumulates, for the sensitivities of all weights.
 _TRIAL_SHARE = 4  # Their codes are calibrated on this part of the data.
+_OUTPUT_SHARE = 1 / 5  # Of all weights.
 _NOT_RUN = "What compression cost is not known, since the model {}. Pass --inputs to have it calibrated and measured."
 
 
@@ -57,6 +58,20 @@ class Compressor:
         self._models, self._ios, self._float_bytes, self._store = models, ios, float_bytes, CodeStore(scratch)
         widest = max((layer.weight.size // layer.channels for layer in self.layers), default=0)
         self._data_sources = [_data_source_for(model, self._graphs, widest) for model in models]
+
+    def uniform(self, name: str) -> list[str]:
+        """That format for each weight, with one exception.
+
+        At 4 bits, a language model's output layer causes a quarter of the loss. It gets 6 if that adds at most a tenth.
+        """
+        vocabularies = {model.workflow.generate.vocab_size for model in self._models if model.workflow.generate}
+        most = sum(layer.weight.size for layer in self.layers) * _OUTPUT_SHARE
+
+        def is_finer(layer: Layer) -> bool:
+            is_output = layer.channels in vocabularies and any(use.input is not None for use in layer.uses)
+            return name == "palette4" and is_output and layer.weight.size <= most
+
+        return ["palette6" if is_finer(layer) else name for layer in self.layers]
 
     def stand_in(self, formats: Sequence[str]) -> Compressed:
         """A quick dummy for measuring size. It takes as much room as the result of `compress`, or a little more."""

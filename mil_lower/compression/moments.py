@@ -26,6 +26,7 @@ _LOUDEST = 8  # A vector counts for at most this many loud ones. A decoder's fir
 _DAMPING, _DAMPING_IF_FEW = 0.04, (0.6, 1.2)
 _WIDE_SHARE = 0.4  # Of the second. Leaving out the weak directions does the rest.
 _CERTAIN_DIRECTIONS = 64
+_DAMPING_IF_STRESSED = 0.002
 _JITTER = 0.01  # Beside a unit diagonal, for an H that has fewer directions.
 _PANEL = 256  # Columns that are factored together.
 
@@ -51,21 +52,23 @@ class Feedback(NamedTuple):
 class Moments:
     sums: Array  # H, or for a wide layer the vectors.
     count: int  # Of the vectors.
+    stressed: Array | None = None  # Further vectors, which are known to matter. They join H after its damping.
 
     @classmethod
-    def of(cls, vectors: Array) -> Moments:
-        """The moments of vectors given as [parts, count, columns]."""
+    def of(cls, vectors: Array, stress: Array | None = None) -> Moments:
+        """The moments of vectors given as [parts, count, columns]. Each row of `stress` mixes a further one."""
         powers = np.vecdot(vectors, vectors).sum(0)
         limit = _LOUDEST * np.quantile(powers, 0.95)
         scaled = vectors * np.sqrt(limit / np.maximum(powers, limit))[:, None] if limit > 0 else vectors
-        return cls(scaled if vectors.shape[-1] > WIDE else scaled.mT @ scaled, vectors.shape[1])
+        stressed = None if stress is None else stress @ scaled
+        return cls(scaled if vectors.shape[-1] > WIDE else scaled.mT @ scaled, vectors.shape[1], stressed)
 
     def __add__(self, other: Moments) -> Moments:
-        if not self._is_wide:
-            return Moments(self.sums + other.sums, self.count + other.count)
-        if self.sums.size >= _MOST_KEPT:
+        if self._is_wide and self.sums.size >= _MOST_KEPT:
             return self
-        return Moments(np.concatenate([self.sums, other.sums], 1), self.count + other.count)
+        sums = np.concatenate([self.sums, other.sums], 1) if self._is_wide else self.sums + other.sums
+        stressed = [one.stressed for one in (self, other) if one.stressed is not None]
+        return Moments(sums, self.count + other.count, np.concatenate(stressed, 1) if stressed else None)
 
     @property
     def _is_wide(self) -> bool:
@@ -84,12 +87,20 @@ class Moments:
     def feedback(self, steps: Array) -> Feedback:
         """H factored for GPTQ, for columns in units of their `steps`. The costliest come last, and round first."""
         damped = self._damped_powers()
-        order = np.argsort(damped.sum(0) * steps**2, kind="stable")
+        stressed = self.sums[:, :0] if self.stressed is None else self.stressed
+        diagonal = damped + (1 + _DAMPING_IF_STRESSED) * np.square(stressed).sum(1)
+        order = np.argsort(diagonal.sum(0) * steps**2, kind="stable")
         # It is factored with a unit diagonal, which keeps float32 safe.
-        scales, sizes = (damped**-0.5).astype(FLOAT32), (np.sqrt(damped) * steps)[:, None, order].astype(FLOAT32)
-        basis = _strongest_directions(self.sums, scales)[..., order] if self._is_wide else None
+        scales, sizes = (diagonal**-0.5).astype(FLOAT32), (np.sqrt(diagonal) * steps)[:, None, order].astype(FLOAT32)
+        if self._is_wide:
+            strongest = _strongest_directions(self.sums, (damped**-0.5).astype(FLOAT32))
+            basis = (np.concatenate([strongest, stressed], 1) * scales[:, None])[..., order]
+            factored = _factored_wide(basis)
+        else:
+            basis, second = None, self.sums + stressed.mT @ stressed if stressed.size else self.sums
+            factored = _factored(second, order, scales)
         panels, roots = [], []
-        for own, corner, beyond in _factored(self.sums, order, scales) if basis is None else _factored_wide(basis):
+        for own, corner, beyond in factored:
             corner = corner * sizes[..., own]
             roots.append(root := np.einsum("pii->pi", corner)[..., None])
             beyond = beyond * sizes[..., own.stop :] if basis is None else beyond
@@ -144,10 +155,10 @@ def _factored(second: Array, order: Array, scales: Array) -> Iterator[Panel]:
 
 
 def _strongest_directions(vectors: Array, scales: Array) -> Array:
-    """A few rows whose outer products hold most of those of `vectors` times `scales` (Halko and others, 2011)."""
+    """A few rows whose outer products hold most of those of `vectors`, judged times `scales` (Halko et al., 2011)."""
     mix = np.random.default_rng(0).standard_normal((min(_DIRECTIONS, vectors.shape[1]), vectors.shape[1]), FLOAT32)
     axes = np.linalg.qr(vectors @ (mix @ vectors * scales[:, None] * scales[:, None]).mT)[0]
-    found: Array = axes.mT @ vectors * scales[:, None]
+    found: Array = axes.mT @ vectors
     return found
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from mil_lower.compression.running.language import sample_text, scoring_calls
 from mil_lower.compression.running.sessions import Run
 from mil_lower.converters.source import Source
 from mil_lower.graph.function import Graph
-from mil_lower.graph.types import Array
+from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.samples import recordings
 from mil_lower.samples.chats import chat_tokens, chats
 from mil_lower.samples.generating import Style, tokens
@@ -27,6 +27,7 @@ _ROW, _ROWS_IN_A_RUN = 64, 16  # Tokens in a row that is calibrated on, and rows
 _FEWEST_TOKENS, _USUAL_TOKENS = 512, 4096
 _HELD_OUT_ROW, _HELD_OUT_TOKENS = 256, 1024
 _LEAST_CHATS, _MOST_CHATS = 1 / 4, 1 / 2  # Shares of the rows.
+_FIRST_TOKEN, _OPENING = 300, 20  # For how many others these tokens count.
 
 
 @dataclass
@@ -44,7 +45,32 @@ class Text:
     def calibration(self, bits: int) -> Data:
         rows, what = self._rows(bits)
         count = math.ceil(len(rows) / _ROWS_IN_A_RUN)
-        return Data([scoring_calls(self.workflow, self.graphs, rows[at::count]) for at in range(count)], what)
+        return Data([self._stressed(rows[at::count]) for at in range(count)], what)
+
+    def _stressed(self, rows: Array) -> Run:
+        """The calls for some rows, with more weight on the tokens that every later one depends on.
+
+        Most attention goes to a sequence's first token, whose values nearly cancel. So an error there reaches all
+        tokens. It is much the same vector whatever the token, but a chat has its own, and then its template's opening.
+        """
+        opening, first, *others = self._opening, *scoring_calls(self.workflow, self.graphs, rows)
+        is_chat = rows[:, 0] == (opening[0] if opening.size else -1)
+        places, mixes = np.arange(self.stage.chunk), []
+        for group in (group for group in (is_chat, ~is_chat) if group.any()):
+            mixes.append(np.outer(group, places == 0) * math.sqrt(_FIRST_TOKEN / group.sum()))
+        opens = (rows[:, : len(opening)] == opening).all(1) & is_chat
+        for place in places[1 : len(opening)] if opens.any() else ():
+            mixes.append(np.outer(opens, places == place) * math.sqrt(_OPENING) / opens.sum())
+        return [replace(first, stress=np.reshape(mixes, (len(mixes), -1)).astype(FLOAT32)), *others]
+
+    @cached_property
+    def _opening(self) -> Array:
+        """The tokens that every chat starts with."""
+        one, other = (chat_tokens(self.source, "calibrated", first) for first in (0, 1))
+        if one is None or other is None:
+            return np.zeros(0, int)
+        count = min(len(one), len(other), _ROW, self.stage.context)
+        return one[: max(int(np.cumprod(one[:count] == other[:count]).sum()), 1)]
 
     @cached_property
     def held_out(self) -> Data:

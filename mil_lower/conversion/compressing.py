@@ -48,7 +48,8 @@ def write_compressed(
     with tempfile.TemporaryFile() as scratch:
         globs = [*options.uncompressed, *(glob for m in members for glob in m.source.presets.uncompressed)]
         compressor = Compressor(graphs, models, globs, ios, float_bytes, scratch)
-        formats = [options.aim.weights or next(iter(LADDER))] * len(compressor.layers)
+        smallest = [next(iter(LADDER))] * len(compressor.layers)
+        formats = compressor.uniform(options.aim.weights) if options.aim.weights else smallest
         stand_in = compressor.stand_in(formats)
         choose_target(stand_in.graphs, options.ios)  # A refusal should come before the long wait.
         if (budget := options.aim.max_size) is None:

@@ -12,7 +12,7 @@ import numpy as np
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.errors import Error
-from mil_lower.graph.evaluation import Evaluator, Memo, compute_seeded, compute_without_fp16, widened, without_fp16
+from mil_lower.graph.evaluation import Evaluator, Memo, compute_seeded, compute_without_fp16, widened
 from mil_lower.graph.function import Graph
 from mil_lower.graph.in_place import write_patch, writes_in_place
 from mil_lower.graph.op import AnyOp
@@ -108,15 +108,6 @@ class Arithmetic:
         if isinstance(value.data, np.ndarray):
             return self._cached(id(array), array, lambda: _round(limited(widened(array), LARGEST, True, np)))
         return self._cached(id(array), array, partial(_round, array)) if is_weight(value) else _round(array)
-
-
-def empty_state(value: Value) -> Array:
-    """Zeros that take memory only where they are written, which in a long cache is little.
-
-    `np.zeros` asks Linux for huge pages, and one row in each would make them all real.
-    """
-    dtype = without_fp16(value.dtype)
-    return np.ndarray(value.shape, dtype, mmap.mmap(-1, max(value.size, 1) * dtype.itemsize, access=mmap.ACCESS_COPY))
 
 
 def _as_declared(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:

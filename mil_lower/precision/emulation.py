@@ -15,7 +15,7 @@ import numpy as np
 from mil_lower.comparison.judging import Demand
 from mil_lower.converters.reference import Step, after_skipping
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.evaluation import INPUT_ERRORS, Evaluator, countdown, widened
+from mil_lower.graph.evaluation import INPUT_ERRORS, Evaluator, countdown, widened, without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.rows import Rows
@@ -24,12 +24,13 @@ from mil_lower.graph.types import Array
 from mil_lower.lowering.target import Target
 from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import pack, program_inputs
-from mil_lower.precision.arithmetic import Arithmetic, empty_state
+from mil_lower.precision.arithmetic import Arithmetic
 from mil_lower.precision.blame import Noise, noise_of, outputs_and_copies, snr_of, varying_noise_of
 from mil_lower.precision.magnitudes import SENTINEL
 from mil_lower.precision.plan import Plan, floats, is_weight
 from mil_lower.precision.ranges import LARGEST_SUM, Range, range_of
 from mil_lower.samples.probes import Probe, side_by_side
+from mil_lower.workflow.paging import sparse_zeros
 
 _FAULTS = (*INPUT_ERRORS, MemoryError)
 
@@ -68,7 +69,7 @@ def emulate(
     emulations: Sequence[Emulation],
 ) -> None:
     shared = {name: (Readers(graphs[name].results), Arithmetic(graphs[name], plans[name], target)) for name in plans}
-    for due in side_by_side([emulation.probe.steps for emulation in emulations]):
+    for due in side_by_side([emulation.probe.steps for emulation in emulations], "Measuring"):
         readers, arithmetic = shared[name := next(iter(due.values())).function]
         own = ((emulations[n], step) for n, step in due.items() if not emulations[n].is_refused)
         runs = [_Call(e, graphs[name], readers, arithmetic).steps(signatures[name], step) for e, step in own]
@@ -126,7 +127,10 @@ class _Call:
             **after_skipping(state, self._graph, step),
             **{name: widened(array.astype(self._graph.states[name].dtype)) for name, array in given.items()},
         }
-        return {v: held[n] if n in held else empty_state(v) for n, v in self._graph.states.items()}
+        return {
+            v: held[n] if n in held else sparse_zeros(v.shape, without_fp16(v.dtype))
+            for n, v in self._graph.states.items()
+        }
 
     def _compute_exact(self, node: Node, arrays: list[Array], attrs: dict[str, Any]) -> Sequence[Array]:
         self._exact_steps()

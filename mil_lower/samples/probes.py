@@ -18,6 +18,7 @@ from mil_lower.comparison.judging import Demand
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
+from mil_lower.progress import meter
 from mil_lower.samples.generating import Style
 from mil_lower.samples.sizes import MOST_WORK, Load, Sizes, load_of
 from mil_lower.samples.spool import Spool
@@ -58,20 +59,22 @@ def batches(probes: Iterable[Probe]) -> Iterator[list[Probe]]:
         yield batch
 
 
-def side_by_side(runs: Sequence[Sequence[Step]]) -> Iterator[dict[int, Step]]:
+def side_by_side(runs: Sequence[Sequence[Step]], what: str) -> Iterator[dict[int, Step]]:
     """By run, steps of one function to take together. Short runs wait for long ones, so that weights are read less."""
     done = [0] * len(runs)
     due = {number: steps[0] for number, steps in enumerate(runs) if len(steps)}
-    while due:
-        longest = max(due, key=lambda number: len(runs[number]) - done[number])
-        taken = {number: step for number, step in due.items() if step.function == due[longest].function}
-        yield taken
-        for number in taken:
-            done[number] += 1
-            if done[number] < len(runs[number]):
-                due[number] = runs[number][done[number]]
-            else:
-                del due[number]
+    with meter(sum(map(len, runs)), what, None) as advance:
+        while due:
+            longest = max(due, key=lambda number: len(runs[number]) - done[number])
+            taken = {number: step for number, step in due.items() if step.function == due[longest].function}
+            yield taken
+            advance(len(taken))
+            for number in taken:
+                done[number] += 1
+                if done[number] < len(runs[number]):
+                    due[number] = runs[number][done[number]]
+                else:
+                    del due[number]
 
 
 class Draft(NamedTuple):

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
-from mil_lower.simulator.ownership import is_unshared, make_writable
+from mil_lower.simulator.ownership import copy_views, is_unshared, make_writable
 from mil_lower.simulator.registry import Kernel, UndefinedError
 from mil_lower.simulator.tensors import FEW, Array, TensorType
+from mil_lower.workflow.paging import release
 
 FEW_ROWS = 128  # Below this, a matrix product spends much of its time reading the weight.
 
@@ -61,6 +62,8 @@ class Step:
             arguments = self._take_arguments(values)
             if target := self.kernel.overwrites:
                 spare = sum(values[state].array is arguments[target] for state in self.stale_states)
+                if spare and not is_unshared(arguments, target, spare):
+                    copy_views(values, arguments[target])
                 make_writable(arguments, target, spare)
             results = self.kernel.function(**arguments) if known is None else known
             del arguments
@@ -163,6 +166,8 @@ class Block:
                     values.clear()
                     running = [run for run in running if run[0] != index]
             del held, known
+            if step.kernel.overwrites:
+                release()
             if not running:
                 break
         return [stopped.get(index) or self._results(values) for index, (values, _) in enumerate(runs)]

@@ -11,15 +11,12 @@ unexpected reference can cost a copy, but cannot change a result.
 
 from __future__ import annotations
 
-import mmap
 import sys
 from typing import Any
 
 import numpy as np
 
-
-class Pages(mmap.mmap):
-    """Memory that we asked the system for, as opposed to a file that the caller has mapped."""
+from mil_lower.workflow.paging import Pages
 
 
 def make_writable(arguments: dict[str, Any], parameter: str, spare_references: int = 0) -> None:
@@ -29,6 +26,13 @@ def make_writable(arguments: dict[str, Any], parameter: str, spare_references: i
     """
     if not is_unshared(arguments, parameter, spare_references):
         arguments[parameter] = _copy(arguments[parameter])
+
+
+def copy_views(values: dict[str, Any], array: Any) -> None:
+    """Replaces the values that show a part of `array` by copies, such as one layer's keys in a whole cache."""
+    for name, value in values.items():
+        if isinstance(value, np.ndarray) and value.size < array.size and np.may_share_memory(value, array):
+            values[name] = value.copy()
 
 
 def is_unshared(holder: Any, key: str | int, spare_references: int = 0) -> bool:

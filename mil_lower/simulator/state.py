@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.simulator.features import fit_dtype
-from mil_lower.simulator.ownership import Pages
 from mil_lower.simulator.tensors import Array, TensorType
+from mil_lower.workflow.paging import sparse_zeros
 
 
 class Buffer:
@@ -20,10 +17,7 @@ class Buffer:
 
     def __init__(self, declared: TensorType) -> None:
         self.declared = declared
-        shape = [dim or 0 for dim in declared.shape or ()]
-        # Fresh pages take memory only where they are written. `np.zeros` would ask Linux for huge ones.
-        pages = Pages(-1, max(math.prod(shape), 1) * declared.held_as.itemsize, access=mmap.ACCESS_COPY)
-        self.array: Array = np.ndarray(shape, declared.held_as, pages)
+        self.array = sparse_zeros(tuple(dim or 0 for dim in declared.shape or ()), declared.held_as)
 
 
 class State:
@@ -43,6 +37,11 @@ class State:
         if array.shape != buffer.array.shape:
             raise InvalidError(f"State {name!r} has shape {buffer.array.shape}, but was given {array.shape}.")
         buffer.array = buffer.declared.hold(array.copy(), overwrite=True)
+
+    def rearrange(self, name: str, function: Callable[[Array], Array]) -> None:
+        """Replaces the tensor by a function of it that only moves its elements. A large one is not copied for that."""
+        buffer = self._buffer(name)
+        buffer.array = function(buffer.array)
 
     def _buffer(self, name: str) -> Buffer:
         if name not in self._buffers:

@@ -37,7 +37,7 @@ class Check:
         self.first = next(probe for probe in expected.results if probe.demand is Demand.FULL)
         self._chaotic: dict[Finding, bool] = {}
         self._judges: dict[tuple[str, bool, bool], Judge] = {}
-        for batch in progress(list(batches(expected.results)), "Running the package", "batch"):
+        for batch in progress(list(batches(expected.results)), "Checking", "batch"):
             self._run(batch)
         self._excuse_chaos()
         binding = (found for probe, found in self.by_probe.items() if probe.demand is not Demand.NONE)

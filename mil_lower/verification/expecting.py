@@ -153,7 +153,8 @@ class Expectation:
 
     def _run(self, probe: Probe, names: Collection[str] | None) -> Iterator[Mapping[str, Array]]:
         with np.errstate(all="ignore"):
-            for found in self.reference_for(probe).run(probe.steps):
+            reference = GraphReference(self.source.functions, reuses_states=True) if probe.skips else self.reference
+            for found in reference.run(probe.steps):
                 yield {name: array for name, array in self.visible(found).items() if names is None or name in names}
 
     @cached_property

@@ -73,7 +73,7 @@ class Subject:
         """As `run`, with the runs side by side. For each, its results and any error that stopped it."""
         spool, memories, errors = Spool(), {n: _Memory() for n in range(len(runs))}, dict[int, UndefinedError]()
         results: list[Spooled[dict[str, Array]]] = [spool.hold() for _ in runs]
-        for due in side_by_side(runs):
+        for due in side_by_side(runs, "Running the package"):
             calls = {n: (step, memories[n]) for n, step in due.items() if n not in errors}
             for n, found in zip(calls, self._call(list(calls.values()), runtime) if calls else (), strict=True):
                 if isinstance(found, UndefinedError):
@@ -107,11 +107,13 @@ class Subject:
         for port in (port for port in signature.states if port.name in step.state):
             memory.state.write_state(port.feature, pack(port, step.state[port.name]))
         for name in (name for name in memories if step.skips_from and memories[name].appends):
+            repeated = partial(with_copies, filled=step.skips_from, spans=memories[name].spans)
             if memories[name].output:
                 memory.held.arrays[name] = with_copies(memory.held.arrays[name], step.skips_from)
+            elif runtime == "simulator":
+                memory.state.rearrange(name, repeated)
             else:
-                spans = memories[name].spans
-                memory.state.write_state(name, with_copies(memory.state.read_state(name), step.skips_from, spans))
+                memory.state.write_state(name, repeated(memory.state.read_state(name)))
         memory.passed = memory.held.inputs(input_types(signature))
         return pack_inputs(signature, {**step.inputs, **memory.passed})
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mil_lower.graph.types import FLOAT16, Array, Type
 from mil_lower.workflow.data import Memory
+from mil_lower.workflow.paging import paged_out
 from mil_lower.workflow.stages import POSITION
 
 
@@ -42,4 +43,4 @@ def with_copies(rows: Array, filled: int, spans: Sequence[Sequence[int]] = ()) -
         own = copies[row, :, start : start + count]
         first = int(own.any((0, 2)).argmax()) // filled * filled
         own[:, 1:] = own[:, first + filled - period + np.arange(1, count) % period]
-    return copies
+    return paged_out(copies)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,9 +30,15 @@ class Feed:
     inputs: Mapping[str, Held]
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
     following: Array | None = None  # For a model that generates, the token after each real one, as [sequences, tokens].
+    stress: Array | None = None  # As `Moments.of` takes it, over the tokens of all sequences.
 
 
 Run: TypeAlias = Sequence[Feed]  # Calls in a row, from zeroed state.
+
+
+class Arguments(NamedTuple):
+    given: Given
+    stress: Array | None = None
 
 
 def load_widened(weight: Weight) -> Array:
@@ -95,13 +101,13 @@ def run_variants(
         yield [{name: evaluator[value] for name, value in values.items()} for evaluator in both.evaluators]
 
 
-def call_arguments(graphs: Mapping[str, Graph], runs: Sequence[Run]) -> dict[str, list[Given]]:
+def call_arguments(graphs: Mapping[str, Graph], runs: Sequence[Run]) -> dict[str, list[Arguments]]:
     """The inputs and state of each call, by function. Given these, the calls no longer depend on each other."""
-    found: dict[str, list[Given]] = {}
+    found: dict[str, list[Arguments]] = {}
     for run in runs:
         session = Session(graphs)
         for number, feed in enumerate(run, 1):
-            found.setdefault(feed.function, []).append(session.given(feed))
+            found.setdefault(feed.function, []).append(Arguments(session.given(feed), feed.stress))
             if number < len(run):
                 session.run(feed, for_state=True)
     return found

@@ -11,6 +11,7 @@ import pytest
 
 import mil_lower
 from mil_lower.compression.calibration import calibrate
+from mil_lower.compression.running.sessions import Arguments
 from mil_lower.compression.selection import find_layers, named_weights
 from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
@@ -234,7 +235,7 @@ def test_shared_layers_are_calibrated_in_one_model_if_their_moments_would_fill_t
     graphs = {name: graph for member in members for name, graph in member.graphs.items() if "prefill" in name}
     spared = named_weights(members[1].source.functions.values(), members[1].source.presets.uncompressed)
     layers = [layer for layer in find_layers(graphs.values(), spared) if layer.name.endswith("up_proj")]
-    calls = {name: [graph.arguments({"input_ids": [IDS], "position": [0]}, {})] for name, graph in graphs.items()}
+    calls = {name: [Arguments(g.arguments({"input_ids": [IDS], "position": [0]}, {}))] for name, g in graphs.items()}
     coded = []
-    calibrate(graphs, calls | {"tuned_prefill": [{}]}, layers, lambda layer, moments: coded.append(moments))
+    calibrate(graphs, calls | {"tuned_prefill": [Arguments({})]}, layers, lambda layer, moments: coded.append(moments))
     assert len(coded) == 2 and all(coded) and len(spared) == 8

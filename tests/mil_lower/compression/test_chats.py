@@ -14,6 +14,7 @@ from tests.converters.checkpoint import tiny
 
 OPTIONS = {"context": 32, "precision": "fp32"}
 LETTERS = {letter: number for number, letter in enumerate("?abcdefghijklmnopqrstuvwxyz ")} | {"\a": 50}
+ONE_LAYER = {name: array for name, array in tiny.weights().items() if "layers.1" not in name}
 TEMPLATE = "{% for message in messages %}\a{{ message.role }} {{ message.content }}{% endfor %}"
 
 
@@ -80,3 +81,16 @@ def test_a_large_model_is_still_run_on_every_function_and_to_its_end(tmp_path, m
     calls = {case.rpartition(", ")[2].partition(" at")[0] for case in found.cases}
     assert found.passed and calls == {"prefill", "decode", "fill", "fill_256", "decode_256"}
     assert {"a chat, decode at 64", "the end of the context, decode at 319"} <= set(found.cases)
+
+
+@pytest.mark.parametrize(("share", "formats"), [(1, {"palette4", "palette6"}), (1 / 5, {"palette4"})])
+def test_the_output_layer_gets_six_bits_if_that_adds_little(share, formats, tmp_path, monkeypatch):
+    monkeypatch.setattr("mil_lower.compression.compressor._OUTPUT_SHARE", share)
+    monkeypatch.setattr("mil_lower.compression.selection.LEAST_SIZE", 1025)
+    model, options = (
+        tiny.write(tmp_path / "model", num_hidden_layers=1, tensors=ONE_LAYER),
+        {"context": 8, "precision": "fp32"},
+    )
+    layers = mil_lower.convert(model, tmp_path / "m.mlpackage", weights="palette4", **options).compression.layers
+    assert {layer.format for layer in layers} == formats
+    assert all(layer.format == "palette4" for layer in layers if "embed" not in layer.name)

@@ -89,6 +89,15 @@ def test_a_wide_layer_gains_as_much_from_its_strongest_directions(count, monkeyp
     assert snr(halves) > whole - 0.5 > snr(None) + 5
 
 
+@pytest.mark.parametrize("wide", [599, 600])
+def test_a_stressed_vector_is_nearly_exact(wide, monkeypatch):
+    monkeypatch.setattr("mil_lower.compression.moments.WIDE", wide)
+    weight, x, stress = noise(256, 600), noise(1, 1000, 600, seed=1), np.eye(1, 1000, dtype=np.float32) * 20
+    plain, stressed = (decoded(weight, "palette4", Moments.of(x, given), palettes=2) for given in (None, stress))
+    assert snr_db(stressed @ x[0, 0], weight @ x[0, 0]) > snr_db(plain @ x[0, 0], weight @ x[0, 0]) + 10
+    assert snr_db(stressed, weight) > snr_db(plain, weight) - 0.5
+
+
 @pytest.mark.parametrize("entries", [16, 64, 256])
 def test_the_search_finds_the_nearest_entry(entries):
     tables, numbers = np.sort(noise(3, entries)), noise(3, 500, seed=1) * 2

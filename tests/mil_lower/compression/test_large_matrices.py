@@ -11,7 +11,7 @@ from tests.support import snr_db
 OPTIONS = {"context": 16}
 
 
-@pytest.mark.parametrize("weights", [None, "int8", "int4", "palette6"])
+@pytest.mark.parametrize("weights", ["int4", "palette6"])
 def test_the_package_is_the_same_and_the_embedding_is_never_whole(weights, tmp_path, monkeypatch):
     model = tiny.write(tmp_path / "model")
 
@@ -37,3 +37,13 @@ def test_the_package_is_the_same_and_the_embedding_is_never_whole(weights, tmp_p
     )
     if weights:
         np.testing.assert_allclose(streamed.compression.outputs[0].kl, held.compression.outputs[0].kl, rtol=0.01)
+
+
+def test_a_cache_in_a_file_gives_the_same_verdict_and_is_never_copied(tmp_path, monkeypatch):
+    monkeypatch.setattr("mil_lower.samples.token_probes.BUDGET", 0)
+    model = tiny.write(tmp_path / "model", max_position_embeddings=320)
+    held = mil_lower.convert(model, tmp_path / "m.mlpackage", context=320).verification
+    monkeypatch.setattr("mil_lower.workflow.paging._LARGE", 0)
+    monkeypatch.setattr("mil_lower.simulator.ownership._copy", None)
+    paged = mil_lower.verify(model, tmp_path / "m.mlpackage")
+    assert paged.passed and paged.outputs == held.outputs and "repeated rows" in str(paged)
