@@ -14,6 +14,7 @@ from mil_lower.compression.record import Compression
 from mil_lower.compression.savings import bytes_saved
 from mil_lower.compression.selection import LEAST_SIZE
 from mil_lower.compute_units import FALLBACK
+from mil_lower.graph.phrases import first_few
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Fp32Region, Manifest, Signature
 from mil_lower.package.parts import PART_KEY
@@ -29,6 +30,7 @@ from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.picture import Picture
 
 _MOST_REGIONS = 8  # That are printed.
+_MOST_FUNCTIONS = 6  # That are named beside a feature.
 _FORMATS = {"int8": 8, "palette6": 6, "palette4": 4}  # That suit the Neural Engine, with their bits.
 
 
@@ -70,24 +72,19 @@ class Summary:
         return asdict(self)
 
     def __str__(self) -> str:
-        rows = [
-            (
-                kind,
-                f"{f.function}: {f.name}" if f.function else f.name,
-                f.type + (f"  (from {f.source})" if f.source else ""),
-            )
-            for kind, features in (("input", self.inputs), ("state", self.states), ("output", self.outputs))
-            for f in features
-        ]
+        kinds = {"input": self.inputs, "state": self.states, "output": self.outputs}
+        functions = list(dict.fromkeys(f.function for own in kinds.values() for f in own if f.function))
+        rows = [(kind, *row) for kind, features in kinds.items() for row in _rows(features, functions)]
         width = max((len(name) for _, name, _ in rows), default=0)
         facts = f"{self.ops:,} ops, {format_size(self.size)}, {self.precision}, {self.target} / {self.macos} or later"
         share = self.bytes_saved / (self.bytes_saved + self.size)
         regions = list(dict.fromkeys(map(str, self.fp32_regions)))  # Functions may have the same ones.
         hidden = len(regions) - _MOST_REGIONS
         lines = [
+            *([f"functions: {', '.join(functions)}"] if functions else []),
             *(f"{kind:<6}  {name:<{width}}  {type}" for kind, name, type in rows),
             facts,
-            *(f"part    {name}, {format_size(size)}" for name, size in self.parts.items()),
+            *(f"part    {name}, {format_size(size)} of weights" for name, size in self.parts.items()),
             *([f"Neural Engine, estimated: {self.neural_engine}"] if self.neural_engine else []),
             *([f"compressed weights save {format_size(self.bytes_saved)} ({share:.0%})"] if share > 0 else []),
             *(f"fp32    {region}" for region in regions[:_MOST_REGIONS]),
@@ -99,6 +96,17 @@ class Summary:
         verdict = [] if self.verification is None else [str(self.verification)]
         verdict += self.measurement.notes if self.measurement else []
         return "\n".join([self.package, *(f"  {line}" for line in lines), *loss, *verdict])
+
+
+def _rows(features: list[Feature], functions: list[str]) -> Iterator[tuple[str, str]]:
+    """A name and a type for each distinct feature, with the functions that have it unless they all do."""
+    owners: dict[str, dict[str, list[str]]] = {}  # By name, and then by type.
+    for f in features:
+        type = f"{f.type}  (from {f.source})" if f.source else f.type
+        owners.setdefault(f.name, {}).setdefault(type, []).extend([f.function] if f.function else functions)
+    for name, types in owners.items():
+        for type, own in types.items():
+            yield name, type if own == functions else f"{type}  in {first_few(own, _MOST_FUNCTIONS)}"
 
 
 def format_size(size: float) -> str:
@@ -143,7 +151,9 @@ def summarize(package: SavedPackage) -> Summary:
     plans = plan_program(program)
     units, memory = default_compute_units(package, plans), footprint(package)
     cautions = list(dict.fromkeys(c for part in package.each for c in layout_cautions(part.program, part.weight_bytes)))
-    notes += _phone_notes(units, memory, any(op.type.startswith("constexpr") for op in program.ops())) if memory else []
+    is_compressed = any(op.type.startswith("constexpr") for op in program.ops())
+    float_bits = None if is_compressed else 32 if precision == "fp32" else 16
+    notes += _phone_notes(units, memory, float_bits) if memory else []
     warnings = (*(caution for caution in cautions if caution.rule == "N20"), misread_scores(spec))
     notes += [f"Warning: {warning}." for warning in warnings if warning]
     compression = Compression.of(package)
@@ -164,16 +174,16 @@ def summarize(package: SavedPackage) -> Summary:
     )
 
 
-def _phone_notes(units: str, memory: Footprint, is_compressed: bool) -> Iterator[str]:
-    """For a language model. If the units leave out the Neural Engine, its own line says so."""
-    if units != FALLBACK:
+def _phone_notes(units: str, memory: Footprint, float_bits: int | None) -> Iterator[str]:
+    """For a language model, whose weights have `float_bits` unless they are compressed."""
+    if units != FALLBACK:  # Otherwise the line on the Neural Engine names them.
         choice = ", so Core ML may choose the GPU" if units == "ALL" else ""
         yield f"`load` and the Swift use the compute units {units}{choice}. If loading fails, they use {FALLBACK}."
     copies = f", {format_size(memory.copies)} for a second loaded function (rule N29)," if memory.copies else ""
     parts = f"{format_size(memory.weights)} of weights{copies} and {format_size(memory.cache)} of cache"
     yield f"Memory on a phone, estimated: {format_size(memory.total)}. That is {parts}."
     if memory.total > PHONE_BYTES:
-        sizes = {} if is_compressed else {name: memory.with_bits(bits) for name, bits in _FORMATS.items()}
+        sizes = {name: memory.with_weights_scaled(bits / float_bits) for name, bits in _FORMATS.items() if float_bits}
         advice = "Use fewer bits in --weights, a smaller --context or a smaller model"
         if name := next((name for name, size in sizes.items() if size <= PHONE_BYTES), None):
             advice = f"With `mil-lower convert MODEL --weights {name}` it would need about {format_size(sizes[name])}"

@@ -26,7 +26,7 @@ _INDEXES = ("Manifest.json", "parts.json")  # Of a package, and of a folder of p
 @click.option(
     "--swift",
     is_flag=True,
-    help="Print the Swift that calls PACKAGE, or for a language model write a Swift package into DIR.",
+    help="Print the Swift that calls PACKAGE, or write a Swift package into DIR.",
 )
 def inspect(path: str, folder: str | None, swift: bool, **bindings: Any) -> Result:
     """Say what MODEL needs in order to convert, or what may go wrong with PACKAGE on a device.

@@ -12,7 +12,7 @@ from mil_lower.conversion.pipeline import Prepared, check_sizes
 from mil_lower.cutting import cut, weight_bytes
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Value
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.passes.running import run_passes
 from mil_lower.graph.types import INT32
@@ -27,7 +27,7 @@ from mil_lower.memories.layout import NEXT_POSITION
 from mil_lower.memories.packing import pack
 from mil_lower.package.description import describe
 from mil_lower.package.manifest import KEY, Manifest, Port, Signature
-from mil_lower.package.parts import PART_KEY, part_mark, write_index
+from mil_lower.package.parts import PART_KEY, part_mark, part_name, write_index
 from mil_lower.package.reading import SavedPackage, joined
 from mil_lower.precision.casting import choose_precision
 from mil_lower.precision.halving import WeightRangeError
@@ -82,7 +82,7 @@ def _write(parts: Sequence[Functions], prepared: Prepared, reasons: Mapping[Node
     shutil.rmtree(folder)
     folder.mkdir()
     parts, manifest = _with_packed_memories(parts, prepared.manifest)
-    target = max([prepared.target, *(choose_target(part, prepared.options.ios) for part in parts)], key=lambda t: t.ios)
+    target = _target_of(parts, prepared)
     parts = [{name: run_passes(graph, after_precision(target)) for name, graph in part.items()} for part in parts]
     regions = [region for part in parts for graph in part.values() for region in fp32_regions(graph, reasons)]
     manifest.fp32_regions = [] if prepared.precision == "fp32" else list(dict.fromkeys(regions))
@@ -97,14 +97,20 @@ def _write(parts: Sequence[Functions], prepared: Prepared, reasons: Mapping[Node
         return _write_one(parts[0], prepared, manifest, target, folder, entries | {KEY: stored}, files)
     written = []
     for number, part in enumerate(parts, 1):
-        path, mark = (
-            folder / f"{prepared.options.name}_{number}.mlpackage",
-            part_mark(number, len(parts), stored),
-        )
+        path, mark = folder / part_name(prepared.options.name, number), part_mark(number, len(parts), stored)
         written.append(_write_one(part, prepared, manifest, target, path, entries | {PART_KEY: mark}, files))
         files = {}
     write_index(folder, [part.path.name for part in written], stored)
     return joined(folder, written, stored)
+
+
+def _target_of(parts: Sequence[Functions], prepared: Prepared) -> Target:
+    """A part may need a newer system than the whole, since it has more inputs."""
+    try:
+        needed = [choose_target(part, prepared.options.ios) for part in parts]
+    except UnsupportedError as error:
+        raise UnsupportedError(f"in one of its parts, {error}. A larger --part-size keeps it whole") from error
+    return max([prepared.target, *needed], key=lambda target: target.ios)
 
 
 def _with_packed_memories(parts: Sequence[Functions], old: Manifest) -> tuple[list[Functions], Manifest]:

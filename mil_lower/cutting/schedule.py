@@ -126,8 +126,13 @@ def _in_order(steps: list[Step]) -> list[Step]:
             place[step] = at
     unplaced = {step for step in steps if step not in place}
     for step in reversed(steps):
-        here = place.setdefault(step, len(steps))
-        place |= {other: min(place.get(other, here), here) for other in makers(step) if other in unplaced}
+        if (here := place.get(step)) is not None:
+            place |= {other: min(place.get(other, here), here) for other in makers(step) if other in unplaced}
+    # The rest have nothing to do with any matrix, as when a counter advances. They join their state's last use.
+    last_use = {anchor: place[step] for step in sorted(place, key=place.__getitem__) for anchor in step.anchors}
+    for step in steps:
+        after = [*(place[other] for other in makers(step)), *(last_use[a] for a in step.anchors if a in last_use)]
+        place.setdefault(step, max(after, default=len(steps)))
     return sorted(steps, key=place.__getitem__)
 
 

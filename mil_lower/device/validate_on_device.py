@@ -147,9 +147,8 @@ class Mac:
     def __init__(self, package: Path, unit: str, scratch: Path) -> None:
         import coremltools as ct
 
-        if not (
-            path := scratch / f"{package.stem}.mlmodelc"
-        ).exists():  # The process of an earlier unit may have made it.
+        path = scratch / f"{package.stem}.mlmodelc"
+        if not path.exists():  # The process of an earlier unit may have made it.
             ct.utils.compile_model(str(package), destination_path=str(path))
         self.ct, self.unit, self.compiled = ct, unit, Compiled(str(path))
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from mil_lower.graph.errors import InvalidError
-from mil_lower.package.parts import INDEX, folders_for, has_parts, read_index
+from mil_lower.package.parts import INDEX, folders_for, has_parts, parts_for, read_index
 
 _PREFIX, _SUFFIX = ".mil-lower-", ".partial"
 _PACKAGE_ENTRIES = {"Manifest.json", "Data", ".DS_Store"}
@@ -48,15 +48,15 @@ def destination_of(written: Path, path: Path) -> Path:
     """Where what was written for the package `path` will be. Parts never replace a folder that holds anything else."""
     if not has_parts(written):
         return path
-    folders = sorted(folders_for(path), key=lambda folder: not has_parts(folder))
-    if (free := next((one for one in folders if has_parts(one) or not os.path.lexists(one)), None)) is None:
+    folders = folders_for(path)
+    if not (free := parts_for(path) or [folder for folder in folders if not os.path.lexists(folder)]):
         raise InvalidError(f"the model is in parts, whose folder would be {folders[0]}, which exists: use another -o")
-    return free
+    return free[0]
 
 
 def _conversions(path: Path) -> list[Path]:
     """What earlier conversions to this destination have left."""
-    return [*([path] if path.exists() else []), *filter(has_parts, folders_for(path))]
+    return [*([path] if path.exists() else []), *parts_for(path)]
 
 
 def _strays(folder: Path) -> Iterator[Path]:
@@ -83,19 +83,21 @@ def _is_package(path: Path) -> bool:
 def staged(path: Path, force: bool) -> Iterator[Path]:
     """An empty folder that takes the place of all earlier conversions to `path` if the block ends well.
 
-    A link at `path` is followed.
+    A link at the destination is followed.
     """
     with scratch_beside(path) as scratch:
         (folder := scratch / "new.mlpackage").mkdir()
         yield folder
-        for file in folder.rglob("*"):  # Some file systems report a full disk only now.
-            with _opened(file) as descriptor:
-                if file.is_file():
-                    os.fsync(descriptor)
-        check_destination(path, force)
         destination = destination_of(folder, path)
-        outdated = [earlier for earlier in _conversions(path) if earlier != destination]
-        _put_in_place(folder, Path(os.path.realpath(destination)))
+        with scratch_beside(destination) as near:  # A link may lead to another disk.
+            folder = Path(shutil.move(folder, near))
+            for file in folder.rglob("*"):  # Some file systems report a full disk only now.
+                with _opened(file) as descriptor:
+                    if file.is_file():
+                        os.fsync(descriptor)
+            check_destination(path, force)
+            outdated = [earlier for earlier in _conversions(path) if earlier != destination]
+            _put_in_place(folder, Path(os.path.realpath(destination)))
         for earlier in outdated:  # It would be opened in place of the new one.
             earlier.unlink() if earlier.is_symlink() else shutil.move(earlier, scratch / f"outdated-{earlier.name}")
 

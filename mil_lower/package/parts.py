@@ -23,6 +23,19 @@ def folders_for(package: Path) -> tuple[Path, ...]:
     return (package.with_suffix(""), beside) if package.stem.strip(".") else (beside,)
 
 
+def parts_for(package: Path) -> list[Path]:
+    """The folders that hold its parts now. `NAME-parts` may also be that of another package, `NAME-parts.mlpackage`."""
+    return [
+        folder
+        for folder in folders_for(package)
+        if has_parts(folder) and (folder.name == package.stem or not (folder / part_name(folder.name, 1)).exists())
+    ]
+
+
+def part_name(stem: str, number: int) -> str:
+    return f"{stem}_{number}.mlpackage"
+
+
 def has_parts(folder: Path) -> bool:
     try:
         return KEY in json.loads((folder / INDEX).read_bytes())
@@ -31,7 +44,7 @@ def has_parts(folder: Path) -> bool:
 
 
 def part_mark(number: int, count: int, stored: str) -> str:
-    """A part's own metadata. It ends in a checksum of the whole's, so that parts of two conversions are not mixed."""
+    """A part's own metadata. It ends in a checksum of the whole's metadata, which does not cover the weights."""
     return f"{number} of {count}, {zlib.crc32(stored.encode())}"
 
 
@@ -42,9 +55,7 @@ def write_index(folder: Path, names: Sequence[str], stored: str) -> None:
 def read_index(folder: Path) -> tuple[list[str], str]:
     """Raises ValueError if it is damaged."""
     match json.loads((folder / INDEX).read_bytes()):
-        case {"parts": [*names], "mil_lower": {"functions": dict()} as stored} if names and {*map(type, names)} == {
-            str
-        }:
+        case {"parts": [*names], "mil_lower": {"functions": dict()} as stored} if {*map(type, names)} == {str}:
             return names, json.dumps(stored, separators=(",", ":"))
     raise ValueError("it lists no parts")
 

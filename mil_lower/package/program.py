@@ -222,10 +222,8 @@ class Program:
 
     def _joined(self, name: str) -> Function:
         """For reading, not for running: a value that passes between parts is another object in each."""
-        parts, description = (
-            [part.functions[name] for part in self._parts if name in part.functions],
-            self.descriptions[name],
-        )
+        parts = [part.functions[name] for part in self._parts if name in part.functions]
+        description = self.descriptions[name]
         taken, given = {f.name for f in (*description.input, *description.state)}, {f.name for f in description.output}
         inputs = {value.name: value for part in parts for value in part.body.inputs if value.name in taken}
         outputs = [value for part in parts for value in part.body.outputs if value.name in given]

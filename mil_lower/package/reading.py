@@ -16,7 +16,7 @@ from mil_lower.apple import Model_pb2
 from mil_lower.graph.errors import InvalidError, UnsupportedError, about
 from mil_lower.package.manifest import Manifest, read_manifest
 from mil_lower.package.names import identifier
-from mil_lower.package.parts import INDEX, PART_KEY, folders_for, has_parts, joined_spec, part_mark, read_index
+from mil_lower.package.parts import INDEX, PART_KEY, joined_spec, part_mark, parts_for, read_index
 from mil_lower.package.program import Blob, Function, Literal, Program
 from mil_lower.package.stages import is_readable
 
@@ -131,8 +131,8 @@ class SavedPackage:
 def read_package(path: str | os.PathLike[str], *, takes_part: bool = False) -> SavedPackage:
     """Reads the program of a package, or of the folder of parts that was written in its place. Weights stay on disk."""
     package = Path(path)
-    if not os.path.lexists(package):
-        package = next(filter(has_parts, folders_for(package)), package)
+    if not os.path.exists(package):
+        package = next(iter(parts_for(package)), package)
     if (package / INDEX).is_file():
         return _read_parts(package)
     saved = _read_one(package)

@@ -8,6 +8,7 @@ from mil_lower.checks.findings import Finding, in_rule_order
 from mil_lower.checks.interface import size_ranges
 from mil_lower.checks.loading import TWO_GIB
 from mil_lower.package.program import Function, Op, Program
+from mil_lower.placement.eligibility import PRODUCTS
 
 _MOST_BYTES_ON_IOS, _MOST_BYTES_ON_MACOS = 10**9, 2 * 10**9
 _LONGEST_AXIS_ON_OLDER_CHIPS = 16384
@@ -19,7 +20,7 @@ _PADDING_FACTOR, _PADDED_BYTES = 8, 2**24
 def find_cautions(program: Program, weight_bytes: int = 0) -> list[Finding]:
     """At most one finding per rule and source node. `weight_bytes` is the size of the weight files."""
     findings = layout_cautions(program, weight_bytes)
-    if weight_bytes > TWO_GIB:
+    if weight_bytes > TWO_GIB and _has_products(program):
         findings.append(Finding("A14", "the Neural Engine is likely to reject a weight file of over 2 GiB"))
     for function in program.functions.values():
         findings += _ranges(function)
@@ -34,7 +35,7 @@ def find_cautions(program: Program, weight_bytes: int = 0) -> list[Finding]:
 def layout_cautions(program: Program, weight_bytes: int) -> list[Finding]:
     """The sizes and the arrangements of state that are reported to fail on the Neural Engine."""
     findings = []
-    if weight_bytes > _MOST_BYTES_ON_IOS:
+    if weight_bytes > _MOST_BYTES_ON_IOS and _has_products(program):
         where = "iOS and macOS" if weight_bytes > _MOST_BYTES_ON_MACOS else "iOS, and may on macOS"
         message = f"a package of {weight_bytes / 1e9:.2f} GB is likely to leave the Neural Engine on {where}"
         findings.append(Finding("N20", f"{message}; convert it with a smaller --part-size, or with --weights"))
@@ -55,6 +56,11 @@ def layout_cautions(program: Program, weight_bytes: int) -> list[Finding]:
             message = "functions that share more than one state are reported not to load on an iPhone's Neural Engine"
             findings.append(Finding("C11", message))
     return list(dict.fromkeys(findings))
+
+
+def _has_products(program: Program) -> bool:
+    """A part that only looks up tokens in their table runs on the CPU, whatever its size."""
+    return any(op.type in PRODUCTS for op in program.ops())
 
 
 def _ranges(function: Function) -> Iterator[Finding]:

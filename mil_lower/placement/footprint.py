@@ -22,19 +22,20 @@ class Footprint:
     def total(self) -> int:
         return self.weights + self.copies + self.cache
 
-    def with_bits(self, bits: int) -> int:
-        """The total if weights that are fp16 now had this many bits."""
-        return (self.weights + self.copies) * bits // 16 + self.cache
+    def with_weights_scaled(self, factor: float) -> int:
+        return round((self.weights + self.copies) * factor) + self.cache
 
 
 def footprint(package: SavedPackage) -> Footprint | None:
-    """None unless the package generates tokens. A prompt is read by `fill`, and the answer written by `decode`."""
+    """None unless the package generates tokens."""
     manifest = package.manifest
     if manifest is None or (stage := (workflow := manifest.models[0].workflow).generate) is None:
         return None
+    # Beside `decode` stays the function that ran before it: `decode_256`, or else the one that read the prompt.
     # An encoder shares no layer with its decoder, whose `decode` also reads the few tokens that it starts from.
-    fills = [] if stage.start else [stage.cheapest(0, stage.chunk, logits=False).name]
-    loaded = [part.program.functions[name] for part in package.each for name in fills if name in part.program.functions]
+    before = [reader for reader in stage.functions if reader.logits and reader.reach]
+    before += [] if stage.start else [stage.cheapest(0, stage.chunk, logits=False)]
+    loaded = [part.function(reader.name) for reader in before[:1] for part in package.parts_with(reader.name)]
     first = manifest.functions[stage.functions[0].name]
     held = [port for port in (*first.inputs, *first.states) if port.name in workflow.memories]
     cache = sum(math.prod(map(int, port.carried)) * FLOAT16.itemsize for port in held)

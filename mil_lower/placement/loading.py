@@ -19,5 +19,5 @@ def default_compute_units(package: SavedPackage, plans: Sequence[Plan] = ()) -> 
     if cautions or not package.manifest or not all(record.workflow.generate for record in package.manifest.models):
         return "ALL"
     plans = plans or plan_program(package.program)
-    suits = min(plan.eligible_share for plan in plans) >= _MOSTLY <= max(plan.engine_share for plan in plans)
+    suits = min(p.eligible_share for p in plans) >= _MOSTLY and max(p.engine_share for p in plans) >= _MOSTLY
     return "CPU_AND_NE" if suits else "ALL"

@@ -123,10 +123,8 @@ class CoreMLRuntime:
         if states and not (isinstance(state, CoreMLState) and states.items() <= state.shapes.items()):
             raise InvalidError(f"The package keeps state ({', '.join(states)}). Pass one from make_state().")
         for part in self._package.parts_with(self._code.name):
-            own, (compiled, name, units) = (
-                part.program.descriptions[self._code.name],
-                self._loaded(part, self._code.name),
-            )
+            own = part.program.descriptions[self._code.name]
+            compiled, name, units = self._loaded(part, self._code.name)
             features = {feature.name: values[feature.name] for feature in own.input if feature.name in values}
             try:
                 native = state.natives[own.state[0].name] if state and own.state else None
@@ -134,9 +132,8 @@ class CoreMLRuntime:
             except RuntimeError as error:
                 raise UnsupportedError(f"Core ML on this Mac failed to run the package: {error}") from error
             values |= {feature.name: _present(feature.type, outputs[feature.name]) for feature in own.output}
-        return {
-            feature.name: values[feature.name] for feature in self._package.program.describe(self._code.name)[1].output
-        }
+        _, whole = self._package.program.describe(self._code.name)
+        return {feature.name: values[feature.name] for feature in whole.output}
 
 
 def _shapes(states: Iterable[Any]) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from mil_lower.cutting import cut, weight_bytes
 from tests.support import noise
 
 WIDTH, MATRIX = 40, 40 * 40 * 4
-KINDS = st.sampled_from(["layer", "layer", "tied", "residual", "gate", "state", "output", "scalar"])
+KINDS = st.sampled_from(["layer", "layer", "tied", "residual", "gate", "state", "counter", "output", "scalar"])
 
 
 def network(kinds, picks):
@@ -24,6 +24,10 @@ def network(kinds, picks):
             held = net.state(f"s{number}", "float32", (WIDTH,))
             x = x + held
             net.update(f"s{number}", g.mean(earlier, axis=0))
+        elif kind == "counter":
+            x = x + (count := net.state(f"s{number}", "float32", (1,)))
+            net.update(f"s{number}", count + 1)
+            net.output(f"count{number}", count * 2)
         elif kind == "output":
             net.output(f"y{number}", earlier)
         else:
@@ -57,3 +61,8 @@ def test_cuts_fall_between_blocks_and_the_parts_are_even():
     parts = cut({"main": net}, 45 * MATRIX, generates=False)  # Five blocks and a half would fit.
     assert [round(weight_bytes(part) / (8 * MATRIX)) for part in parts] == [3, 3]
     assert [value.shape for value in parts[1]["main"].inputs.values()] == [(3, WIDTH)]
+
+
+def test_a_counter_stays_in_the_part_that_reads_it():
+    parts = cut({"main": network(["counter", "layer", "layer", "layer"], [0] * 4)}, MATRIX + 1000, generates=False)
+    assert [list(part["main"].states) for part in parts] == [["s0"], [], []]

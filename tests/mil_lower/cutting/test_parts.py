@@ -1,6 +1,8 @@
 """Models that are written as a folder of packages."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,8 +14,11 @@ import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
 from mil_lower.device import validate_on_device as script
+from mil_lower.package import destination
 from mil_lower.package.reading import read_package
+from mil_lower.placement import cautions
 from mil_lower.placement.plan import plan_program
+from mil_lower.summary import summarize
 from tests.converters.checkpoint import tiny
 from tests.converters.hub.seq2seq.checkpoints import _BART, TEXT_MODELS, text_model, whisper
 from tests.mil_lower.device import stand_in
@@ -63,6 +68,25 @@ def test_each_layer_has_a_package_with_one_state_between_the_table_and_the_head(
     assert states[2] == {name: ["key_value_cache_3"] for name in ("prefill", "decode", "fill")}
     assert states[3] == {"prefill": [], "decode": []}
     assert [{plan.fewest_segments for plan in plan_program(p.program)} for p in parts] == [{0}, {1}, {1}, {1}]
+
+
+def test_the_summary_gives_each_feature_once(summary):
+    assert [" ".join(line.split()) for line in str(summary).splitlines()[1:10]] == [
+        "functions: prefill, decode, fill",
+        "input input_ids MLMultiArray Int32 [1, 64] in prefill, fill",
+        "input input_ids MLMultiArray Int32 [1, 1] in decode",
+        "input position MLMultiArray Int32 [1]",
+        "state key_value_cache_2 MLState Float16 [2, 2, 160, 32]",
+        "state key_value_cache_3 MLState Float16 [2, 2, 160, 32]",
+        "output logits MLMultiArray Float32 [1, 64, 70] in prefill",
+        "output logits MLMultiArray Float32 [1, 1, 70] in decode",
+        "output next_position MLMultiArray Int32 [1] in fill",
+    ]
+
+
+def test_the_size_of_a_token_table_does_not_matter_to_the_neural_engine(summary, monkeypatch):
+    monkeypatch.setattr(cautions, "_MOST_BYTES_ON_IOS", 1000)
+    assert ["N20" in str(summarize(part)) for part in read_package(summary.package).parts] == [False, True, True, True]
 
 
 @pytest.mark.parametrize("runtime", ["simulator", "coreml"])
@@ -147,6 +171,42 @@ def test_a_size_that_cannot_be_met_is_refused(tmp_path):
     with pytest.raises(mil_lower.InvalidError, match=r"4\.9 kB of its weights must stay together"):
         write(tmp_path / "m.mlpackage", part_size="4kB")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_target_that_only_the_parts_miss_is_blamed_on_them(tmp_path):
+    net = layers(g.dim("t", choices=[1, 3]))
+    net.output("sum", net.outputs["y"] + net.inputs["x"])
+    with pytest.raises(mil_lower.UnsupportedError, match=r"in one of its parts, .* needs iOS18.* --part-size"):
+        mil_lower.convert(net, tmp_path / "m.mlpackage", part_size="6kB", target="iOS16")
+
+
+def test_the_parts_of_another_destination_are_left_alone(tmp_path):
+    other = write(tmp_path / "m-parts.mlpackage")
+    with pytest.raises(mil_lower.InvalidError, match="does not exist"):
+        mil_lower.load(tmp_path / "m.mlpackage")
+    assert write(tmp_path / "m.mlpackage").name == "m"
+    write(tmp_path / "m.mlpackage", part_size="1MB", force=True)
+    assert len(read_package(other).parts) == 3
+
+
+def test_parts_that_were_moved_to_another_disk_are_replaced_there(tmp_path, monkeypatch):
+    disk, rename = tmp_path / "disk", os.rename
+    (tmp_path / "m").symlink_to(write(disk / "m.mlpackage"))
+
+    def within_a_disk(old, new):
+        if Path(old).is_relative_to(disk) != Path(new).is_relative_to(disk):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(old, new)
+
+    monkeypatch.setattr(os, "rename", within_a_disk)
+    monkeypatch.setattr(destination, "_exchange", lambda first, second: False)
+    write(tmp_path / "m.mlpackage", part_size="11kB", force=True)
+    assert ((tmp_path / "m").is_symlink(), len(read_package(disk / "m").parts)) == (True, 2)
+
+
+def test_a_dangling_link_does_not_hide_the_parts(tmp_path):
+    (tmp_path / "m.mlpackage").symlink_to(tmp_path / "gone.mlpackage")
+    assert write(tmp_path / "m.mlpackage") == read_package(tmp_path / "m.mlpackage").path
 
 
 def test_a_conversion_replaces_the_earlier_one_whatever_its_form(tmp_path):

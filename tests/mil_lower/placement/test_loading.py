@@ -7,6 +7,7 @@ from mil_lower import graph as g
 from mil_lower import summary as summary_module
 from mil_lower.package.reading import read_package
 from mil_lower.placement import cautions, costs
+from mil_lower.placement.footprint import footprint
 from mil_lower.placement.loading import default_compute_units
 from mil_lower.summary import summarize
 from tests.converters.checkpoint import tiny
@@ -86,3 +87,12 @@ def test_the_memory_on_a_phone(decoder, room, advice, monkeypatch):
     # The package, and for `fill` one layer and the next one's keys and values. The rest is small tables.
     assert summary.phone_bytes == pytest.approx(2 * layer + 2 * 70 * 32 + layer + 4 * 16 * 32 + cache, rel=0.08)
     assert [advice in note for note in summary.notes if "Warning" in note] == ([True] if advice else [])
+
+
+def test_two_functions_that_decode_hold_the_head_twice_and_fp32_shrinks_fourfold(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary_module, "PHONE_BYTES", 250_000)
+    folder = tiny.write(tmp_path, max_position_embeddings=257)
+    summary = mil_lower.convert(folder, folder / "m.mlpackage", context=257, precision="fp32")
+    memory = footprint(read_package(summary.package))
+    assert memory.copies >= 4 * (2 * (2 * 32 * 32 + 2 * 16 * 32 + 3 * 48 * 32) + 70 * 32)
+    assert "--weights int8" in str(summary)
