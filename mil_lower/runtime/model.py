@@ -83,6 +83,7 @@ class State:
                 return
             name, value = port.feature, convert_exactly(pack(port, array), FLOAT16, f"state '{name}'")
         self._held.write_state(name, value)
+        self._written = 0  # Only the caller knows which positions it holds now.
 
     def _port(self, name: str) -> Port | None:
         if self._ports and name not in self._ports:

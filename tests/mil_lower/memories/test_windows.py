@@ -59,6 +59,17 @@ def test_going_back_too_far_is_refused_by_hand_and_read_again_by_the_interpreter
         assert snr_db(interpreter.scores(IDS[:length]), WANT[length - 1]) > 45
 
 
+def test_a_saved_cache_lets_a_call_go_back_further(model):
+    state = model.make_state()
+    for at in (0, 64, 128, 192):
+        model.predict({"input_ids": [IDS[at : at + 64]], "position": [at]}, state, function="fill")
+        if at == 0:
+            saved = state.read_state("key_value_cache")
+    state.write_state("key_value_cache", saved)
+    logits = model.predict({"input_ids": [IDS[64:128]], "position": [64]}, state, function="prefill")["logits"]
+    assert snr_db(logits[0], WANT[64:128]) > 50
+
+
 @pytest.mark.parametrize("layers", [{}, {"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}])
 def test_a_check_that_skips_to_the_end_of_the_context_fills_the_rings_too(layers, tmp_path, monkeypatch):
     monkeypatch.setattr(token_probes, "BUDGET", 0)
