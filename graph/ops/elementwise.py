@@ -62,7 +62,6 @@ def _cast_bounds(node: Node, x: Interval) -> Interval:
     _cast_type,
     lambda x, *, dtype: x.astype(dtype),
     on_dims=_cast_dims,
-    on_rows=lambda x, *, dtype: x.mapped(lambda rows: rows.astype(dtype).astype(np.float32), np.dtype(np.float32)),
     elementwise=True,
     traits=Traits(scaling=scales("a -> a", when=_between_floats), bounds=_cast_bounds),
 )

@@ -99,7 +99,7 @@ def _can_measure(layer: Layer, use: Use) -> bool:
 
 def _moments(use: Use, evaluator: Evaluator, stress: Array | None) -> Moments | None:
     assert use.input is not None
-    vectors = use.vectors(x) if (x := array_of(evaluator[use.input])).size else None
+    vectors = use.vectors(x) if (x := np.asarray(array_of(evaluator[use.input]))).size else None
     if vectors is None:
         return None
     with np.errstate(all="ignore"):  # An expert of a mixture meets only some of the tokens.

@@ -1,4 +1,4 @@
-"""How one matrix becomes codes. Nothing here is random, so the same matrix and moments always give the same bytes."""
+"""How one matrix becomes codes. The same matrix and moments always give the same bytes."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from mil_lower.graph.types import FLOAT32, Array
 WIDE = 4096  # A layer with more inputs keeps its vectors in place of H.
 _MOST_KEPT = 2**26  # Elements of those vectors.
 _DIRECTIONS = 512
-_LOUDEST = 8  # A vector counts for at most this many loud ones. A decoder's first token would drown all others.
+_LOUDEST = 8  # A vector counts for at most this many loud ones. A decoder's first token would drown the rest.
 # What is added to a column's power, as shares of its own and of the median: of all the power, and for each column per
 # vector, of what the strongest directions leave. Few vectors already show those well.
 _DAMPING, _DAMPING_IF_FEW = 0.04, (0.6, 1.2)
@@ -28,6 +28,7 @@ _WIDE_SHARE = 0.4  # Of the second. Leaving out the weak directions does the res
 _CERTAIN_DIRECTIONS = 64
 _DAMPING_IF_STRESSED = 0.002
 _JITTER = 0.01  # Beside a unit diagonal, for an H that has fewer directions.
+_LARGEST = 1e32
 _PANEL = 256  # Columns that are factored together.
 
 
@@ -82,7 +83,8 @@ class Moments:
 
     @property
     def is_sound(self) -> bool:
-        return bool((powers := self._powers).any() and np.isfinite(powers).all())
+        """Whether there is a signal, which leaves float32 room for sums and stress."""
+        return bool(0 < self._powers.max() < _LARGEST)
 
     def feedback(self, steps: Array) -> Feedback:
         """H factored for GPTQ, for columns in units of their `steps`. The costliest come last, and round first."""

@@ -84,7 +84,7 @@ class Arithmetic:
         """The operands, with masks limited as the package limits them."""
         limits = [self.plan.limits.get((node, index)) for index in range(len(arrays))]
         keeps = self.plan.keeps_infinities_at(node)
-        return [limited(a, limit, keeps, np) if limit else a for a, limit in zip(arrays, limits, strict=True)]
+        return [limited(np.asarray(a), n, keeps, np) if n else a for a, n in zip(arrays, limits, strict=True)]
 
     def _is_decomposed(self, node: Node) -> bool:
         """Whether MIL takes several steps for the node in fp16. Some ops have a sound form only in fp32."""

@@ -118,7 +118,7 @@ class _Call:
             return
         del self._exact  # It refers back to this run, and its arrays should not wait for the garbage collector.
         for side, outputs, state in zip(sides, (emulation.exact, emulation.rounded), emulation.states, strict=False):
-            outputs.append({name: side[value] for name, value in graph.outputs.items() if others})
+            outputs.append({name: np.asarray(side[value]) for name, value in graph.outputs.items() if others})
             state |= {name: self._arithmetic.as_state(value, side[value]) for name, value in graph.updates.items()}
 
     def _state(self, state: Mapping[str, Array], given: Mapping[str, Array], step: Step) -> dict[Value, Array]:
@@ -145,7 +145,7 @@ class _Call:
             self._record(node.output, arrays[1])
         else:
             for value, array in zip(node.outputs, results, strict=True):
-                self._record(value, array)
+                self._record(value, np.asarray(array))
         return results
 
     def _record(self, value: Value, array: Array) -> None:

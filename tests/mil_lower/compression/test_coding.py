@@ -98,6 +98,24 @@ def test_a_stressed_vector_is_nearly_exact(wide, monkeypatch):
     assert snr_db(stressed, weight) > snr_db(plain, weight) - 0.5
 
 
+@pytest.mark.parametrize("wide", [299, 300])
+@pytest.mark.parametrize("size", [1e-15, 1, 1e10])
+@pytest.mark.parametrize(("count", "rank"), [(1, 1), (3, 3), (2000, 1)])
+def test_degenerate_inputs_are_factored(count, rank, size, wide, monkeypatch):
+    monkeypatch.setattr("mil_lower.compression.moments.WIDE", wide)
+    x = noise(count, rank) @ noise(rank, 300, seed=1) * np.exp(2 * noise(300, seed=2)) * np.float32(size)
+    x[:, ::7], weight = 0, noise(16, 300, seed=3)
+    got = decoded(weight, "palette4", Moments.of(x[None], np.eye(1, count, dtype=np.float32) * 100), palettes=1)
+    assert snr_db(got, weight) > 10
+    assert snr_db(x / size @ got.T, x / size @ weight.T) > 22
+
+
+@pytest.mark.parametrize("size", [0, 1e17, np.inf, np.nan])
+def test_inputs_that_cannot_be_factored_are_known(size):
+    with np.errstate(all="ignore"):
+        assert not Moments.of(noise(1, 9, 9) * np.float32(size)).is_sound
+
+
 @pytest.mark.parametrize("entries", [16, 64, 256])
 def test_the_search_finds_the_nearest_entry(entries):
     tables, numbers = np.sort(noise(3, entries)), noise(3, 500, seed=1) * 2
