@@ -21,7 +21,7 @@ from mil_lower.compression.record import UNCOMPRESSED, Compression, StoredLayer
 from mil_lower.compression.running.language import reads_only_tokens
 from mil_lower.compression.running.sessions import call_arguments
 from mil_lower.compression.schemes import SCHEMES, form_of
-from mil_lower.compression.selection import find_layers, named_weights, with_equal_weights_merged
+from mil_lower.compression.selection import find_layers, frail_weights, named_weights, with_equal_weights_merged
 from mil_lower.compression.text import Text
 from mil_lower.compression.weights import Coded, CodeStore, stand_in, with_codes
 from mil_lower.graph.evaluation import INPUT_ERRORS
@@ -30,7 +30,7 @@ from mil_lower.graph.weights import Weight
 
 _TRIAL_WORK = 2.5e12  # Multiply-accumulates, for the sensitivities of all weights.
 _TRIAL_SHARE = 4  # Their codes are calibrated on this part of the data.
-_OUTPUT_SHARE = 1 / 5  # Of all weights.
+_FINER_SHARE = 1 / 5  # Of all weights. Two more bits for those add a tenth to the size.
 _NOT_RUN = "What compression cost is not known, since the model {}. Pass --inputs to have it calibrated and measured."
 
 
@@ -60,18 +60,13 @@ class Compressor:
         self._data_sources = [_data_source_for(model, self._graphs, widest) for model in models]
 
     def uniform(self, name: str) -> list[str]:
-        """That format for each weight, with one exception.
-
-        At 4 bits, a language model's output layer causes a quarter of the loss. It gets 6 if that adds at most a tenth.
-        """
-        vocabularies = {model.workflow.generate.vocab_size for model in self._models if model.workflow.generate}
-        most = sum(layer.weight.size for layer in self.layers) * _OUTPUT_SHARE
-
-        def is_finer(layer: Layer) -> bool:
-            is_output = layer.channels in vocabularies and any(use.input is not None for use in layer.uses)
-            return name == "palette4" and is_output and layer.weight.size <= most
-
-        return ["palette6" if is_finer(layer) else name for layer in self.layers]
+        """That format for each weight. But under palette4, a language model's frailest layers get 6 bits."""
+        finer = set[Weight]()
+        room = sum(layer.weight.size for layer in self.layers) * _FINER_SHARE if name == "palette4" else 0
+        for weights in frail_weights(self.layers, self._graphs, [model.workflow for model in self._models]):
+            if (size := sum(weight.size for weight in weights)) <= room:
+                finer, room = finer | weights, room - size
+        return ["palette6" if layer.weight in finer else name for layer in self.layers]
 
     def stand_in(self, formats: Sequence[str]) -> Compressed:
         """A quick dummy for measuring size. It takes as much room as the result of `compress`, or a little more."""

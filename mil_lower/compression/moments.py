@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,7 @@ class Moments:
     def _is_wide(self) -> bool:
         return bool(self.sums.shape[-1] > WIDE)
 
-    @property
+    @cached_property
     def _powers(self) -> Array:
         """The diagonal of H."""
         powers: Array = np.einsum("pni,pni->pi", *[self.sums] * 2) if self._is_wide else np.einsum("pii->pi", self.sums)
@@ -88,7 +89,7 @@ class Moments:
 
     def feedback(self, steps: Array) -> Feedback:
         """H factored for GPTQ, for columns in units of their `steps`. The costliest come last, and round first."""
-        damped = self._damped_powers()
+        damped = self._damped_powers
         stressed = self.sums[:, :0] if self.stressed is None else self.stressed
         diagonal = damped + (1 + _DAMPING_IF_STRESSED) * np.square(stressed).sum(1)
         order = np.argsort(diagonal.sum(0) * steps**2, kind="stable")
@@ -110,6 +111,7 @@ class Moments:
         pivots = np.square(np.concatenate(roots, 1)[:, np.argsort(order), 0], dtype=float)
         return Feedback(order, panels, None if basis is None else basis * sizes, pivots)
 
+    @cached_property
     def _damped_powers(self) -> Array:
         """More is added if H comes from few vectors. A column whose input was always zero still counts a little."""
         powers = self._powers

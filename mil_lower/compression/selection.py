@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from mil_lower.compression.layers import Layer, Use
+from mil_lower.converters.remembering import VALUES
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value, nested
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.passes.sharing import with_weights_replaced
 from mil_lower.graph.readers import Readers
-from mil_lower.graph.traits import Layout
+from mil_lower.graph.traits import Layout, Role
 from mil_lower.graph.weights import Weight
 from mil_lower.progress import progress
+from mil_lower.workflow.data import Workflow
 
 LEAST_SIZE = 2048  # Elements. Below this, scales and palettes eat most of the gain.
 _LARGEST_FILTER_BANK = 2**19
@@ -48,6 +50,26 @@ def find_layers(graphs: Iterable[Graph], spared: Set[Weight] = frozenset()) -> l
         for weight, found in uses.items()
         if spared.isdisjoint(sources_of(weight)) and not _is_filter_bank(weight)
     ]
+
+
+def frail_weights(
+    layers: Sequence[Layer], graphs: Mapping[str, Graph], workflows: Sequence[Workflow]
+) -> list[set[Weight]]:
+    """Of models that generate, the weights that lose most for their size: the output layer's, and then the values'."""
+    by_node = {use.node: layer.weight for layer in layers for use in layer.uses if use.input is not None}
+    readers = [graphs[workflow.generate.functions[0].name] for workflow in workflows if workflow.generate]
+
+    def nearest(values: Iterable[Value]) -> set[Weight]:
+        """The weights of the last products before the values."""
+        due, seen = list(values), set[Node]()
+        while due:
+            if (node := due.pop().node) and node not in seen:
+                seen.add(node)
+                due += [] if node.has(Role.CONTRACTS) else node.operands
+        return {by_node[node] for node in seen if node in by_node}
+
+    written = (value for graph in readers for name, value in graph.updates.items() if VALUES in name)
+    return [nearest(value for graph in readers for value in graph.outputs.values()), nearest(written)]
 
 
 def _is_filter_bank(weight: Weight) -> bool:

@@ -27,6 +27,7 @@ _ROW, _ROWS_IN_A_RUN = 64, 16  # Tokens in a row that is calibrated on, and rows
 _FEWEST_TOKENS, _USUAL_TOKENS = 512, 4096
 _HELD_OUT_ROW, _HELD_OUT_TOKENS = 256, 1024
 _LEAST_CHATS, _MOST_CHATS = 1 / 4, 1 / 2  # Shares of the rows.
+_COARSE, _FINE = 5 / 4, 1 / 2  # The most tokens for a large model with 4 bits and with more, as shares of the usual.
 _FIRST_TOKEN, _OPENING = 300, 20  # For how many others these tokens count.
 
 
@@ -135,7 +136,7 @@ class Text:
     def _rows(self, bits: int) -> tuple[Array, str]:
         """The rows of tokens to calibrate on, and what they are."""
         length = min(_ROW, self.stage.context) + 1
-        count = math.ceil(self._tokens / (2 if self._is_large and bits > 4 else 1) / (length - 1))
+        count = math.ceil(self._tokens * ((_FINE if bits > 4 else _COARSE) if self._is_large else 1) / (length - 1))
         if count not in self._rows_by_count:
             self._rows_by_count[count] = self._mixed(count, length)
         return self._rows_by_count[count]

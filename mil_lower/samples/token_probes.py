@@ -90,6 +90,8 @@ class TokenProber(Prober):
             yield self._optional(
                 label := f"{name}, short", self._recorder(label, _SHORT_TEXT).sequence(ids), Demand.FULL
             )
+        if is_brief and chat is not None:  # That has them.
+            return
         label, special = "special tokens", Style(tokens="special")
         yield self._optional(label, self._recorder(label, length, special).sequence(self._ids(special)), Demand.ROUGH)
 

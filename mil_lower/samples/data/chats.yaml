@@ -142,3 +142,49 @@ calibrated:
       Overall, renting tends to be cheaper if you need a car only a few days each month.
     - 'Is this review positive or negative? "Battery died after two days, never again."'
     - Negative. The customer complains about the product's battery and won't buy it again.
+  - - My tomato plants have yellow leaves near the bottom, and some have brown spots with rings. I water them every evening. What's going on?
+    - That sounds like early blight, a fungus that spreads when leaves stay wet overnight. Remove the affected leaves, water at the base in the morning instead, and cover the soil with mulch so that spores don't splash up.
+    - Is the fruit still safe to eat?
+    - Yes, as long as it is firm and unblemished. Discard any with sunken, dark patches.
+  - - What's the difference between a stock and a bond?
+    - A **stock** is a share of ownership in a company, so its value rises and falls with the business. A **bond** is a loan to a company or government, which pays you interest and returns your money on a fixed date. Bonds are generally less risky, but they also earn less over time.
+    - If I invest $1,000 at 5% a year, how much will I have after 3 years?
+    - With compound interest, the amount is 1000 × 1.05³ = 1000 × 1.157625, or about $1,157.63.
+  - - "Fix the grammar: Me and him has went to the store yesterday, but their was no milk left."
+    - He and I went to the store yesterday, but there was no milk left.
+    - ok now make it sound like a pirate said it
+    - Arr, me matey and I set sail for the market yesterday, but not a drop o' milk remained in the hold!
+    - Ha! Who wrote Treasure Island, and when?
+    - Robert Louis Stevenson wrote it. It first appeared as a serial in a children's magazine, and was published as a book in 1883.
+  - - I need a script that counts the lines of every .txt file in a folder.
+    - |-
+      Here's a simple way to do it:
+
+      ```python
+      from pathlib import Path
+
+      for path in sorted(Path("notes").glob("*.txt")):
+          with open(path, encoding="utf-8") as f:
+              print(path.name, sum(1 for _ in f))
+      ```
+
+      This reads one line at a time, so it works even for very large files.
+    - How do I undo my last git commit but keep the changes?
+    - Run `git reset --soft HEAD~1`. Your edits stay staged, ready to be committed again.
+  - - I have a job interview on Thursday and I always freeze when they ask about my weaknesses. Could you coach me?
+    - Of course. Pick a real but manageable weakness, give a brief example, and spend most of your answer on what you're doing to improve. Practising out loud a few times will make it feel much more natural. Would you like to try one now?
+    - Sure. I guess I take on too much and don't ask for help.
+    - That's a good start, because it's honest and specific. Add how you handle it today, such as reviewing your workload with your team each week.
+  - - Why is the ocean salty when rivers aren't?
+    - Rivers do carry a little salt, which rain dissolves out of rocks. When seawater evaporates, the salt stays behind, so it has built up over millions of years.
+    - List three animals that live in the deep sea.
+    - |-
+      1. The anglerfish, which lures prey with a glowing rod.
+      2. The giant squid, whose eyes are as big as plates.
+      3. The tube worm, found around hot vents.
+    - Thank you, that's all for now.
+    - You're welcome! Feel free to come back if you have any other questions.
+  - - We're visiting Japan for ten days in April with two kids. Where should we go, and how do we get around?
+    - April is a lovely time, as the cherry trees are in bloom. I'd suggest four days in Tokyo, one in Hakone to see Mount Fuji, and the rest in Kyoto, with a trip to feed the deer in Nara. Trains are fast and punctual, so you won't need a car.
+    - What can I cook tonight with rice, eggs and frozen peas?
+    - Egg fried rice! Scramble the eggs in a hot pan, add the cooked rice and peas, and stir for five minutes. Season with soy sauce.

@@ -11,10 +11,10 @@ import mil_lower
 from mil_lower.samples.chats import chats
 from mil_lower.samples.recordings import passages, read
 from tests.converters.checkpoint import tiny
+from tests.support import noise
 
 OPTIONS = {"context": 32, "precision": "fp32"}
 LETTERS = {letter: number for number, letter in enumerate("?abcdefghijklmnopqrstuvwxyz ")} | {"\a": 50}
-ONE_LAYER = {name: array for name, array in tiny.weights().items() if "layers.1" not in name}
 TEMPLATE = "{% for message in messages %}\a{{ message.role }} {{ message.content }}{% endfor %}"
 
 
@@ -83,14 +83,14 @@ def test_a_large_model_is_still_run_on_every_function_and_to_its_end(tmp_path, m
     assert {"a chat, decode at 64", "the end of the context, decode at 319"} <= set(found.cases)
 
 
-@pytest.mark.parametrize(("share", "formats"), [(1, {"palette4", "palette6"}), (1 / 5, {"palette4"})])
-def test_the_output_layer_gets_six_bits_if_that_adds_little(share, formats, tmp_path, monkeypatch):
-    monkeypatch.setattr("mil_lower.compression.compressor._OUTPUT_SHARE", share)
+@pytest.mark.parametrize(("share", "finer"), [(1, ["embed_tokens", "v_proj"]), (1 / 5, ["v_proj"]), (0.01, [])])
+def test_the_frailest_layers_get_six_bits_if_that_adds_little(share, finer, tmp_path, monkeypatch):
+    monkeypatch.setattr("mil_lower.compression.compressor._FINER_SHARE", share)
     monkeypatch.setattr("mil_lower.compression.selection.LEAST_SIZE", 1025)
-    model, options = (
-        tiny.write(tmp_path / "model", num_hidden_layers=1, tensors=ONE_LAYER),
-        {"context": 8, "precision": "fp32"},
-    )
-    layers = mil_lower.convert(model, tmp_path / "m.mlpackage", weights="palette4", **options).compression.layers
-    assert {layer.format for layer in layers} == formats
-    assert all(layer.format == "palette4" for layer in layers if "embed" not in layer.name)
+    heads = {f"model.layers.0.self_attn.{name}_proj.weight": noise(64, 32, seed=n) for n, name in enumerate("qkv")}
+    tensors = {name: array for name, array in tiny.weights().items() if "layers.1" not in name} | heads
+    tensors["model.layers.0.self_attn.o_proj.weight"] = noise(32, 64)
+    tensors["model.embed_tokens.weight"] = noise(200, 32)
+    model = tiny.write(tmp_path / "m", tensors, num_hidden_layers=1, num_key_value_heads=4, head_dim=16, vocab_size=200)
+    summary = mil_lower.convert(model, tmp_path / "m.mlpackage", weights="palette4", context=8, precision="fp32")
+    assert [x.name.rpartition(".")[2] for x in summary.compression.layers if x.format == "palette6"] == finer
