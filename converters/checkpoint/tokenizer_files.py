@@ -141,7 +141,7 @@ def _chat_template(files: Files, configured: Any) -> bytes | None:
 
 def _without_training_paths(data: bytes) -> bytes:
     """A SentencePiece model records the files that it was trained on."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     model = ModelProto.FromString(data)
     for name in ("input", "model_prefix", "seed_sentencepieces_file"):

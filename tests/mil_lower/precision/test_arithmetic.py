@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 import mil_lower
 from mil_lower import graph as g
+from mil_lower.conversion.building import build
 from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
-from mil_lower.conversion.pipeline import build, prepare
+from mil_lower.conversion.pipeline import prepare
 from mil_lower.graph import ops
 from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.ops.floats import expm1, log1p
