@@ -180,6 +180,7 @@ def test_unknown_phone(check, doubler, phone):
     assert "connected: 'My phone'" in check(doubler, [DOUBLED], "--device", "Yours", "--team", "TEAM1")["problem"]
 
 
+@pytest.mark.slow
 def test_with_no_arguments_a_crash_is_one_result_among_four(doubler, tmp_path):
     kit = write_kit(tmp_path / "a $kit", doubler, [DOUBLED], min_snr=35)
     variables = stand_in.environment(tmp_path / "site", "predict:crash:CPU_AND_GPU")

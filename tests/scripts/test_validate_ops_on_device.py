@@ -11,6 +11,8 @@ import pytest
 from tests.cases import all_cases
 from tests.mil_lower.device import stand_in
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = stand_in.ROOT / "scripts" / "validate_ops_on_device.py"
 _spec = importlib.util.spec_from_file_location("validate_ops_on_device", SCRIPT)
 script = importlib.util.module_from_spec(_spec)

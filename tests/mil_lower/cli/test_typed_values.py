@@ -73,6 +73,7 @@ def test_flags_in_any_case_and_a_list_that_may_be_one_size():
     assert mil_lower.convert("m.onnx", "n.mlpackage", dims={"t": 2}, precision="FP32").precision == "fp32"
 
 
+@pytest.mark.slow
 def test_run_takes_the_samples_that_convert_took():
     body = "m = Mul(x, k)\ny = Add(m, past)\nnow = Neg(y)"
     onnx.save(parse(f"(float[2] x, float k, float[2] past) => (float[2] y, float[2] now) {{{body}}}"), "m.onnx")

@@ -117,6 +117,7 @@ def test_the_commands_take_the_folder(checkpoint, summary, tmp_path, monkeypatch
     assert "lm_head" in str(result["ops"])
 
 
+@pytest.mark.slow
 def test_verify_finds_wrong_weights_in_one_part(checkpoint, summary, tmp_path):
     folder = shutil.copytree(summary.package, tmp_path / "m")
     extent = max(read_package(folder).parts[2].check_weights().values(), key=lambda one: one.size)

@@ -120,6 +120,7 @@ def streaming(step, states):
 
 
 @pytest.mark.parametrize(("step", "precision"), [*((step, "fp16") for step in LATE), (running_mean, "auto")])
+@pytest.mark.slow
 def test_a_memory_holds_late_in_a_stream(step, precision, tmp_path):
     states = LATE[step]
     _, model = opened(streaming(step, states), tmp_path, precision=precision)
@@ -132,6 +133,7 @@ def test_a_memory_holds_late_in_a_stream(step, precision, tmp_path):
         np.testing.assert_allclose(held.read_state(f"s{index}"), array, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_onnx_model_counts_and_averages_past_2048_calls(tmp_path):
     source = parse(
         """(float[4] x, float[4] total, int64 count) => (float[4] y, float[4] sum, int64 next)

@@ -166,6 +166,7 @@ def convert_all(folder):
         mil_lower.convert(f"{index}.onnx", f"{folder}/{index}.mlpackage", **options)
 
 
+@pytest.mark.slow
 def test_the_same_model_and_options_give_the_same_bytes():
     flexible = parse("(float[a, b] x, float[b, a] z) => (float y) {p = MatMul(x, z)\ny = Flatten<axis = 0>(p)}")
     for index, model in enumerate([*valid_models(), flexible]):

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize(("torch", "at_least"), [("without", 200), pytest.param("only", 20, marks=pytest.mark.torch)])
+@pytest.mark.slow
 def test_apples_op_tests_pass_on_the_simulator(torch, at_least):
     # In a process of its own, because the plugin patches coremltools.
     command = [sys.executable, "-m", "tests.mil_lower.simulator.apple_plugin", "--per-function=1", f"--torch={torch}"]

@@ -171,6 +171,7 @@ def test_an_input_a_few_times_louder_than_the_sample():
     assert snr_db(converted(model, louder, precision="auto", inputs=sample)[1]["y"], 4 * np.log(louder["x"])) > 35
 
 
+@pytest.mark.slow
 def test_a_state_that_drifts_behind_a_learned_gate_is_mended(tmp_path):
     """Nothing in the graph says that the gate is nearly shut."""
     model = parse(
