@@ -27,7 +27,7 @@ from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Origin, Value, located
 from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.function import Graph
-from mil_lower.graph.types import FLOAT32, INT64
+from mil_lower.graph.types import FLOAT32, INT64, with_dim
 from mil_lower.workflow.stages import Generate, Reader
 
 _NOTED_TOKENS = 7
@@ -137,7 +137,7 @@ def _function(
             inputs[str(piece)] = ops.where(continues, recall(reader.graph, name, pieces[piece]), 0)
 
     def append(role: str, layer: int, new: Value) -> Value:
-        held = reader.append(role, layer, new)
+        held = reader.append(role, layer, ops.reshape(new, with_dim(new.shape, 2, count)))
         if not newest_last:
             return held
         padded = ops.pad(held, [(0, 0), (0, 0), (slots - count, 0), (0, 0)])
@@ -148,5 +148,6 @@ def _function(
         with located(Origin("Cache", name)):
             replace_memory(reader.graph, name, ops.reshape(outputs[str(piece)], pieces[piece]))
     with located(Origin("Outputs", "logits")):
-        logits = ops.cast(outputs["logits"], FLOAT32)
+        # A model that takes a range of positions gives their count as a formula.
+        logits = ops.reshape(ops.cast(outputs["logits"], FLOAT32), (1, count, outputs["logits"].shape[-1]))
         return reader.finish(logits * real[..., None] if marks_padding else logits)

@@ -23,6 +23,7 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window
 SLOW = {"rope_type": "default", "rope_theta": 1e6}
 KINDS = {
     "learned positions": ("gpt2", {}),
+    "a range of positions": ("roformer", {}),
     "windows and soft caps": ("gemma2", {}),
     "the newest keys last": ("gpt_neo", {}),
     "experts": ("qwen3_moe", {}),
