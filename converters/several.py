@@ -10,7 +10,7 @@ from typing import Any
 
 from mil_lower.converters.source import Source
 from mil_lower.workflow.data import SOLE_FUNCTION
-from mil_lower.workflow.stages import Call, Windows
+from mil_lower.workflow.stages import Call, Generate
 
 
 def qualified(key: Any, names: Collection[str]) -> tuple[str | None, Any]:
@@ -33,9 +33,7 @@ def as_member(name: str, source: Source) -> Source:
     """A model's only function is called `name`. Each of several starts with it, as in `french_decode`."""
     new = {own: name if own == SOLE_FUNCTION else f"{name}_{own}" for own in source.functions}
 
-    def renamed(stage: Any) -> Any:
-        if isinstance(stage, Windows):
-            return replace(stage, stages=list(map(renamed, stage.stages)))
+    def renamed(stage: Call | Generate) -> Call | Generate:
         if isinstance(stage, Call):
             return Call(new[stage.function])
         return replace(stage, functions=[replace(reader, name=new[reader.name]) for reader in stage.functions])
@@ -43,5 +41,4 @@ def as_member(name: str, source: Source) -> Source:
     graphs = {new[own]: copy(graph) for own, graph in source.functions.items()}
     for function, graph in graphs.items():
         graph.name = function
-    workflow = replace(source.workflow, stages=list(map(renamed, source.workflow.stages)))
-    return replace(source.adapted(graphs), workflow=workflow)
+    return replace(source.adapted(graphs), workflow=source.workflow.with_stages(renamed))

@@ -60,10 +60,12 @@ def _build(prepared: Prepared, folder: Path, keep: Keep, scan_weights: bool) -> 
     most = room = stated or PART_SIZE
     while True:
         parts = _parts(graphs, prepared, room)
-        package, planned = _write(parts, prepared, reasons, folder), max(map(weight_bytes, parts))
-        if (largest := max(part.weight_bytes for part in package.each)) <= most or (planned > room and not stated):
+        package = _write(parts, prepared, reasons, folder)
+        if (largest := max(part.weight_bytes for part in package.each)) <= most:
             return package
-        if planned > room:
+        if (planned := max(map(weight_bytes, parts))) > room:
+            if not stated:
+                return package
             raise InvalidError(
                 f"it cannot be cut into parts of {format_size(most)}, since {format_size(largest)} of its weights "
                 "must stay together: raise --part-size, or compress it with --weights"

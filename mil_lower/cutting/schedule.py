@@ -96,11 +96,12 @@ class Schedule:
         """For each position, the bytes that a cut before it would pass on. Infinite if they cannot be passed."""
         last = {value: at for at, step in enumerate(self.steps) for value in step.needs}
         listed = [s for s in dims.symbols(tuple(value.shape for value in self.graph.inputs.values())) if s.choices]
+        cases = [dict(zip(listed, sizes, strict=True)) for sizes in itertools.product(*(s.choices for s in listed))]
         changes = np.zeros((2, len(self.steps) + 2))
         for at, step in enumerate(self.steps):
             for value in step.node.outputs if step.node else ():
                 size = math.prod(dims.bounds(dim)[1] for dim in value.shape) * value.dtype.itemsize
-                change = (size, 0) if _can_pass(value, listed) else (0, 1)
+                change = (size, 0) if _can_pass(value, cases) else (0, 1)
                 changes[:, at + 1] += change
                 changes[:, last.get(value, at) + 1] -= change
         sizes, obstacles = changes.cumsum(1)
@@ -136,13 +137,12 @@ def _in_order(steps: list[Step]) -> list[Step]:
     return sorted(steps, key=place.__getitem__)
 
 
-def _can_pass(value: Value, listed: Sequence[dims.Symbol]) -> bool:
-    """An input's listed shapes must all differ (rule A32)."""
+def _can_pass(value: Value, cases: Sequence[dict[dims.Symbol, int]]) -> bool:
+    """`cases` are the combinations of listed sizes, in which an input's shapes must all differ (rule A32)."""
     if value.dtype not in (FLOAT16, FLOAT32, INT32, BOOL) or value.ndim > _MOST_AXES or may_be_empty(value.shape):
         return False
     if any(map(dims.depends_on_data, value.shape)):
         return False
-    if not listed or dims.is_static(*value.shape):
+    if len(cases) == 1 or dims.is_static(*value.shape):
         return True
-    cases = [dict(zip(listed, sizes, strict=True)) for sizes in itertools.product(*(s.choices for s in listed))]
     return len({dims.substitute(value.shape, case) for case in cases}) == len(cases)

@@ -45,8 +45,8 @@ def _graph(schedule: Schedule, steps: Sequence[Step], names: Mapping[Value, str]
     nodes = [*walk(value for value in needs if value not in schedule.placed), *(s.node for s in steps if s.node)]
     read = {*needs, *(value for node in nodes for value in node.needs)}
     graph.inputs = {name: value for name, value in whole.inputs.items() if value in read}
-    given = {}
-    for value in (value for value in needs if value in names.keys() - set(handed)):
+    given, received = {}, names.keys() - set(handed)
+    for value in (value for value in needs if value in received):
         with located(Origin("input", names[value])):
             graph.inputs[names[value]] = carried = Value(_carried(value), name=names[value])
             given[value] = ops.cast(ops.reshape(carried, value.shape), value.dtype)

@@ -51,7 +51,7 @@ def lay_out(graphs: Mapping[str, Graph], workflow: Workflow, cache: str | None) 
     laid_out = replace(workflow, memories=memories)
     if rings:
         ring = Ring(min(rings.values()), min(slots - windows[name] + 1 for name, slots in rings.items()))
-        laid_out = laid_out.with_generate(replace(stage, ring=ring))
+        laid_out = laid_out.with_stages(lambda one: replace(one, ring=ring) if isinstance(one, Generate) else one)
     return {name: after_pass("lay_out", _Layout(g, laid_out, rings).graph) for name, g in graphs.items()}, laid_out
 
 

@@ -39,7 +39,7 @@ def footprint(package: SavedPackage) -> Footprint | None:
     first = manifest.functions[stage.functions[0].name]
     held = [port for port in (*first.inputs, *first.states) if port.name in workflow.memories]
     cache = sum(math.prod(map(int, port.carried)) * FLOAT16.itemsize for port in held)
-    return Footprint(sum(part.weight_bytes for part in package.each), sum(map(_weights_of_products, loaded)), cache)
+    return Footprint(package.weight_bytes, sum(map(_weights_of_products, loaded)), cache)
 
 
 def _weights_of_products(function: Function) -> int:

@@ -73,6 +73,7 @@ class CoreMLRuntime:
         if platform.system() != "Darwin":
             raise UnsupportedError('Core ML runs only on macOS. On this system, choose the runtime "simulator".')
         self._package, self._asked, self._code = package, compute_units, package.function(function)
+        self._types, self._states = tensor_types(self._code.body.inputs), _shapes(self._code.description.state)
         for part in package.parts_with(function):
             self._loaded(part, self._code.name)
 
@@ -109,7 +110,7 @@ class CoreMLRuntime:
     def predict(self, inputs: Mapping[str, Any], state: CoreMLState | None = None) -> dict[str, Any]:
         """Runs the function. Outputs have their declared dtype, and a scalar has shape (1,)."""
         inputs, thresholds = split_thresholds(self._package.spec, inputs)
-        described, types = self._code.description, tensor_types(self._code.body.inputs)
+        described, types, states = self._code.description, self._types, self._states
         # Core ML may end the process over a bad input (rule D11), so inputs are checked here first.
         accepted = accept_inputs(described.input, types, inputs)
         values = thresholds | {
@@ -119,7 +120,6 @@ class CoreMLRuntime:
             for feature in described.input
             if feature.name in inputs
         }
-        states = _shapes(described.state)
         if states and not (isinstance(state, CoreMLState) and states.items() <= state.shapes.items()):
             raise InvalidError(f"The package keeps state ({', '.join(states)}). Pass one from make_state().")
         for part in self._package.parts_with(self._code.name):

@@ -123,11 +123,12 @@ def _changed_weight(subject: Subject, nodes: Sequence[Node], ops: Sequence[Op]) 
 
     Numbers are compared in sorted order, so layout does not matter.
     """
-    theirs = []
+    theirs, wanted = [], set(ops)
     for part in subject.package.each:
-        values = [value for op in part.program.ops() if op in ops for value in op.outputs]
+        constants = Constants(part)
+        values = [value for op in part.program.ops() if op in wanted for value in op.outputs]
         literals = [value.literal for value in values if value.literal and value.dtype in ("fp16", "fp32")]
-        theirs += [np.sort(np.asarray(Constants(part).decode(literal), np.float32), None) for literal in literals]
+        theirs += [np.sort(np.asarray(constants.decode(literal), np.float32), None) for literal in literals]
     ours = [(node, np.sort(array, None)) for node in nested(nodes) for array in _weights(node)]
     strays = [array for array in theirs if not any(_is_rounded(array, own) for _, own in ours)]
     lacking = [(node, own) for node, own in ours if not any(_is_rounded(array, own) for array in theirs)]

@@ -109,7 +109,7 @@ class Subject:
         for name in (name for name in memories if step.skips_from and memories[name].appends):
             repeated = partial(with_copies, filled=step.skips_from, spans=memories[name].spans)
             if memories[name].output:
-                memory.held.arrays[name] = with_copies(memory.held.arrays[name], step.skips_from)
+                memory.held.arrays[name] = repeated(memory.held.arrays[name])
             elif runtime == "simulator":
                 memory.state.rearrange(name, repeated)
             else:

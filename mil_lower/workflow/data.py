@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from mil_lower.graph.types import Array
 from mil_lower.workflow.audio import Audio, AudioMeaning
@@ -68,13 +68,13 @@ class Workflow:
     def _inner(self) -> list[Call | Generate]:
         return [one for stage in self.stages for one in (stage.stages if isinstance(stage, Windows) else [stage])]
 
-    def with_generate(self, new: Generate) -> Workflow:
-        def replaced(stage: Any) -> Any:
-            if isinstance(stage, Windows):
-                return replace(stage, stages=list(map(replaced, stage.stages)))
-            return new if isinstance(stage, Generate) else stage
-
-        return replace(self, stages=list(map(replaced, self.stages)))
+    def with_stages(self, change: Callable[[Call | Generate], Call | Generate]) -> Workflow:
+        """With each stage changed, also inside windows."""
+        stages: list[Stage] = [
+            replace(stage, stages=list(map(change, stage.stages))) if isinstance(stage, Windows) else change(stage)
+            for stage in self.stages
+        ]
+        return replace(self, stages=stages)
 
     def media(self, kind: type[T]) -> dict[str, T]:
         return {name: medium for name, medium in self.inputs.items() if isinstance(medium, kind)}
