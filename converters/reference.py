@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -35,6 +36,16 @@ class Step:
     continues: bool = False  # From the state that the previous step left.
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
     skips_from: int = 0  # If not 0, a cache's slots from this one on are first given copies of the earlier ones.
+
+
+def digest_of(steps: Sequence[Step]) -> bytes:
+    """The same for steps that make the same calls."""
+    digest = hashlib.sha1(usedforsecurity=False)
+    for step in steps:
+        for array in step.inputs.values():
+            digest.update(f"{step.function}{array.shape}".encode())
+            digest.update(np.ravel(array).view(np.uint8).data)
+    return digest.digest()
 
 
 def state_key(name: str) -> str:

@@ -35,7 +35,7 @@ def as_member(name: str, source: Source) -> Source:
 
     def renamed(stage: Call | Generate) -> Call | Generate:
         if isinstance(stage, Call):
-            return Call(new[stage.function])
+            return replace(stage, function=new[stage.function])
         return replace(stage, functions=[replace(reader, name=new[reader.name]) for reader in stage.functions])
 
     graphs = {new[own]: copy(graph) for own, graph in source.functions.items()}

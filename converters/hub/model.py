@@ -1,14 +1,17 @@
-"""A checkpoint as one function that does its task."""
+"""A checkpoint as the functions that do its task."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.hub.families.table import ONE_CALL
+from mil_lower.converters.hub.functions import joined
 from mil_lower.converters.hub.heads import add_labels
 from mil_lower.converters.hub.loading import load_model, quietly
 from mil_lower.converters.hub.recipe import Recipe
@@ -19,6 +22,7 @@ from mil_lower.converters.source import Presets, Request, Source
 from mil_lower.converters.torch_import.source import read_module
 from mil_lower.graph.dims import Shape
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
+from mil_lower.workflow.data import SOLE_FUNCTION
 
 
 def read_for_task(files: Files, task: Task, request: Request) -> Source:
@@ -53,13 +57,25 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
 
 def _trace(recipe: Recipe, request: Request) -> tuple[Source, dict[str, Shape]]:
     shapes, defaults, notes = choose_shapes(recipe, request)
-    bindings = as_bindings(shapes, request.bindings.fix)
+    arrays, takes = examples(recipe, shapes), {call.function: call.takes for call in recipe.workflow.calls}
 
-    def read(module: torch.nn.Module) -> Source:
+    def read(module: torch.nn.Module, names: Collection[str]) -> Source:
+        own = {name: shape for name, shape in shapes.items() if name in names}
+        fixed = {key: value for key, value in request.bindings.fix.items() if key in names or key not in shapes}
         with quietly():
-            return read_module(module.eval(), examples(recipe, shapes), Request(bindings, verifying=request.verifying))
+            asked = Request(as_bindings(own, fixed), verifying=request.verifying)
+            return read_module(module.eval(), {name: arrays[name] for name in names}, asked)
 
-    source = replace(read(recipe.module), default_dims=defaults, presets=Presets(notes=notes))
+    sources: dict[str, Source] = {}
+    for name, function in recipe.functions.items():
+        made = {key: x for one in sources.values() for key, x in one.functions[SOLE_FUNCTION].outputs.items()}
+        taken = [key for key in takes.get(name, ()) if key not in function.inputs]
+        arrays |= {key: np.ones(made[key].shape, made[key].dtype) for key in taken}
+        source = sources[name] = read(function.module, [*taken, *function.inputs])
+        if source.unsupported:  # Its outputs are not known.
+            break
+    source = source if list(sources) == [SOLE_FUNCTION] else joined(sources, recipe.functions)
+    source = replace(source, default_dims=defaults, presets=Presets(notes=notes))
     if (unrepaired := recipe.unrepaired) is not None:
-        source.open_unrepaired_reference = lambda: read(unrepaired).open_reference()
+        source.open_unrepaired_reference = lambda: read(unrepaired, recipe.inputs).open_reference()
     return source, shapes

@@ -29,18 +29,39 @@ class Size(NamedTuple):
     why: str = ""  # A sentence for the summary, if those were taken.
 
 
-@dataclass
-class Recipe:
-    """A module that does a task in one call, from the package's inputs to its outputs."""
+Inputs: TypeAlias = Mapping[str, tuple[DType, tuple[int | str, ...]]]  # A string names one of the recipe's `sizes`.
+
+
+class Function(NamedTuple):
+    """One of a recipe's functions. Inputs of the same name have the same type in all of them."""
 
     module: torch.nn.Module
-    inputs: Mapping[str, tuple[DType, tuple[int | str, ...]]]  # A string names one of `sizes`.
+    inputs: Inputs  # Those that its `Call` takes from an earlier one may be left out, if their shapes are fixed.
+    # What transformers gives for the same arguments, if the module does not simply call it.
+    reference: Callable[..., Mapping[str, torch.Tensor]] | None = None
+
+
+@dataclass
+class Recipe:
+    """A module that goes from the package's inputs to its outputs, or the first of several that do."""
+
+    module: torch.nn.Module
+    inputs: Inputs
     sizes: Mapping[str, Size]
     workflow: Workflow = field(default_factory=Workflow)
     presets: Presets = field(default_factory=Presets)
     tokenizer: Files | None = None  # Where it is, if the package is to hold one.
     loaded_tokenizer: Any = None  # What transformers made of those files.
     unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.
+    later: Mapping[str, Function] = field(default_factory=dict)  # The workflow's functions after its first.
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {self.workflow.functions[0]: Function(self.module, self.inputs), **self.later}
+
+    @property
+    def all_inputs(self) -> Inputs:
+        return {name: type for function in self.functions.values() for name, type in function.inputs.items()}
 
 
 @dataclass

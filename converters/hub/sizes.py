@@ -26,7 +26,7 @@ def choose_shapes(recipe: Recipe, request: Request) -> tuple[dict[str, Shape], d
     symbols = {name: Symbol(name, 1, dims.UNBOUNDED, ()) for name in recipe.sizes}
     declared = {
         name: (dtype, tuple(symbols[size] if isinstance(size, str) else size for size in shape))
-        for name, (dtype, shape) in recipe.inputs.items()
+        for name, (dtype, shape) in recipe.all_inputs.items()
     }
     _, asked = replace(request.bindings, fix={}).declare(Graph("inputs"), declared)
     chosen = {symbol: asked.get(symbol, symbol) for symbol in symbols.values()}
@@ -68,7 +68,7 @@ def examples(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Array]:
 
     return {
         name: np.ones(tuple(map(nearest, shapes[name], declared)), dtype)
-        for name, (dtype, declared) in recipe.inputs.items()
+        for name, (dtype, declared) in recipe.all_inputs.items()
     }
 
 

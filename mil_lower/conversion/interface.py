@@ -61,12 +61,15 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
     """With what the interface tells of the inputs and outputs, and with guesses for the other outputs."""
     inputs, first = dict(source.workflow.inputs), dict[str, Meaning]()
     function, graph = next(iter(source.functions.items()))
-    for port in (signature := signatures[function]).inputs:
+    signature = signatures[function]
+    for port in (port for one in signatures.values() for port in one.inputs):
         if port.image:
             own = source.workflow.media(Picture).get(port.name, Picture("stretch" if signature.detector else "crop"))
             picture = read_framing(port.name, interface.images[port.name], own)
             inputs[port.name] = replace(picture, layout=port.image.layout)
-        elif interface.sample_rate and time_axis(graph.inputs[port.name].type) is not None:
+        elif (
+            interface.sample_rate and port.name in graph.inputs and time_axis(graph.inputs[port.name].type) is not None
+        ):
             rate = int(interface.sample_rate)
             inputs[port.name] = replace(source.workflow.media(Audio).get(port.name, Audio(rate)), rate=rate)
     outputs = dict(source.workflow.outputs)
@@ -93,7 +96,7 @@ def wrap_interface(graph: Graph, interface: Interface, target: Target, source: S
     if interface.labels and len(source.functions) > 1:
         raise UnsupportedError("a package with several functions cannot be a classifier: leave out --labels")
     graph, integers = fit_wide_integers(graph)
-    images, inner, classifier = read_images(graph, interface.images), graph, None
+    images, inner, classifier = read_images(graph, _images_of(graph, interface, source)), graph, None
     if interface.labels and not interface.detector:
         inner, classifier = add_probabilities(
             inner, len(interface.labels), interface.classifier, source.presets.final_scores
@@ -118,3 +121,12 @@ def wrap_interface(graph: Graph, interface: Interface, target: Target, source: S
     if classifier:
         signature.classifier, classifier.probabilities = classifier, signature.outputs.pop().feature
     return outer, signature
+
+
+def _images_of(graph: Graph, interface: Interface, source: Source) -> Any:
+    """Without those that only its other functions have."""
+    if not isinstance(interface.images, Mapping):
+        return interface.images
+    others = {name for one in source.functions.values() for name in (*one.inputs, *one.outputs)}
+    others -= {*graph.inputs, *graph.outputs}
+    return {name: settings for name, settings in interface.images.items() if name not in others}

@@ -128,6 +128,11 @@ def _check_workflows(manifest: Manifest) -> None:
         own = [manifest.functions[name] for name in workflow.functions]
         _require(set(workflow.inputs) <= {port.name for one in own for port in one.inputs}, list(workflow.inputs))
         _require(set(workflow.outputs) <= {port.name for one in own for port in one.outputs}, list(workflow.outputs))
+        made = set[str]()
+        for call in workflow.calls:
+            signature = manifest.functions[call.function]
+            _require(set(call.takes) <= made & {port.name for port in signature.inputs}, call)
+            made |= {port.name for port in signature.outputs}
         held = [port for one in own for port in (*one.inputs, *one.states)]
         for name, memory in workflow.memories.items():
             _require(memory.shape in [port.shape for port in held if port.name == name], memory)

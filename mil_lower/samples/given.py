@@ -42,11 +42,10 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
     """`inputs` is what `read_inputs` takes, or a list of mappings or a folder, whose samples share any state."""
     if inputs is None:
         return Given()
-    function, graph = next(iter(source.functions.items()))
     inputs, spool, notes = source.as_samples(inputs), Spool(), list[str]()
     samples, several = list(inputs) if isinstance(inputs, list | tuple) else [inputs], True
     if len(samples) == 1 and isinstance(folder := samples[0], str | os.PathLike) and os.path.isdir(folder):
-        samples, notes = _in_folder(Path(folder), source, signatures[function])
+        samples, notes = _in_folder(Path(folder), source, signatures)
     elif not samples or not all(isinstance(one, Mapping) or is_text(one) for one in samples):
         samples, several = [inputs], False
     else:
@@ -59,7 +58,8 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
             tokens.append(ids)
         return Given(runs, tokens, notes)
     steps: Spooled[Step] = spool.hold()
-    for number, sample in enumerate(samples, 1):
+    for number, (function, sample) in ((n, part) for n, one in enumerate(samples, 1) for part in _parts(one, source)):
+        graph = source.functions[function]
         if is_text(sample) and source.workflow.media(Text):
             sample = _tokenized(Path(sample), source, signatures[function])
         if source.traced and isinstance(sample, Mapping):
@@ -75,17 +75,30 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
     return Given([steps] if graph.states else [steps[n : n + 1] for n in range(len(steps))], notes=notes)
 
 
-def _in_folder(folder: Path, source: Source, signature: Signature) -> tuple[list[Any], list[str]]:
+def _parts(sample: Any, source: Source) -> list[tuple[str, Any]]:
+    """The functions that a sample is for, with the part of it that each reads. By default all goes to the first."""
+    graphs = {call.function: source.functions[call.function] for call in source.workflow.calls if not call.takes}
+    if len(graphs) > 1 and isinstance(sample, Mapping):
+        parts = [(name, {key: sample[key] for key in sample if key in one.inputs}) for name, one in graphs.items()]
+        if sample and set(sample) == {key for _, part in parts for key in part}:
+            return [(name, part) for name, part in parts if part]
+    texts = source.workflow.media(Text).keys() if is_text(sample) else set[str]()
+    readers = [name for name, graph in graphs.items() if not texts.isdisjoint(graph.inputs)]
+    return [([*readers, *source.functions][0], sample)]
+
+
+def _in_folder(folder: Path, source: Source, signatures: Mapping[str, Signature]) -> tuple[list[Any], list[str]]:
     """The files that are samples, and a note on the others, such as those that phones and file browsers leave."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
     pictures, audio = ([p for p in files if p.suffix.lower() in kind] for kind in (PICTURE_SUFFIXES, AUDIO_SUFFIXES))
+    takes_pictures = any(port.image for signature in signatures.values() for port in signature.inputs)
     if source.workflow.media(Text):
-        media = list(filter(is_text, files))
+        media = [*filter(is_text, files), *(pictures if takes_pictures and not source.workflow.generate else ())]
     else:
-        media = pictures if any(port.image for port in signature.inputs) or not audio else audio
+        media = pictures if takes_pictures or not audio else audio
     arrays = [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES]
     # Beside arrays, a picture for a model that takes none is a plot or a preview.
-    is_unusable = media is pictures and not any(port.image for port in signature.inputs)
+    is_unusable = media is pictures and not takes_pictures
     samples = sorted(arrays + ([] if arrays and is_unusable else media))
     if not samples:
         found = f"only files such as {files[0].name}" if files else "no files"

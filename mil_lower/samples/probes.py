@@ -6,7 +6,7 @@ others come in order of importance, until their work passes a budget.
 
 from __future__ import annotations
 
-import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mil_lower.comparison.judging import Demand
-from mil_lower.converters.reference import Step
+from mil_lower.converters.reference import Step, digest_of
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims
 from mil_lower.progress import meter
@@ -98,16 +98,20 @@ class Prober(ABC):
 
     def probes(self, samples: Sequence[Sequence[Step]] = (), more: int = 0) -> list[Probe]:
         """`samples` holds the calls for each of the user's samples. `more` asks for further ordinary inputs."""
-        given = [
-            replace(self._probe(Draft(steps[0].label, steps, Demand.FULL), steps), given=True, is_yours=True)
-            for steps in samples
-        ]
-        varied = [replace(probe, is_yours=True) for probe in self._taken(self._variations(given))] if given else []
+        drafts = [Draft(steps[0].label, steps, Demand.FULL) for steps in samples]
+        alone = [self._probe(draft, steps) for draft, steps in zip(drafts, samples, strict=True)]
+        whole = (
+            p if (new := self._completed(d)) is d else self._probe(new) for d, p in zip(drafts, alone, strict=True)
+        )
+        given = [replace(probe, given=True, is_yours=True) for probe in whole]
+        varied = [replace(probe, is_yours=True) for probe in self._taken(self._variations(alone))] if given else []
         return [*given, *varied, *self._taken(self._generated(more))]
 
     def excerpts(self, start: float, end: float, count: int) -> list[Probe]:
         """Ordinary inputs with only that share of the photo, the speech and the text, or else their own noise."""
-        return [self._probe(draft) for draft in self._excerpts(start, end, count) if draft.work <= MOST_WORK]
+        drafts = [draft for draft in map(self._completed, self._excerpts(start, end, count)) if draft.work <= MOST_WORK]
+        spent = itertools.accumulate(draft.work for draft in drafts)
+        return [self._probe(draft) for draft, work in zip(drafts, spent, strict=True) if work <= MOST_WORK]
 
     def positive(self, sizes: Iterable[Mapping[str, int]]) -> list[Probe]:
         """For sizes at which the other probes were outside the model's domain."""
@@ -119,6 +123,10 @@ class Prober(ABC):
 
     def _variations(self, given: Sequence[Probe]) -> Iterator[Draft]:
         return iter(())
+
+    def _completed(self, draft: Draft) -> Draft:
+        """With any calls that follow from its own."""
+        return draft
 
     @abstractmethod
     def _generated(self, more: int) -> Iterator[Draft]: ...
@@ -133,12 +141,13 @@ class Prober(ABC):
             yield self._excerpt(style, seed=round(start * 1000) + number + 1)
 
     def _taken(self, drafts: Iterable[Draft]) -> list[Probe]:
-        found: dict[bytes, Probe] = {}
+        found: dict[tuple[int, bytes], Probe] = {}
         spent = 0.0
-        for draft in drafts:
+        for draft in map(self._completed, drafts):
             if spent + draft.work <= BUDGET:
                 probe = self._probe(draft)
-                spent += draft.work * (found.setdefault(_digest(probe.steps), probe) is probe)
+                key = len(probe.steps), digest_of(probe.steps[:STATE_STEPS])
+                spent += draft.work * (found.setdefault(key, probe) is probe)
         return list(found.values())
 
     def _probe(self, draft: Draft, held: Sequence[Step] | None = None) -> Probe:
@@ -162,13 +171,3 @@ class Prober(ABC):
         if (key := (function, frozenset(sizes.items()))) not in self._loads:
             self._loads[key] = load_of(self._source.functions[function], sizes)
         return self._loads[key]
-
-
-def _digest(steps: Sequence[Step]) -> bytes:
-    """The same for runs that are the same."""
-    digest = hashlib.sha1(str(len(steps)).encode(), usedforsecurity=False)
-    for step in steps[:STATE_STEPS]:
-        for array in step.inputs.values():
-            digest.update(f"{step.function}{array.shape}".encode())
-            digest.update(np.ravel(array).view(np.uint8).data)
-    return digest.digest()

@@ -29,9 +29,10 @@ _HELD_OUT = 0.6  # From this share on, the photo, the speech and the text are no
 
 
 class TensorProber(Prober):
-    def __init__(self, source: Source, signatures: Mapping[str, Signature]) -> None:
-        self._function, self._graph = next(iter(source.functions.items()))
-        signature = signatures[self._function]
+    def __init__(self, source: Source, signatures: Mapping[str, Signature], function: str | None = None) -> None:
+        self.function = function or next(iter(source.functions))
+        self._graph = source.functions[self.function]
+        signature = signatures[self.function]
         self._kinds = input_kinds(self._graph, signature)
         self._generator = Generator(self._graph, signature, self._kinds, source.tokenizer, source.workflow)
         signals = [
@@ -42,7 +43,9 @@ class TensorProber(Prober):
         super().__init__(source, signals)
 
     def positive(self, sizes: Iterable[Mapping[str, int]]) -> list[Probe]:
-        wanted = [{s: found[s.name] for s in self._usual} for found in sizes]
+        wanted = [
+            {s: found[s.name] for s in self._usual} for found in sizes if all(s.name in found for s in self._usual)
+        ]
         drafts = (
             self._styled("positive values", Style("positive", "any", 1, padding=0), Demand.FULL, n) for n in wanted
         )
@@ -79,7 +82,7 @@ class TensorProber(Prober):
         # What a model makes of noise counts only if nothing else does.
         unreal = Demand.ROUGH if self._recordings() else Demand.FULL
         for number, sample in enumerate(self._source.samples, 1):
-            yield Draft(label := f"example {number}", [Step(label, self._function, sample)], Demand.FULL)
+            yield Draft(label := f"example {number}", [Step(label, self.function, sample)], Demand.FULL)
         first = self._probe(self._styled(name, Style(), Demand.FULL))
         yield Draft(first.label, first.steps, Demand.FULL)
         for sizes in self._highest:
@@ -135,7 +138,7 @@ class TensorProber(Prober):
             yield Draft(long.label, long.steps, Demand.FULL)
             yield from self._louder(long, Demand.ROUGH)[:1]
         for sizes in corner_sizes(self._graph, self._usual):
-            if (work := self._load(self._function, sizes).work) <= BUDGET:
+            if (work := self._load(self.function, sizes).work) <= BUDGET:
                 yield self._repeated(loudest.label, step, sizes, Demand.ROUGH)._replace(work=work)
         if self._graph.updates:
             yield self._long_run(f"{loudest.label}, a long run", self._sizes_of(step), self._wavering(loudest))
@@ -171,7 +174,7 @@ class TensorProber(Prober):
 
     def _long_run(self, label: str, sizes: Sizes, inputs: Iterator[Mapping[str, Array]]) -> Draft:
         """As many calls as the budget allows. The `inputs` start again when they run out."""
-        load = self._load(self._function, sizes)
+        load = self._load(self.function, sizes)
         each = load.work + _PER_CALL + _PER_NODE * len(self._graph.nodes)
         count = int(min(max(BUDGET / each, _FEWEST_CALLS), _MOST_CALLS))
         stretch = int(max(min(count // _STRETCHES, MOST_HELD // 16 // max(load.largest, 1)), 1))
@@ -179,7 +182,7 @@ class TensorProber(Prober):
         def steps() -> Iterator[Step]:
             pool = self._spool.hold(found for _, found in zip(range(count), inputs, strict=False))
             for n in range(count - count % stretch):
-                yield Step(f"{label}, step {n + 1:,}", self._function, pool[n % len(pool)], n > 0)
+                yield Step(f"{label}, step {n + 1:,}", self.function, pool[n % len(pool)], n > 0)
 
         return Draft(label, steps(), Demand.FULL, stretch=stretch)
 
@@ -191,10 +194,10 @@ class TensorProber(Prober):
         label, rng = _with_sizes(label, sizes), np.random.default_rng(seed)
         count = STATE_STEPS if self._graph.states else 1
         steps = (
-            Step(f"{label}, step {n + 1}" if count > 1 else label, self._function, inputs, continues=n > 0)
+            Step(f"{label}, step {n + 1}" if count > 1 else label, self.function, inputs, continues=n > 0)
             for n, inputs in enumerate(self._generator.inputs(style, sizes, rng) for _ in range(count))
         )
-        return Draft(label, steps, demand, count * self._load(self._function, sizes).work)
+        return Draft(label, steps, demand, count * self._load(self.function, sizes).work)
 
     def _louder(self, probe: Probe, demand: Demand) -> list[Draft]:
         """First a few times louder, with that `demand`, and then extremely so."""

@@ -14,6 +14,7 @@ from mil_lower.converters.source import Source
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.samples import recordings
+from mil_lower.samples.chain_probes import Probers
 from mil_lower.samples.chats import chat_tokens
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
@@ -30,9 +31,10 @@ _LONG_TEXT, _SHORT_TEXT, _SHORT_SECONDS = 256, 16, 3
 _LOUD, _QUIET = 0.9, 0.03
 
 
-def prober_for(source: Source, signatures: Mapping[str, Signature]) -> Prober:
-    stage = source.workflow.generate
-    return TokenProber(source, stage) if stage else TensorProber(source, signatures)
+def prober_for(source: Source, signatures: Mapping[str, Signature]) -> Prober | Probers:
+    if stage := source.workflow.generate:
+        return TokenProber(source, stage)
+    return Probers(source, signatures) if len(source.functions) > 1 else TensorProber(source, signatures)
 
 
 def sequence_of(source: Source, stage: Generate, style: Style, count: int, seed: int = 0) -> Array:

@@ -92,7 +92,8 @@ def _function(package: SavedPackage, name: str) -> dict[str, Any]:
                 known["framing"] = asdict(picture) | {"is_square": shape["W"] == shape["H"]}
             inputs.append(known | {"scalar": scalar, "shape": list(map(_size, sizes))})
     outputs = {port.feature: port.name for port in signature.outputs if port.feature != port.name}
-    return {"inputs": inputs, "outputs": outputs, "filler": signature.filler}
+    takes = next((call.takes for call in record_of(package, name).workflow.calls if call.function == name), None)
+    return {"inputs": inputs, "outputs": outputs, "filler": signature.filler, "takes": takes}
 
 
 def _part(part: SavedPackage) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +25,7 @@ from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.progress import progress
 from mil_lower.samples.given import Given
-from mil_lower.samples.probes import STATE_STEPS, Probe, Prober
+from mil_lower.samples.probes import STATE_STEPS, Probe
 from mil_lower.samples.spool import Spool
 from mil_lower.samples.token_probes import prober_for
 
@@ -69,7 +69,7 @@ class Expectation:
         if lacking := [probe for probe in probes if not any(probe.sizes == kept.sizes for kept in self.results)]:
             self._record_all(prober.positive([probe.sizes for probe in lacking]))
             self._keep_meaningful()
-        self._try_louder(prober)
+        self._try_louder(prober.louder_probes)
 
     def reference_for(self, probe: Probe) -> Reference:
         return GraphReference(self.source.functions) if probe.skips else self.reference
@@ -202,9 +202,9 @@ class Expectation:
             self._record(promoted := replace(best, demand=Demand.FULL))
             self.results = {promoted: self.results[promoted]} | self.results
 
-    def _try_louder(self, prober: Prober) -> None:
+    def _try_louder(self, louder: Callable[[], Iterator[Probe]]) -> None:
         """Adds louder probes, on which only the outputs that are still blank are compared."""
-        for probe in prober.louder_probes() if self.blank_outputs else ():
+        for probe in louder() if self.blank_outputs else ():
             if not (idle := self.blank_outputs):
                 return
             with suppress(*INPUT_ERRORS):

@@ -34,6 +34,7 @@ class _Memory:
     state: Any = None
     held: HostMemories | None = None
     passed: Mapping[str, Array] = field(default_factory=dict)  # To the last call.
+    taken: dict[str, Array] = field(default_factory=dict)  # The outputs so far that later calls take.
 
 
 @dataclass
@@ -99,10 +100,10 @@ class Subject:
             yield found if isinstance(found, UndefinedError) else self._results(step, memory, found)
 
     def _inputs(self, step: Step, memory: _Memory, runtime: str) -> dict[str, Any]:
-        """The package reads the memories that it wrote itself, as it will in an app."""
+        """The package reads the memories and the outputs that it wrote itself, as it will in an app."""
         signature, memories = self._stored[step.function], self._memories
         if not step.continues or memory.held is None:
-            memory.held = HostMemories(memories)
+            memory.held, memory.taken = HostMemories(memories), {}
             memory.state = self.engine(runtime, step.function).make_state() if signature.states else None
         for port in (port for port in signature.states if port.name in step.state):
             memory.state.write_state(port.feature, pack(port, step.state[port.name]))
@@ -115,7 +116,10 @@ class Subject:
             else:
                 memory.state.write_state(name, repeated(memory.state.read_state(name)))
         memory.passed = memory.held.inputs(input_types(signature))
-        return pack_inputs(signature, {**step.inputs, **memory.passed})
+        takes = self._takes.get(step.function, ())
+        # What is not finite has failed already, and would hide how the later call does.
+        own = {name: x for name, x in memory.taken.items() if name in takes and np.isfinite(x).all()}
+        return pack_inputs(signature, {**step.inputs, **own, **memory.passed})
 
     def _results(self, step: Step, memory: _Memory, found: Mapping[str, Any]) -> dict[str, Array]:
         signature = self._stored[step.function]
@@ -127,6 +131,7 @@ class Subject:
             results[state_key(port.name)] = unpack(port, memory.state.read_state(port.feature))
         if memory.held:
             memory.held.store(step.inputs, results)
+        memory.taken |= {name: results[name] for takes in self._takes.values() for name in takes if name in results}
         return results
 
     @property
@@ -134,6 +139,10 @@ class Subject:
         """Whether the ops are sure to be named for the source's nodes. A checkpoint can be read in several ways."""
         recorded, read = self.record.workflow.architecture, self.source.workflow.architecture
         return not self.foreign and not (recorded and recorded == read)
+
+    @cached_property
+    def _takes(self) -> dict[str, list[str]]:
+        return {call.function: call.takes for call in self.record.workflow.calls}
 
     @cached_property
     def _memories(self) -> Mapping[str, Memory]:

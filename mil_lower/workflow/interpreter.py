@@ -44,10 +44,20 @@ class Interpreter:
         return next(types[name] for function in self.workflow.functions if name in (types := self.types[function]))
 
     def run(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs of the `Call` stages. By input, `given` has a row of tokens or samples, a picture or a tensor."""
+        """The outputs of the `Call` stages. By input, `given` has a row of tokens or samples, a picture or a tensor.
+
+        Of several calls, only those are made that read some of it. What a call takes from one that is not made must be
+        given too, so an encoder's outputs can be used again.
+        """
         outputs: dict[str, Any] = {}
-        for call in self.workflow.calls:
+        for call in (calls := self.workflow.calls):
             types, inputs = self.types[call.function], dict(given)
+            if len(calls) > 1:
+                inputs = {name: item for name, item in given.items() if name in types}
+                inputs |= {name: outputs[name] for name in call.takes if name in outputs}
+                own = types.keys() - {*call.takes, *self.workflow.memories}
+                if inputs.keys().isdisjoint(own or call.takes):
+                    continue
             for name, medium in self.workflow.inputs.items():
                 inputs |= medium.tensors(name, given, types) if name in types else {}
             outputs |= self._engine(call.function, inputs)

@@ -19,9 +19,10 @@ PADDING = -1  # The id that fills the end of a short chunk, for a recurrent mode
 
 @dataclass(frozen=True)
 class Call:
-    """One call, on what the media make of the user's input."""
+    """One call, on what the media make of the user's input, and on any outputs of earlier calls."""
 
     function: str
+    takes: list[str] = field(default_factory=list)  # The inputs that are earlier outputs of the same names.
 
 
 @dataclass(frozen=True)

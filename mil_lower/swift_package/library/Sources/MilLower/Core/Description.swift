@@ -42,6 +42,8 @@ public struct ModelDescription: Decodable, Sendable {
         let outputs: [String: String]
         /// An input that exists only because Core ML wants one.
         let filler: String?
+        /// For a `Call` stage, the inputs that are earlier outputs of the same names.
+        let takes: [String]?
     }
 
     /// A tensor that lasts from call to call.
@@ -110,7 +112,8 @@ public struct ModelDescription: Decodable, Sendable {
     func details<Details: Decodable>(_ type: Details.Type) throws -> Details { try ModelDescription.decoded(data) }
 
     func input(named name: String) throws -> Input {
-        guard let found = functions[firstFunction]?.inputs.first(where: { $0.name == name }) else {
+        let inputs = ([firstFunction] + calls).flatMap { functions[$0]?.inputs ?? [] }
+        guard let found = inputs.first(where: { $0.name == name }) else {
             throw ModelError("The model has no input '\(name)'.")
         }
         return found

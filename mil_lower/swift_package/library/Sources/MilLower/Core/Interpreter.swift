@@ -48,10 +48,23 @@ final class Interpreter {
         return outputs
     }
 
-    /// The outputs of the `Call` stages.
+    /// The outputs of the `Call` stages. Of several, only those are made that read some of the inputs. What a call takes
+    /// from one that is not made must be among the inputs too.
     func run(_ inputs: [String: Value]) throws -> [String: Value] {
         held = []
-        return try description.calls.reduce(into: [:]) { $0.merge(try call($1, inputs)) { _, new in new } }
+        var outputs: [String: Value] = [:]
+        for name in description.calls {
+            var given = inputs
+            if description.calls.count > 1, let function = description.functions[name] {
+                let (names, takes) = (function.inputs.map(\.name), function.takes ?? [])
+                given = inputs.filter { names.contains($0.key) }
+                for taken in takes { given[taken] = outputs[taken] ?? given[taken] }
+                let own = names.filter { !takes.contains($0) && description.memories[$0] == nil }
+                guard (own.isEmpty ? takes : own).contains(where: { given[$0] != nil }) else { continue }
+            }
+            outputs.merge(try call(name, given)) { _, new in new }
+        }
+        return outputs
     }
 
     func resetState() throws {
