@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from PIL import Image
 
 from mil_lower.graph.types import Array
-from mil_lower.workflow.picture import FILTERS, Picture, Size
+from mil_lower.workflow.picture import FILTERS, ROUNDINGS, Anchor, Picture, Size
 
 Process: TypeAlias = Callable[[Image.Image], Array]  # To [height, width] levels in 0..255, of a grey picture.
 
 SIDE = 512  # Of a square test picture.
 _SIZES = ((523, 331), (167, 250), (1210, 437))  # Wide, small and tall, and long enough to meet a limit.
+_MORE_SIZES = [(640 - 67 * n, 190 + 71 * n) for n in range(7)]  # Among them, each way of rounding a side shows.
+_ROUNDINGS = (None, *ROUNDINGS)
 _GRAIN = 4  # Noise this coarse tells filters apart, and still shows which of two wrong framings is nearer.
 _SAME = 0.5  # A mean difference in levels. torchvision's filters round a little differently from Pillow's.
 
@@ -27,39 +29,58 @@ class Framing(NamedTuple):
     is_exact: bool
 
 
-def find_framing(process: Process, sizes: Any) -> Framing:
-    """`sizes` is the processor's own setting `size`, which only suggests what to try."""
-    images = [_noise(size) for size in _SIZES]
-    results = [process(image) for image in images]
-    wanted: list[Size] = [(result.shape[1], result.shape[0]) for result in results]
+def find_framing(process: Process, sizes: Any, fill: int | None = None) -> Framing:
+    """`sizes` is the processor's own setting `size`, which only suggests what to try. `fill` is that of any padding."""
+    trials = [(image, process(image)) for image in map(_noise, _SIZES)]
+    sizes, keeps = dict(sizes) if hasattr(sizes, "get") else {}, len({result.shape for _, result in trials}) > 1
 
     def error(picture: Picture) -> float:
-        framed = (picture.frame(image, size) for image, size in zip(images, wanted, strict=True))
-        return max(
-            float(np.abs(np.asarray(ours) - theirs).mean()) for ours, theirs in zip(framed, results, strict=True)
-        )
+        differences = (np.asarray(picture.frame(image, _size(result))) - result for image, result in trials)
+        return max(float(np.abs(difference).mean()) for difference in differences)
 
     def size_error(picture: Picture) -> int:
-        return int(np.abs(np.subtract([picture.own_size(size) for size in _SIZES], wanted)).max())
+        return int(np.abs(np.subtract(list(map(picture.own_size, resized)), list(resized.values()))).max())
 
-    keeps = len(set(wanted)) > 1
-    found = min(_keeping(sizes, wanted), key=size_error) if keeps else min(_fixed(process, wanted[0]), key=error)
+    size, resized = _size(trials[0][1]), {image.size: _size(result) for image, result in trials}
+    if keeps:
+        resized |= {photo: _size(process(Image.new("L", photo))) for photo in _MORE_SIZES}
+        found = min(_keeping(sizes, list(resized.values())), key=size_error)
+    else:
+        found = min(_fixed(process, size) if fill is None else _padding(sizes, fill), key=error)
     found = min((replace(found, filter=name) for name in FILTERS), key=error)
+    if found.fit in ("crop", "pad", "unscaled"):  # In these pictures, a cut or a side falls on half a pixel.
+        width, height = found.scaled_size(size)
+        odd = [(2 * width, height // 4 * 4 + n) if found.fit == "pad" else (width + n, height) for n in range(4)]
+        trials += [(image, process(image)) for image in map(_noise, odd)]
+        found = min((replace(found, rounding=rounding) for rounding in _ROUNDINGS), key=error)
     return Framing(found, error(found) < _SAME and not (keeps and size_error(found)))
 
 
+def _size(result: Array) -> Size:
+    return result.shape[1], result.shape[0]
+
+
 def _noise(size: Size) -> Image.Image:
-    levels = np.random.default_rng(0).integers(256, size=(size[1] // _GRAIN, size[0] // _GRAIN), dtype=np.uint8)
+    levels = np.random.default_rng(0).integers(256, size=[side // _GRAIN + 1 for side in size[::-1]], dtype=np.uint8)
     return Image.fromarray(levels).resize(size, Image.Resampling.BICUBIC)
 
 
-def _keeping(sizes: Any, results: list[Size]) -> Iterator[Picture]:
-    sizes = dict(sizes) if hasattr(sizes, "get") else {}
+def _keeping(sizes: Mapping[str, Any], results: list[Size]) -> Iterator[Picture]:
     longest = sizes.get("longest_edge") or sizes.get("max_width")
     shortest = sizes.get("shortest_edge") or sizes.get("height") or longest
-    for multiple in (1, math.gcd(*itertools.chain(*results))):
-        yield Picture("keep", multiple=multiple)
-        yield Picture("keep", shortest=shortest, longest=longest, multiple=multiple)
+    for multiple, rounding in itertools.product((1, math.gcd(*itertools.chain(*results))), _ROUNDINGS):
+        yield (plain := Picture("keep", multiple=multiple, rounding=rounding))
+        yield replace(plain, shortest=shortest, longest=longest)
+        if sizes.get("width") and sizes.get("height"):
+            yield replace(plain, target=[sizes["width"], sizes["height"]])
+
+
+def _padding(sizes: Mapping[str, Any], fill: int) -> Iterator[Picture]:
+    yield Picture("unscaled", fill=[fill] * 3)
+    for anchor, rounding in itertools.product(get_args(Anchor), _ROUNDINGS):
+        yield (plain := Picture("pad", fill=[fill] * 3, anchor=anchor, rounding=rounding))
+        if sizes.get("shortest_edge"):
+            yield replace(plain, shortest=sizes["shortest_edge"], longest=sizes.get("longest_edge"))
 
 
 def _fixed(process: Process, size: Size) -> Iterator[Picture]:
@@ -70,8 +91,9 @@ def _fixed(process: Process, size: Size) -> Iterator[Picture]:
     near = [sorted({max(guess + step, side) for step in (-1, 0, 1)}) for guess, side in zip(scaled, size, strict=True)]
     for across, down in itertools.product(*near):
         share = [size[0] / across, size[1] / down]
-        yield Picture("stretch", share=None if (across, down) == size else share)
-        yield Picture("crop", share=share)
+        for rounding in (None, "nearest"):
+            yield Picture("stretch", share=None if (across, down) == size else share, rounding=rounding)
+            yield Picture("crop", share=share, rounding=rounding)
     yield Picture("unscaled")
 
 

@@ -102,7 +102,7 @@ def wrap_interface(graph: Graph, interface: Interface, target: Target, source: S
             inner, len(interface.labels), interface.classifier, source.presets.final_scores
         )
     for name, picture in source.workflow.media(Picture).items():
-        if picture.shortest and name in images:  # An app that takes the default size gets that of a square picture.
+        if (picture.shortest or picture.target) and name in images:  # The default size is that of a square picture.
             images[name].default_side = picture.own_size((1, 1))[0]
     taken = {name: pixels for name, pixels in images.items() if name in graph.inputs}
     given = {name: pixels for name, pixels in images.items() if name not in taken}

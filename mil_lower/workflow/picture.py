@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
@@ -15,9 +16,17 @@ from mil_lower.workflow.meanings import JudgedAs
 
 Fit: TypeAlias = Literal["crop", "stretch", "pad", "keep", "unscaled"]
 Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+Anchor: TypeAlias = Literal["centre", "top-left"]
+Rounding: TypeAlias = Literal["down", "nearest", "half-up", "up"]  # The nearest to a half is the even one.
 Size: TypeAlias = tuple[int, int]  # Width and height.
 
 FITS, FILTERS = get_args(Fit), get_args(Filter)
+ROUNDINGS: dict[Rounding, Callable[[float], int]] = {
+    "down": math.floor,
+    "nearest": round,
+    "half-up": lambda number: math.floor(number + 0.5),
+    "up": math.ceil,
+}
 _MOST_PIXELS = 2**26  # Of a picture that is scaled whole before it is cut.
 
 
@@ -48,14 +57,21 @@ class Picture:
     # 0.875. Sizes and cuts then fall on whole pixels, as in transformers. Without it, a cut may fall within a pixel.
     share: list[float] | None = None
     fill: list[int] = field(default_factory=lambda: [0, 0, 0])  # Red, green and blue.
-    anchor: Literal["centre", "top-left"] = "centre"  # For pad.
-    shortest: int | None = None  # For keep, the length of the shorter side. Without it, the picture has its own size.
+    anchor: Anchor = "centre"  # For pad.
+    shortest: int | None = None  # For keep and pad, the length of the shorter side.
     longest: int | None = None  # The picture is made smaller if its longer side would be over this.
-    multiple: int = 1  # Both sides are then rounded down to a multiple of this.
+    # Or a width and a height, of which the picture is scaled to the one that changes it less. With neither this nor
+    # `shortest`, keep leaves a picture at its own size.
+    target: list[int] | None = None
+    multiple: int = 1  # Both sides are then rounded to a multiple of this.
+    # Of the sides for keep, of the shorter side for pad, and of what the others cut off at the left and the top. By
+    # default it is the nearest for pad, and otherwise down.
+    rounding: Rounding | None = None
     layout: str = "NCHW"  # Of the input's axes.
 
     def __post_init__(self) -> None:
-        lengths = [length for length in (self.shortest, self.longest, self.multiple) if length is not None]
+        width, height = self.target or (1, 1)
+        lengths = [size for size in (self.shortest, self.longest, self.multiple, width, height) if size is not None]
         across, down = self.share or (1, 1)
         if min(lengths) < 1 or not (0 < across <= 1 and 0 < down <= 1) or len(self.fill) != 3:
             raise ValueError(self)
@@ -70,18 +86,21 @@ class Picture:
         """Of the sizes that the input allows, the nearest to the one that this picture should have."""
         allowed = [type.shape[self.layout.index(axis)] for axis in "WH"]
         wanted = self.own_size(picture)
-        shrink = min(1, *(dims.bounds(dim)[1] / side for dim, side in zip(allowed, wanted, strict=True)))
-        width, height = (_nearest(dim, round(side * shrink)) for dim, side in zip(allowed, wanted, strict=True))
+        limits = [[bound / side for bound in dims.bounds(dim)] for dim, side in zip(allowed, wanted, strict=True)]
+        scale = min(max(1, *(low for low, _ in limits)), *(high for _, high in limits))
+        width, height = (_nearest(dim, round(side * scale)) for dim, side in zip(allowed, wanted, strict=True))
         return (min(width, height),) * 2 if allowed[0] == allowed[1] else (width, height)
 
     def own_size(self, picture: Size) -> Size:
         """The size for an input that allows any."""
-        short, long = sorted(picture)
+        (short, long), scale = sorted(picture), 1.0
         if self.shortest:
             is_long = self.longest and long / short * self.shortest > self.longest
             side = self.longest * short / long if self.longest and is_long else self.shortest
             short, long = (short, long) if round(side) == short else (round(side), int(side * long / short))
-        short, long = (max(length - length % self.multiple, self.multiple) for length in (short, long))
+        elif self.target:
+            scale = min(self.target[1] / picture[1], self.target[0] / picture[0], key=lambda one: abs(1 - one))
+        short, long = (max(self._rounded(n * scale / self.multiple), 1) * self.multiple for n in (short, long))
         return (short, long) if picture[0] < picture[1] else (long, short)
 
     def place(self, picture: Size, size: Size) -> Placement:
@@ -92,14 +111,18 @@ class Picture:
         if self.fit == "crop":
             across, down = max(across, width * down // height), max(down, height * across // width)
         elif self.fit == "pad":
-            scale = min(across / width, down / height)
-            across, down = max(round(width * scale), 1), max(round(height * scale), 1)
+            width, height = self.own_size(picture) if self.shortest else picture
+            scale = min(across / width, down / height, 1 if self.shortest else math.inf)
+            across, down = (max(self._rounded(side * scale), 1) for side in (width, height))
             is_centred = self.anchor == "centre"
             left, top = ((size[0] - across) // 2, (size[1] - down) // 2) if is_centred else (0, 0)
             return Placement(left, top, across, down)
         elif self.fit == "unscaled":
             across, down = picture
-        return Placement(-((across - size[0]) // 2), -((down - size[1]) // 2), across, down)
+        return Placement(-self._rounded((across - size[0]) / 2), -self._rounded((down - size[1]) / 2), across, down)
+
+    def _rounded(self, number: float) -> int:
+        return ROUNDINGS[self.rounding or ("nearest" if self.fit == "pad" else "down")](number)
 
     def scaled_size(self, size: Size) -> Size:
         """The size before the edges are trimmed."""
@@ -130,6 +153,7 @@ class Picture:
         details = [
             *([f"trimming the edges to keep the middle {shares}"] if min(self.share or [1]) < 1 else []),
             *([f"with a shorter side of {self.shortest}"] if self.shortest else []),
+            *([f"with a width of {self.target[0]} or a height of {self.target[1]}"] if self.target else []),
             *([f"a longer side of at most {self.longest}"] if self.longest else []),
             *([f"in multiples of {self.multiple}"] if self.multiple > 1 else []),
         ]

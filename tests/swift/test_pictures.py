@@ -12,7 +12,7 @@ from PIL import Image
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.graph.types import FLOAT32, Type
-from mil_lower.workflow.picture import FILTERS, FITS, Picture
+from mil_lower.workflow.picture import FILTERS, FITS, ROUNDINGS, Picture
 from tests.mil_lower.answering.test_pictures import colours, converted
 from tests.swift.building import assert_agrees, predict, program, run
 
@@ -37,6 +37,7 @@ def test_every_fit_and_filter_gives_pillows_pixels():
     for fit, filter, is_flexible, _ in itertools.product(FITS, FILTERS, (False, True), range(5)):
         (width, height), (across, down) = rng.integers(1, 60, 2).tolist(), rng.integers(2, 30, 2).tolist()
         options = {"share": [0.875, 0.7], "shortest": 14, "longest": 25, "multiple": 4, "anchor": "top-left"}
+        options |= {"target": [21, 16], "rounding": str(rng.choice(list(ROUNDINGS)))}
         framing = Picture(fit, filter, fill=[9, 99, 199], **{k: v for k, v in options.items() if rng.random() < 0.5})
         limits, channels = [(2 if is_flexible else most, most) for most in (down, across)], rng.choice([1, 3])
         sides = [g.dim(f"d{n}", low, most) if low < most else most for n, (low, most) in enumerate(limits)]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.hub import tasks
-from mil_lower.converters.hub.families.pictures import PROCESSOR
 from mil_lower.converters.hub.heads import TaskModule, list_labels
 from mil_lower.converters.hub.loading import blaming, load_processor, refuse_own_code
+from mil_lower.converters.hub.processor import PROCESSOR
 from mil_lower.converters.hub.recipe import Recipe, Size
 from mil_lower.converters.hub.silence import Masks, first_span, is_real, real_lengths, strided_convolutions
 from mil_lower.converters.hub.tasks import Task

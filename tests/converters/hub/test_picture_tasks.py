@@ -34,6 +34,11 @@ PROCESSORS = [
     ("Detr", {}),
     ("Yolos", {"size": {"shortest_edge": 512, "longest_edge": 864}}),
     ("RTDetr", {}),
+    ("RTDetr", {"size": {"max_height": 96, "max_width": 96}, "do_pad": True, "pad_size": {"height": 96, "width": 96}}),
+    ("Sam", {"size": {"longest_edge": 128}, "pad_size": {"height": 128, "width": 128}}),
+    ("Eomt", {"size": {"shortest_edge": 80, "longest_edge": 80}, "do_pad": True}),
+    ("DPT", {"size": {"height": 154, "width": 182}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}),
+    ("MaskFormer", {"size": {"shortest_edge": 160, "longest_edge": 400}}),
 ]
 
 
@@ -43,17 +48,19 @@ def photo(width, height):
 
 @pytest.mark.parametrize(("kind", "settings"), PROCESSORS)
 def test_our_pixels_are_the_processors(kind, settings):
-    from mil_lower.converters.hub.families.pictures import _Processor
+    from mil_lower.converters.hub.processor import PictureProcessor
     from mil_lower.package.pixels import Pixels
 
     processor = getattr(tiny.library(), f"{kind}ImageProcessorPil")(**settings)
-    measured = _Processor(processor, None)
+    measured = PictureProcessor(processor, None)
     pixels, (picture, is_exact) = Pixels(layout="NCHW", **measured.image_settings()), measured.framing()
     assert is_exact
-    for size in ((451, 300), (301, 640), (224, 224), (97, 61), (1334, 300)):
+    # Padding that is 0 after normalising is no whole level.
+    tolerance = 0.5 / 255 / min(pixels.std) if any(picture.fill) else 1e-4
+    for size in ((451, 300), (301, 640), (224, 224), (97, 61), (1334, 300), (256, 129)):
         want, image = np.asarray(processor(photo(*size))["pixel_values"]), photo(*size)
         framed = picture.frame(image, picture.own_size(size) if picture.fit == "keep" else want.shape[:1:-1])
-        np.testing.assert_allclose(pixels.tensor(pixels.planes(framed, ""), np.float32), want, atol=1e-4)
+        np.testing.assert_allclose(pixels.tensor(pixels.planes(framed, ""), np.float32), want, atol=tolerance)
 
 
 def both(task, folder):

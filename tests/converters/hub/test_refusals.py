@@ -73,7 +73,7 @@ def test_sentence_modules(tmp_path, modules, message):
     refused(tiny.add_modules(tmp_path, **modules), message)
 
 
-def test_a_processor_that_pads(tmp_path):
-    settings = {"size": {"max_height": 16, "max_width": 16}, "do_pad": True, "pad_size": {"height": 16, "width": 16}}
-    tiny.save(tmp_path, "ViTModel", tiny.library().ViTImageProcessorPil(**settings), image_size=16, patch_size=8)
-    refused(tmp_path, "ViTImageProcessor does: it pads the picture")
+def test_a_processor_that_gives_several_pictures(tmp_path):
+    processor = tiny.library().EomtImageProcessorPil(size={"shortest_edge": 16}, do_split_image=True)
+    tiny.save(tmp_path, "ViTModel", processor, image_size=16, patch_size=8)
+    refused(tmp_path, "EomtImageProcessor does: it gives pixel_values, patch_offsets, and not just one picture")

@@ -17,7 +17,10 @@ struct Framing: Decodable, Sendable {
     let anchor: String
     let shortest: Int?
     let longest: Int?
+    /// A width and a height, of which the picture is scaled to the one that changes it less.
+    let target: [Int]?
     let multiple: Int
+    let rounding: String?
     /// The input's width and height must be equal.
     let isSquare: Bool
 
@@ -27,9 +30,10 @@ struct Framing: Decodable, Sendable {
     /// Of the sizes that the input allows, the nearest to the one that this picture should have.
     func size(for picture: Picture, in input: ModelDescription.Input) -> Dimensions {
         let (wanted, across, down) = (ownSize(of: picture), input.shape[1], input.shape[0])
-        let shrink = min(1, ratio(across.most, wanted.width), ratio(down.most, wanted.height))
-        let width = across.nearest(to: whole(Double(wanted.width) * shrink))
-        let height = down.nearest(to: whole(Double(wanted.height) * shrink))
+        let least = max(1, ratio(across.least, wanted.width), ratio(down.least, wanted.height))
+        let scale = min(least, ratio(across.most, wanted.width), ratio(down.most, wanted.height))
+        let width = across.nearest(to: whole(Double(wanted.width) * scale))
+        let height = down.nearest(to: whole(Double(wanted.height) * scale))
         return isSquare ? (min(width, height), min(width, height)) : (width, height)
     }
 
@@ -44,14 +48,15 @@ struct Framing: Decodable, Sendable {
             return ((Double(across) - wide) / 2, (Double(down) - high) / 2, wide, high)
         case .crop: (across, down) = (max(across, width * down / height), max(down, height * across / width))
         case .pad:
-            let scale = min(ratio(across, width), ratio(down, height))
-            (across, down) = (max(whole(Double(width) * scale), 1), max(whole(Double(height) * scale), 1))
+            let (width, height) = shortest == nil ? (width, height) : ownSize(of: picture)
+            let scale = min(ratio(across, width), ratio(down, height), shortest == nil ? .infinity : 1)
+            (across, down) = (max(rounded(Double(width) * scale), 1), max(rounded(Double(height) * scale), 1))
             let (left, top) = anchor == "centre" ? ((size.width - across) >> 1, (size.height - down) >> 1) : (0, 0)
             return (Double(left), Double(top), Double(across), Double(down))
         case .unscaled: (across, down) = (width, height)
         case .stretch, .keep: break
         }
-        let (left, top) = (-((across - size.width) >> 1), -((down - size.height) >> 1))
+        let (left, top) = (-rounded(ratio(across - size.width, 2)), -rounded(ratio(down - size.height, 2)))
         return (Double(left), Double(top), Double(across), Double(down))
     }
 
@@ -68,12 +73,24 @@ struct Framing: Decodable, Sendable {
     /// The size for an input that allows any.
     private func ownSize(of picture: Picture) -> Dimensions {
         var (short, long) = (min(picture.width, picture.height), max(picture.width, picture.height))
+        var scale = 1.0
         if var side = shortest.map(Double.init) {
             if let longest, ratio(long, short) * side > Double(longest) { side = ratio(longest * short, long) }
             if whole(side) != short { (short, long) = (whole(side), Int(side * Double(long) / Double(short))) }
+        } else if let target {
+            let (across, down) = (ratio(target[0], picture.width), ratio(target[1], picture.height))
+            scale = abs(1 - across) < abs(1 - down) ? across : down
         }
-        (short, long) = (max(short - short % multiple, multiple), max(long - long % multiple, multiple))
-        return picture.width < picture.height ? (short, long) : (long, short)
+        let sides = [short, long].map { max(rounded(Double($0) * scale / Double(multiple)), 1) * multiple }
+        return picture.width < picture.height ? (sides[0], sides[1]) : (sides[1], sides[0])
+    }
+
+    private func rounded(_ number: Double) -> Int {
+        switch rounding ?? (fit == .pad ? "nearest" : "down") {
+        case "nearest": whole(number)
+        case "half-up": Int((number + 0.5).rounded(.down))
+        case let other: Int(number.rounded(other == "up" ? .up : .down))
+        }
     }
 }
 
