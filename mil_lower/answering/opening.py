@@ -7,7 +7,8 @@ from typing import Any
 
 from mil_lower.answering import pictures, recordings, texts
 from mil_lower.answering.task import Task
-from mil_lower.answering.writing import TextWriter, Transcriber
+from mil_lower.answering.transcribing import Transcriber
+from mil_lower.answering.writing import TextWriter
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.runtime.model import Model, load

@@ -12,6 +12,7 @@ from mil_lower.answering.options import number
 from mil_lower.answering.scores import ranked, ranking_lines
 from mil_lower.answering.spelling import letters_of, text_of_letters, words_of
 from mil_lower.answering.task import Out, Task
+from mil_lower.answering.transcribing import transcript_lines
 from mil_lower.graph import dims
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array, Type
@@ -116,7 +117,7 @@ class Speller(_FrameReader[Letters]):
         return answer
 
     def lines(self, answer: Any) -> list[str]:
-        return [answer["text"]]
+        return transcript_lines(answer)
 
 
 class FeatureReader(_FrameReader[FrameFeatures]):

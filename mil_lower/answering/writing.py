@@ -1,4 +1,4 @@
-"""The tasks that generate: continuing a text, chatting, answering a text, and transcribing."""
+"""The tasks that generate: continuing a text, chatting and answering a text."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.answering.listening import samples_of
 from mil_lower.answering.options import count
 from mil_lower.answering.task import Task, text_of
 from mil_lower.converters.checkpoint.generation import read_rules
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.generation.chat import Conversation
 from mil_lower.generation.sampling import Sampler, Sampling, stored_settings
-from mil_lower.generation.writer import Answer, Transcript, Writer
+from mil_lower.generation.writer import Answer, Writer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.stored_json import plain, to_data
-from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.interpreter import likeliest
 from mil_lower.workflow.meanings import TokenScores
 from mil_lower.workflow.rules import TokenRules
@@ -28,10 +26,9 @@ _MOST_NEW_TOKENS = 256  # As in transformers' pipeline, unless the checkpoint ha
 _RULES, _SAMPLING = ([each.name for each in fields(kind)] for kind in (TokenRules, Sampling))
 _ONLY = {"num_beams": 1, "num_return_sequences": 1}  # One sequence is followed.
 _WITHOUT_EFFECT = ("pad_token_id", "use_cache")
-_NOT_FOR_SPEECH = ("max_length", "stop_strings", "eos_token_id")
 
 
-def _writer(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
+def writer_for(task: Task[Any, TokenScores], given: Mapping[str, Any]) -> Writer:
     """For options that have the names of generation_config.json."""
     stage = task.interpreter.stage
     options = {name: plain(value) for name, value in given.items() if value is not None}
@@ -105,7 +102,7 @@ class TextWriter(Task[Text, TokenScores]):
         documents: Any = None,
         **options: Any,
     ) -> tuple[Writer, Iterator[str]]:
-        writer = _writer(self, {"stop_strings": stop_sequence} | options)
+        writer = writer_for(self, {"stop_strings": stop_sequence} | options)
         if language is not None and not self.workflow.calls:
             raise InvalidError("language is for translators such as NLLB, and this model continues its prompt")
         if isinstance(prompt, str):
@@ -132,42 +129,3 @@ def _is_chat(inputs: Any) -> bool:
 
 def _continues(messages: Sequence[Mapping[str, Any]], asked: bool | None) -> bool:
     return messages[-1].get("role") == "assistant" if asked is None else asked
-
-
-class Transcriber(Task[Audio, TokenScores]):
-    def answer(
-        self, audio: Any, *, return_timestamps: Any = False, return_language: bool = False, **options: Any
-    ) -> dict[str, Any]:
-        if return_timestamps not in (None, False, True):
-            raise InvalidError(f"return_timestamps is {return_timestamps!r}, but this model times only whole segments")
-        writer, pieces = self._start(audio, bool(return_timestamps), **options)
-        "".join(pieces)
-        found = writer.last
-        assert isinstance(found, Transcript)
-        chunks: list[dict[str, Any]] = [
-            {"text": f" {one['text']}"}
-            | ({"timestamp": (one["start"], one["end"])} if return_timestamps else {})
-            | ({"language": found.language} if return_language else {})
-            for one in found.segments
-        ]
-        text = self.tokenizer.decode(found.ids)
-        return {"text": text, "chunks": chunks} if return_timestamps or return_language else {"text": text}
-
-    def stream(self, audio: Any, **options: Any) -> Iterator[str]:
-        """The text, a window's segments at a time."""
-        return filter(None, self._start(audio, False, **options)[1])
-
-    def lines(self, answer: Any) -> list[str]:
-        return [answer["text"].strip()]
-
-    def _start(
-        self, audio: Any, timestamps: bool, generate_kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> tuple[Writer, Iterator[str]]:
-        if not isinstance(generate_kwargs, Mapping | None):
-            raise InvalidError(f"generate_kwargs is {generate_kwargs!r}, not a mapping of options")
-        options = {**(generate_kwargs or {}), **options}
-        if refused := [name for name in _NOT_FOR_SPEECH if options.get(name) is not None]:
-            raise InvalidError(f"{refused[0]} does not apply to a transcript: limit it with max_new_tokens")
-        language, task = (options.pop(name, None) for name in ("language", "task"))
-        writer = _writer(self, options)
-        return writer, writer.transcript(samples_of(audio, self.medium.rate), language, timestamps, task)

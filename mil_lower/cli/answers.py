@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from mil_lower.answering.opening import task_of
+from mil_lower.answering.recordings import Speller
 from mil_lower.cli.briefs import brief_of
+from mil_lower.cli.subtitles import Cue, cues_of
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.stored_json import plain
 from mil_lower.runtime.model import Model
 from mil_lower.workflow.text import Text
 
 _FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label"}
+_FLAGS |= {"language": "--language", "task": "--task", "return_timestamps": "--timestamps or -o for subtitles"}
 
 
 class Answered(NamedTuple):
@@ -24,6 +27,7 @@ class Answered(NamedTuple):
     lines: list[str]
     outputs: Mapping[str, Any]  # Of the first call.
     shows_outputs: bool  # They are printed in brief too.
+    cues: Sequence[Cue] = ()  # Of a transcript with times.
 
 
 def answer_of(
@@ -40,7 +44,10 @@ def answer_of(
             )
         return None
     file = next((file if os.path.exists(file) else file.removeprefix(f"{task.input}=") for file in inputs), None)
+    if are_words := "return_timestamps" in given and isinstance(task, Speller):
+        given["return_timestamps"] = "word"
     answer = task.from_command(texts, file, **given)
     # Pixels would swamp the JSON, so it only describes a picture. -o saves it.
     data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(answer)
-    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text))
+    cues = cues_of(answer["chunks"], are_words) if "return_timestamps" in given else ()
+    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text), cues)

@@ -162,3 +162,13 @@ def binding_flags(function: F) -> F:
     ):
         function = click.option(flag, name, metavar=metavar, multiple=True, callback=callback, help=text)(function)
     return function
+
+
+def speech_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    for flag in (
+        click.option("--timestamps", is_flag=True, help="Give the times of a transcript's segments or words."),
+        click.option("--task", type=click.Choice(["transcribe", "translate"]), help="Whisper translates into English."),
+        click.option("--language", metavar="CODE", help="The language that is spoken, or the one to translate into."),
+    ):
+        function = flag(function)
+    return function

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mil_lower.cli.common import Result, command, runtime_flags
+from mil_lower.cli.common import Result, command, runtime_flags, speech_flags
 from mil_lower.cli.values import WholeNumber
 
 if TYPE_CHECKING:
@@ -35,8 +35,9 @@ def _token_ids(context: click.Context, parameter: click.Parameter, text: str | N
 @click.argument("package")
 @click.option("--prompt", metavar="TEXT", help="The text to continue, or with --chat the user's message.")
 @click.option("--ids", metavar="1,2,3", callback=_token_ids, help="The prompt as token ids. Needs no tokenizer.")
-@click.option("--audio", metavar="FILE", help="A recording to transcribe, with Whisper.")
-@click.option("--language", metavar="CODE", help="The language of --audio, or the one to translate into.")
+@click.option("--audio", metavar="FILE", help="A recording to transcribe, with Whisper or Moonshine.")
+@speech_flags
+@click.option("-o", "--output", metavar="FILE", help="An .srt or .vtt file for the subtitles of --audio.")
 @click.option("--chat", is_flag=True, help="Use the model's chat template. Without --prompt, hold a conversation.")
 @click.option("--system", metavar="TEXT", help="A system prompt. Implies --chat.")
 @click.option(
@@ -60,6 +61,9 @@ def generate(
     ids: list[int] | None,
     audio: str | None,
     language: str | None,
+    task: str | None,
+    timestamps: bool,
+    output: str | None,
     chat: bool,
     system: str | None,
     max_tokens: int | None,
@@ -75,10 +79,12 @@ def generate(
     It takes the likeliest token that the checkpoint's rules allow. With --temperature, --top-k, --top-p or --seed it
     samples, and the settings that you leave out are the checkpoint's.
     """
+    from mil_lower.cli.subtitles import Cue, is_subtitle_file, save_subtitles
     from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG
     from mil_lower.generation.chat import Conversation
     from mil_lower.generation.sampling import Sampler, Sampling, stored_settings
     from mil_lower.generation.text import find_tokenizer
+    from mil_lower.generation.transcripts import transcribe
     from mil_lower.generation.writer import Writer
     from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
@@ -90,6 +96,10 @@ def generate(
     from mil_lower.workflow.windows import choose_language
 
     chat = chat or system is not None
+    if audio is None and (task or timestamps or output):
+        raise InvalidError("--task, --timestamps and -o are for a recording: give it as --audio FILE")
+    if output and (not is_subtitle_file(output) or Path(output).is_dir()):
+        raise InvalidError(f"{output}: subtitles need a file whose name ends in .srt or .vtt")
     if chat and ids is not None:
         raise InvalidError("a chat takes text, not --ids: give the message as --prompt TEXT")
     saved, as_text = read_package(package), ids is None or tokenizer is not None
@@ -112,10 +122,12 @@ def generate(
     writer = Writer(interpreter_for(model, function), found, choose, stage.rules, max_tokens, as_text)
     writer.remark = lambda line: click.echo(line, err=True)
     if audio is not None:
-        choose_language(stage, language)  # Before a long file is read.
+        choose_language(workflow, language)  # Before a long file is read.
         with about(audio):
             recording = read_recording(Path(audio), next(iter(workflow.media(Audio).values())).rate)
-        data = _shown(writer, writer.transcript(recording, language), as_json)
+        data = _shown(writer, transcribe(writer, recording, language, task, timestamps or bool(output)), as_json)
+        if output:
+            save_subtitles(Path(output), [Cue(**segment) for segment in data["segments"] if segment["text"]])
     elif conversation is None:
         data = _shown(writer, writer.reply(ids or [], language), as_json)
     elif prompt is not None:

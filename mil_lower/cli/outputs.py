@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mil_lower.cli.subtitles import SUBTITLE_SUFFIXES
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.package.destination import scratch_beside
@@ -24,8 +25,11 @@ def is_picture_file(path: Path) -> bool:
 
 
 def check_output_file(path: Path, inputs: Iterable[str]) -> None:
-    if path.suffix.lower() not in (".npz", *_PICTURE_FORMATS) or path.is_dir():
-        raise InvalidError(f"{path}: the outputs need a file whose name ends in .npz, or for a picture in .png or .jpg")
+    if path.suffix.lower() not in (".npz", *_PICTURE_FORMATS, *SUBTITLE_SUFFIXES) or path.is_dir():
+        raise InvalidError(
+            f"{path}: the outputs need a file whose name ends in .npz, or for a picture in .png or .jpg, "
+            "or for subtitles in .srt or .vtt"
+        )
     if path.exists() and any(os.path.exists(given) and path.samefile(given) for given in inputs):
         raise InvalidError(f"{path} holds the inputs: save the outputs under another name")
 

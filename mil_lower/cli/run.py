@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import mil_lower
-from mil_lower.cli.common import Result, command, runtime_flags
+from mil_lower.cli.common import Result, command, runtime_flags, speech_flags
 from mil_lower.cli.values import WholeNumber
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "-o",
     "--output",
     metavar="FILE",
-    help="An .npz for the outputs, or a .png for an image or the boxes.",
+    help="An .npz for the outputs, a .png for an image or the boxes, or an .srt or .vtt for subtitles.",
 )
 @click.option(
     "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
@@ -50,6 +50,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
 @click.option(
     "--iou", type=float, metavar="P", help="A detector's iouThreshold. By default 0.45, and 1 for DETR's answer."
 )
+@speech_flags
 @runtime_flags
 def run(
     package: str,
@@ -61,6 +62,9 @@ def run(
     function: str | None,
     confidence: float | None,
     iou: float | None,
+    language: str | None,
+    task: str | None,
+    timestamps: bool,
     runtime: str,
     compute_units: str | None,
 ) -> Result:
@@ -69,6 +73,7 @@ def run(
     from mil_lower.cli.briefs import brief_of
     from mil_lower.cli.objects import at_thresholds, draw_objects, find_objects, object_lines, thresholds_given
     from mil_lower.cli.outputs import check_output_file, is_picture_file, save_arrays, save_pictures
+    from mil_lower.cli.subtitles import is_subtitle_file, save_subtitles
     from mil_lower.compute_units import describe_run
     from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
@@ -85,10 +90,13 @@ def run(
         "candidate_labels": list(labels) or None,
         "threshold": confidence,
         "iou": iou,
+        "language": language,
+        "task": task,
+        "return_timestamps": timestamps or is_subtitle_file(output) or None,
     }
     given: Mapping[str, Any] = {}
     if answered := answer_of(model, function, texts, inputs, options):
-        if output and not answered.outputs:
+        if output and not answered.outputs and not is_subtitle_file(output):
             raise InvalidError(f"{output}: a text that is generated has no arrays to save. Leave out -o, or use --json")
         results = at_thresholds(saved, answered.outputs, thresholds)
     else:
@@ -114,6 +122,8 @@ def run(
     if output and is_picture_file(Path(output)):
         drawn = {"objects": draw_objects(*seen)} if seen else results
         data["pictures"] = written = save_pictures(Path(output), drawn, files)
+    elif output and answered and is_subtitle_file(output):
+        save_subtitles(Path(output), answered.cues)
     elif output:
         save_arrays(Path(output), results)
     heading = f"{package}, run {describe_run(model.runtime, model.compute_units)}"

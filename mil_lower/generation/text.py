@@ -176,6 +176,15 @@ class TextStream:
         self._ids.append(token)
         return self._advance(self._whole())
 
+    def forget(self, kept: int) -> None:
+        """All but the last few tokens, so that a long text takes no more time for each than a short one."""
+        shown, ids = self._whole(), self._ids
+        self._ids = ids[-kept:]
+        if (own := self._whole()) and shown.endswith(own):  # They start with a whole character.
+            self._shown = len(own)
+        else:
+            self._ids = ids
+
     def finish(self) -> str:
         """What was held back in case a later token completed it."""
         return self._advance(self._tokenizer.decode(self._ids, self._skips))

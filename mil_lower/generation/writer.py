@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 from mil_lower.generation.chat import Conversation
 from mil_lower.generation.text import StopStrings, TextStream, Tokenizer
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.types import Array
 from mil_lower.workflow.interpreter import Choose, Interpreter
 from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
-from mil_lower.workflow.windows import Transcription, opening
+from mil_lower.workflow.windows import opening
 
 MAX_TOKENS = 64  # For a continuation, which may never end by itself.
 
@@ -77,30 +76,6 @@ class Writer:
     ) -> Iterator[str]:
         """A new one is a text of its own, which does not start with the space that its first token may carry."""
         return self._write(Answer(prompt), prompt, prompt if continues else [], self.rules, fallback, closing)
-
-    def transcript(
-        self, audio: Array, language: str | None, timestamps: bool = False, task: str | None = None
-    ) -> Iterator[str]:
-        assert self.tokenizer is not None
-        work, stream = (
-            Transcription(self.interpreter, language, self.choose, self.rules),
-            TextStream(self.tokenizer, []),
-        )
-        if task is not None and (self.interpreter.stage.languages or task != "transcribe"):
-            work.task = self.tokenizer.special_token(f"<|{task}|>")
-            if work.task is None or task not in ("transcribe", "translate") or not self.interpreter.stage.languages:
-                raise InvalidError(f"the model has no task {task!r}")
-        self.last = found = Transcript()
-        for segment in work.segments(audio, self.max_tokens, timestamps):
-            piece = "".join(map(stream.add, segment.ids))
-            yield piece if found.ids else piece.lstrip()
-            found.ids += segment.ids
-            found.segments.append({"start": segment.start, "end": segment.end, "text": piece.strip()})
-        yield stream.finish()
-        found.text, found.language = self.tokenizer.decode(found.ids).strip(), work.language or "en"
-        found.stopped = work.stopped
-        if work.stopped == "context":
-            self.remark(f"\nWords are missing: a window filled the context of {self.interpreter.stage.context} tokens.")
 
     def _write(
         self,

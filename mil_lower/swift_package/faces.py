@@ -13,6 +13,7 @@ from mil_lower.answering import (
     spans,
     text_classes,
     text_vectors,
+    transcribing,
     writing,
 )
 from mil_lower.answering.task import Task
@@ -44,7 +45,7 @@ _CHATTING = _writing("LanguageModel", 'chat: [ChatMessage(.user, "Name a river."
 _HEARD = "--inputs talk.wav"
 _FACES: dict[type, Face] = {
     writing.TextWriter: _writing("TextToTextModel", '"Some text"'),
-    writing.Transcriber: _printing("SpeechModel", "transcribe(recordingURL)", _HEARD)._replace(generates=True),
+    transcribing.Transcriber: _printing("SpeechModel", "transcribe(recordingURL)", _HEARD)._replace(generates=True),
     text_vectors.TextEmbedder: _printing("TextEmbedder", 'embed("Some text")'),
     text_vectors.FeatureExtractor: _printing("TextFeatureExtractor", 'features(of: "Some text")'),
     text_classes.TextClassifier: _printing("TextClassifier", 'classify("Some text")'),

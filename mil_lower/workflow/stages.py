@@ -10,6 +10,7 @@ import numpy as np
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import INT32, Array
+from mil_lower.workflow.doubts import Thresholds
 from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
 
@@ -131,6 +132,11 @@ class Timestamps:
     samples: int  # From one to the next.
     latest_start: int | None = None  # How many of them into a window its first segment may begin.
 
+    @property
+    def no_speech(self) -> int:
+        """The token that comes in place of a language if nobody speaks."""
+        return self.off - 1
+
 
 @dataclass(frozen=True)
 class Frames:
@@ -151,13 +157,15 @@ class Frames:
 class Windows:
     """The stages, for one stretch of a recording after another. Each is as long as the input allows.
 
-    With neither timestamps nor frames, the first output is of the whole window, and the windows' mean is taken.
+    With neither tokens nor frames, the first output is of the whole window, and the windows' mean is taken.
     """
 
     stages: list[Call | Generate]
     timestamps: Timestamps | None = None  # They say where the next window starts.
     frames: Frames | None = None  # Those of the first output. The windows' frames are joined.
     overlap: float = 0.0  # The share at each end of a window whose frames are taken from its neighbour.
+    thresholds: Thresholds = field(default_factory=Thresholds)  # For windows that generate.
+    language_names: dict[str, str] = field(default_factory=dict)  # The code for each.
 
     def __post_init__(self) -> None:
         if not 0 <= self.overlap < 0.5:

@@ -127,6 +127,7 @@ def test_a_prompt_that_ends_in_special_tokens_is_followed_by_a_space(package):
 def test_the_releases_packages():
     assert_agrees(FORMAT_1 / "bart.mlpackage", "--text", "w4 w9 w7")
     assert_agrees(FORMAT_1 / "whisper.mlpackage", "--inputs", SPEECH)
+    assert_agrees(FORMAT_1 / "whisper.mlpackage", "--inputs", SPEECH, "--timestamps", "--task", "translate")
 
 
 @pytest.mark.torch

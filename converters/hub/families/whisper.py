@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.short_time import stft
 from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.doubts import Thresholds
 from mil_lower.workflow.stages import Call, Generate, Stage, Timestamps, Windows
 
 _EXTRACTOR_FILES = ["preprocessor_config.json", "processor_config.json"]
@@ -92,10 +93,9 @@ def _load_extractor(files: Files, config: Any) -> Any:
 
 
 def _not_applied(settings: Settings, context: int) -> list[str]:
-    """Each window is decoded once, by itself, to its end."""
+    """Each window is decoded by itself, to its end."""
     short = [name for name in ("max_length", "max_new_tokens") if settings.count(name, context, least=0) < context]
-    thresholds = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold")
-    others = ("stop_strings", "return_timestamps", "condition_on_prev_tokens", *thresholds)
+    others = ("stop_strings", "return_timestamps", "condition_on_prev_tokens")
     return short + [name for name in others if settings.get(name)]
 
 
@@ -112,7 +112,17 @@ def _stages(files: Files, settings: Settings, config: Any, length: int, encode: 
     first = None if settings.get(latest) is None else settings.count(latest, least=0)
     if settings.flag("is_multilingual", config.vocab_size >= _MULTILINGUAL_TOKENS):
         stage = _with_languages(stage, settings, vocabulary)
-    return [Windows([encode, stage], Timestamps(no_timestamps, length // config.max_source_positions, first))]
+    marks = Timestamps(no_timestamps, length // config.max_source_positions, first)
+    names = {name: code for name, code in TO_LANGUAGE_CODE.items() if code in (stage.languages or ["en"])}
+    return [Windows([encode, stage], marks, thresholds=_thresholds(settings), language_names=names)]
+
+
+def _thresholds(settings: Settings) -> Thresholds:
+    given = {one.name: value for one in fields(Thresholds) if (value := settings.get(one.name)) is not None}
+    for name, value in given.items():
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise settings.invalid(name, "a number")
+    return Thresholds(**{name: float(value) for name, value in given.items()})
 
 
 def _with_languages(stage: Generate, settings: Settings, vocabulary: dict[str, int]) -> Generate:

@@ -52,6 +52,15 @@ def test_a_long_recording_goes_on_from_the_last_whole_segment(tiny, tmp_path):
     assert edges == sorted(edges) and 2 < edges[-1] <= 2.5
 
 
+def test_translation_and_a_language_by_name(tiny):
+    (folder, package), audio = tiny, 0.5 * recordings.speech(12000)
+    options = {"task": "translate", "language": "french", "max_new_tokens": 12}
+    features = library().AutoFeatureExtractor.from_pretrained(folder)(audio, return_tensors="pt").input_features
+    want = library().WhisperForConditionalGeneration.from_pretrained(folder).generate(features, **options)[0]
+    got = mil_lower.pipeline(package, runtime="simulator")(audio, generate_kwargs=options | {"temperature": (0, 1)})
+    assert got["text"].split() == [f"w{token}" for token in want if token < END] != []
+
+
 def test_verify_on_a_file_at_another_rate(tiny, tmp_path):
     stereo = 0.5 * np.stack([recordings.speech(30000, 44100), np.zeros(30000)], 1)
     result = mil_lower.verify(
@@ -88,3 +97,6 @@ def test_whisper_tiny_hears_each_sentence_once(tmp_path):
     audio = np.tile(np.pad(sentence, (0, 104000)), 4)[:-90000]
     found = generated(summary.package, "--audio", recorded(tmp_path / "b.wav", audio))
     assert found["text"].count(want.split()[-1].strip(".")) == 4
+    hiss = np.random.default_rng(0).normal(0, 0.02, 32 * 16000)
+    found = generated(summary.package, "--audio", recorded(tmp_path / "c.wav", np.r_[hiss, sentence, 0 * hiss]))
+    assert (found["language"], len(found["segments"])) == ("en", 1)

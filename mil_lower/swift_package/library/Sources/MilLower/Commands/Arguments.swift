@@ -7,12 +7,15 @@ public struct Arguments: Sendable {
     private(set) var maxTokens: Int?
     private(set) var confidence: Double?
     private(set) var iou: Double?
+    private(set) var language: String?
+    private(set) var (translates, timestamps) = (false, false)
     private(set) var function: String?
     private(set) var computeUnits: ComputeUnits?
 
     static let usage = """
         usage: predict PACKAGE [--text TEXT] [--inputs [NAME=]FILE] [--max-tokens N] [--label LABEL]
                        [--confidence P] [--iou P] [--function NAME] [--compute-units UNITS]
+                       [--language CODE] [--task transcribe|translate] [--timestamps]
         """
 
     init(_ words: [String]) throws {
@@ -36,6 +39,9 @@ public struct Arguments: Sendable {
             case "--max-tokens": maxTokens = try value { Int($0).flatMap { $0 >= 0 ? $0 : nil } }
             case "--confidence": confidence = try value { Double($0).flatMap { (0...1).contains($0) ? $0 : nil } }
             case "--iou": iou = try value { Double($0).flatMap { (0...1).contains($0) ? $0 : nil } }
+            case "--language": language = try value { $0 }
+            case "--task": translates = try value { ["transcribe": false, "translate": true][$0] }
+            case "--timestamps": timestamps = true
             case "--function": function = try value { $0 }
             case "--compute-units": computeUnits = try value { units[$0.uppercased()] }
             case "--runtime": _ = try value { $0 }  // The system decides it.

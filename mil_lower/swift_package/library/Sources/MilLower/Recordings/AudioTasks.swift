@@ -52,6 +52,21 @@ public struct TimedText: Sendable, Equatable {
     public let end: Double
 }
 
+/// The answer of a model that transcribes.
+struct Transcribed: Encodable, Sendable {
+    struct Chunk: Encodable {
+        let text: String
+        let timestamp: [Double]
+    }
+
+    let text: String
+    let chunks: [Chunk]?
+
+    init(_ text: String, _ timed: [TimedText]?) {
+        (self.text, chunks) = (text, timed?.map { Chunk(text: $0.text, timestamp: [$0.start, $0.end]) })
+    }
+}
+
 /// Transcribes a recording of any length letter by letter, as wav2vec 2.0 does (CTC).
 public final class CTCSpeechModel: ModelTask {
     private struct Letters: Decodable {
@@ -98,6 +113,7 @@ public final class CTCSpeechModel: ModelTask {
     }
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
-        ["text": try await transcribe(arguments.file())]
+        let samples = try readAudio(arguments.file(), rate: sampleRate)
+        return Transcribed(try await transcribe(samples), arguments.timestamps ? try await words(in: samples) : nil)
     }
 }

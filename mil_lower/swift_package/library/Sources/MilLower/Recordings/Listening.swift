@@ -12,13 +12,22 @@ struct Recording: Decodable, Sendable {
     /// The most samples in a window.
     func longest(in model: ModelDescription) throws -> Int { try row(in: model).longest }
 
+    func check(_ samples: ArraySlice<Float>) throws {
+        guard samples.count >= least else {
+            throw ModelError("The audio has \(samples.count) samples, but the model needs at least \(least).")
+        }
+        guard samples.allSatisfy(\.isFinite) else {
+            throw ModelError("The audio has samples that are NaN or infinite.")
+        }
+    }
+
     /// Calls the model on one window, which is padded to the shortest length that fits.
     func run(_ window: ArraySlice<Float>, on model: Model) throws -> [String: Value] {
         let input = try row(in: model.description)
-        guard (least...max(input.longest, least)).contains(window.count) else {
-            throw ModelError("The audio has \(window.count) samples, but the model takes \(least) to \(input.longest).")
+        try check(window)
+        guard window.count <= input.longest else {
+            throw ModelError("The audio has \(window.count) samples, but a window holds \(input.longest).")
         }
-        guard window.allSatisfy(\.isFinite) else { throw ModelError("The audio has samples that are NaN or infinite.") }
         var samples = Array(window)
         let faintest: Float = 0x1p-24  // In Float16. The recording's own silence is no padding.
         if zerosArePadding && abs(samples[samples.count - 1]) < faintest { samples[samples.count - 1] = faintest }
@@ -33,34 +42,39 @@ struct Recording: Decodable, Sendable {
     }
 }
 
+/// Where in a recording the rows of an output lie.
+struct Frames: Decodable, Sendable {
+    /// The samples that the first frame needs, and from one to the next.
+    let span: Int
+    let step: Int
+
+    func count(in samples: Int) -> Int { samples < span ? 0 : (samples - span) / step + 1 }
+}
+
+/// The stage that reads one stretch of a recording after another.
+struct Windows: Decodable, Sendable {
+    let frames: Frames?
+    /// The share at each end of a window whose frames are taken from its neighbour.
+    let overlap: Double
+    let thresholds: Thresholds
+    /// The code for each.
+    let languageNames: [String: String]
+
+    static func of(_ description: ModelDescription) throws -> Windows? {
+        struct Windowed: Decodable { let windows: Windows? }
+        return try description.details(Windowed.self).windows
+    }
+}
+
 /// What the tasks that read a recording with one call for each window have in common.
 struct Listening<Meaning: Decodable & Sendable>: Sendable {
-    /// Where in a recording the rows of an output lie.
-    struct Frames: Decodable {
-        /// The samples that the first frame needs, and from one to the next.
-        let span: Int
-        let step: Int
-
-        func count(in samples: Int) -> Int { samples < span ? 0 : (samples - span) / step + 1 }
-    }
-
-    private struct Windowed: Decodable {
-        struct Windows: Decodable {
-            let frames: Frames?
-            /// The share at each end of a window whose frames are taken from its neighbour.
-            let overlap: Double
-        }
-
-        let windows: Windows?
-    }
-
     let (model, recording, meaning): (Model, Recording, Meaning)
     let frames: Frames
     private let (longest, overlap): (Int, Double)
 
     init(_ model: Model) throws {
         let ends = try model.description.details(Ends<Recording, Meaning>.self)
-        let windows = try model.description.details(Windowed.self).windows
+        let windows = try Windows.of(model.description)
         (self.model, recording, meaning) = (model, ends.input, ends.output)
         (frames, overlap) = (windows?.frames ?? Frames(span: 1, step: 1), windows?.overlap ?? 0)
         longest = try recording.longest(in: model.description)
