@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mil_lower.converters.checkpoint.files import CONFIG, Files, is_checkpoint
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
+from mil_lower.converters.chunking import read_stream
 from mil_lower.converters.dim_advice import advise_dims
 from mil_lower.converters.python_graph import read_graph
 from mil_lower.converters.refusals import InvalidBranch, lacks_rule
@@ -91,6 +93,10 @@ def _read_decoder(files: Files, request: Request) -> Source:
 
 def read_source(model: Any, request: Request) -> Source:
     """Read a model, or raise one error that lists everything in the way and says what to do."""
+    return read_stream(partial(_read_whole, model), request) if request.stream else _read_whole(model, request)
+
+
+def _read_whole(model: Any, request: Request) -> Source:
     try:
         source = survey(model, request)
     except (UnsupportedError, InvalidBranch) as error:

@@ -27,11 +27,13 @@ class Request:
     task: str | None = None  # For a checkpoint.
     ios: int | None = None  # The target, if one was asked for.
     shares_base: bool = False  # Other models are in the package, so an adapter leaves its base's weights as they are.
+    stream: Mapping[str, int] = field(default_factory=dict)  # The dim that is time, and a chunk's size.
     verifying: bool = False  # The package exists already, so only what cannot be read at all is refused.
 
     def refuse_shapes(self, dims: Sequence[str] = ()) -> None:
         """For a model that generates tokens. It may have some `dims` to set."""
-        flags = {"--shape": self.bindings.shapes, "--fix": self.bindings.fix, "--state": self.state}
+        flags = {"--stream": self.stream, "--shape": self.bindings.shapes, "--fix": self.bindings.fix}
+        flags |= {"--state": self.state}
         others = [f"--dim {name}" for name in self.bindings.dims if name not in dims]
         if given := [flag for flag, value in flags.items() if value] + others:
             sizes = " and ".join(["--context", *(f"--dim {name}=N" for name in dims)])
@@ -79,6 +81,7 @@ class Source:
         default_factory=dict
     )  # Those that the user left to us, as `dims=` has them.
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # For the package to hold, by name.
+    clips: Graph | None = None  # If it is read as a stream, the graph for whole clips.
 
     @property
     def open_dims(self) -> list[str]:

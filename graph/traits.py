@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mil_lower.graph import dims, intervals
@@ -12,6 +12,7 @@ from mil_lower.graph.core import Node
 from mil_lower.graph.dims import Shape
 from mil_lower.graph.intervals import Interval
 from mil_lower.graph.scaling import Scaling, scales
+from mil_lower.graph.timing import Streams
 
 
 class Role(enum.Flag):
@@ -60,6 +61,11 @@ class Traits:
     coordinates: Callable[[Node], Sequence[int]] | None = None
     # Dims whose product is the number of multiply-accumulates, if that is not the result's and the contracted ones.
     cost: Callable[[Node], Shape] | None = None
+    # What it does along an axis that is time.
+    streams: Streams | None = None
+
+    def streaming(self, streams: Streams) -> Traits:
+        return replace(self, streams=streams)
 
 
 UNDECLARED = Traits()  # The default, which a test forbids.

@@ -15,6 +15,7 @@ from mil_lower.compression.savings import bytes_saved
 from mil_lower.compression.selection import LEAST_SIZE
 from mil_lower.compute_units import FALLBACK
 from mil_lower.graph.phrases import first_few
+from mil_lower.graph.streaming.schedule import Stream
 from mil_lower.package.description import METADATA_FIELDS
 from mil_lower.package.manifest import Fp32Region, Manifest, Signature
 from mil_lower.package.parts import PART_KEY
@@ -45,6 +46,16 @@ class Feature:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """How a stream is called. The outputs go by the source's names."""
+
+    chunk: int
+    steps: dict[str, int]  # Of each output, in a call.
+    delay: dict[str, int]  # The steps of each output to drop at the start.
+    padding: str | None  # The input that tells where the clip ends.
+
+
+@dataclass(frozen=True)
 class Summary:
     package: str
     inputs: list[Feature]
@@ -67,6 +78,7 @@ class Summary:
     parts: dict[str, int] = field(default_factory=dict)  # If it is a folder, each package's bytes of weights.
     compute_units: str = "ALL"  # Core ML's, unless the user names others.
     phone_bytes: int | None = None  # The memory that a language model is estimated to need.
+    stream: Streaming | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -171,7 +183,25 @@ def summarize(package: SavedPackage) -> Summary:
         phone_bytes=memory.total if memory else None,
         fp32_regions=manifest.fp32_regions if manifest else [],
         compression=compression,
+        stream=_streaming(manifest.record_of(program.default_function).workflow.stream) if manifest else None,
     )
+
+
+def _streaming(stream: Stream | None) -> Streaming | None:
+    if stream is None:
+        return None
+    steps, delay = ({name: getattr(one, key) for name, one in stream.outputs.items()} for key in ("steps", "delay"))
+    return Streaming(stream.chunk, steps, delay, stream.padding)
+
+
+def _stream_notes(stream: Stream, rate: int | None) -> Iterator[str]:
+    for name, one in stream.outputs.items():
+        late = f"{one.delay:,} late" if one.delay else "with no delay"
+        if rate and one.delay:
+            late += f" ({1000 * one.delay * stream.chunk / one.steps / rate:.4g} ms)"
+        yield f"Each call takes {stream.chunk:,} steps of a stream, and gives {one.steps:,} of '{name}', {late}."
+    if stream.padding:
+        yield f"'{stream.padding}' is 0 while the clip lasts, and then counts the steps that were given after its end."
 
 
 def _phone_notes(units: str, memory: Footprint, float_bits: int | None) -> Iterator[str]:
@@ -217,6 +247,8 @@ def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
             yield f"For {port.feature}, {picture}."
     for rate in {audio.rate for audio in workflow.media(Audio).values()}:
         yield f"The model's audio is at {rate} Hz."
+    if workflow.stream:
+        yield from _stream_notes(workflow.stream, next((one.rate for one in workflow.media(Audio).values()), None))
     if signature.filler:
         yield f"Core ML needs an input (rule A15), so pass any number as '{signature.filler}'."
     if signature.detector:

@@ -11,6 +11,7 @@ from mil_lower.graph.ops.elementwise import clip, erf, exp, log, maximum, real_a
 from mil_lower.graph.ops.floats import expm1, log1p_of_fraction
 from mil_lower.graph.ops.reductions import reduce_max, reduce_sum
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import ACROSS_AXES
 from mil_lower.graph.traits import LINEAR, OPAQUE, Role, Traits, reduced_dims
 from mil_lower.graph.types import FLOATS, REALS
 
@@ -89,7 +90,12 @@ def softmax(x: Value, axis: int = -1) -> Value:
     return weights / reduce_sum(weights, axis, keepdims=True)
 
 
-@composite(FLOATS, traits=Traits(Role.SUMS_EXPONENTIALS, bounds=lambda node, x: (-math.inf, 0), contracts=reduced_dims))
+@composite(
+    FLOATS,
+    traits=Traits(
+        Role.SUMS_EXPONENTIALS, bounds=lambda node, x: (-math.inf, 0), contracts=reduced_dims, streams=ACROSS_AXES
+    ),
+)
 def log_softmax(x: Value, axis: int = -1) -> Value:
     # log(softmax(x)) is -inf wherever a probability underflows (rule B20).
     shifted = x - reduce_max(x, axis, keepdims=True)

@@ -21,6 +21,7 @@ from mil_lower.graph.ops.linalg import matmul
 from mil_lower.graph.ops.reductions import reduce_max, reduce_sum
 from mil_lower.graph.ops.shapes import arange, broadcast_to, narrow, reshape, with_rank
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import Way
 from mil_lower.graph.traits import Role, Traits
 from mil_lower.graph.types import BOOL, FLOAT16, FLOATS, INT32, INTEGERS, Type, require_kind
 
@@ -118,11 +119,22 @@ def _attend_cost(node: Node) -> Shape:
     return (*result.shape[:-1], k.shape[-2], q.shape[-1] + result.shape[-1])
 
 
+def _attend_timing(node: Node, operand: int, axis: int) -> Way:
+    from_end = node.operands[operand].ndim - axis
+    if operand > 2 or from_end > 2:
+        return Way.STEPWISE
+    if from_end == 1:
+        return Way.WHOLE
+    is_placed = node.attrs["behind"] is not None or node.attrs["ahead"] is not None
+    return Way.ATTENDS if operand or is_placed else Way.STEPWISE
+
+
 _ATTENTION = Traits(
     Role.CONTRACTS,
     scales("a, b, c, 1 -> c*d", scale="1/a/b", gain="d"),
     contracts=lambda node: node.operands[1].shape[-2:-1],
     cost=_attend_cost,
+    streams=_attend_timing,
 )
 
 

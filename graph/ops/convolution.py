@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mil_lower.graph import dims
-from mil_lower.graph.core import Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
@@ -17,13 +17,14 @@ from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.normalization import per_channel
 from mil_lower.graph.ops.padding import Widths, pad, pad_axis, pad_or_crop
 from mil_lower.graph.ops.shapes import arange, as_shape, broadcast_to
+from mil_lower.graph.timing import Spread, Way, Window
 from mil_lower.graph.traits import (
     LAYER_SCALING,
     Layout,
     Role,
     Traits,
 )
-from mil_lower.graph.types import FLOATS, Array, Type, require_kind
+from mil_lower.graph.types import FLOATS, Array, Type, require_kind, with_dim
 
 Steps = tuple[int, ...]
 _MOST_UNFOLDED = 2**22  # Up to this many elements, a conv is evaluated as one product with all of its windows.
@@ -83,6 +84,22 @@ def taps(kernel: Shape, counts: Shape, strides: Steps, dilations: Steps) -> Iter
         yield (..., *tap), (..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in spans))
 
 
+def sliding(node: Node, operand: int, axis: int, fill: float = 0) -> Window | Way:
+    """`streams` for a convolution or a pool."""
+    is_pool = "kernel" in node.attrs
+    if operand or axis < 2:
+        return Way.STEPWISE if not operand and (is_pool or axis == 0) else Way.WHOLE
+    kernel, pads = node.attrs["kernel"] if is_pool else node.operands[1].shape[2:], node.attrs["pads"]
+    span = node.attrs["dilations"][axis - 2] * (kernel[axis - 2] - 1) + 1
+    unpadded = {"pads": with_dim(pads, axis - 2, (0, 0))}
+    return Window(span, node.attrs["strides"][axis - 2], pads[axis - 2], fill, unpadded)
+
+
+def _spreading(node: Node, operand: int, axis: int) -> Spread | Way:
+    window = sliding(node, operand, axis)
+    return window if isinstance(window, Way) else Spread(window.span, window.stride, window.pads[0], window.unpadded)
+
+
 def _check(x: Type, weight: Type, bias: Type | None, inputs: Dim, outputs: Dim, groups: int) -> None:
     require_kind(same_dtype(x, weight, bias or x), FLOATS)
     if not dims.may_equal(x.shape[1], inputs) or weight.shape[0] % groups:
@@ -140,6 +157,7 @@ def _operands(x: Value, weight: Value, bias: Value | None, groups: int) -> list[
         LAYER_SCALING,
         contracts=lambda node: node.operands[1].shape[1:],
         weights=lambda node: {1: Layout(0, 1)},
+        streams=sliding,
     ),
 )
 def conv(
@@ -195,6 +213,7 @@ _TRANSPOSED = Traits(
     contracts=lambda node: (node.operands[1].shape[0] // node.attrs["groups"], *node.operands[1].shape[2:]),
     weights=lambda node: {1: Layout(1, 0)},
     cost=lambda node: (*node.operands[0].shape, *node.operands[1].shape[1:]),
+    streams=_spreading,
 )
 
 

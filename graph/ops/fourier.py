@@ -20,6 +20,7 @@ from mil_lower.graph.ops.fft_stages import transform
 from mil_lower.graph.ops.padding import pad_axis, pad_to
 from mil_lower.graph.ops.shapes import moveaxis, narrow
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import ACROSS_AXES
 from mil_lower.graph.traits import Traits
 from mil_lower.graph.types import FLOATS, Array, Type, as_axes, as_axis, with_dim
 
@@ -91,6 +92,7 @@ def _dft(re: Array, im: Array | None = None, *, n: int, axis: int, inverse: bool
     traits=Traits(
         scaling=scales("a -> a"),
         cost=lambda node: transform_cost(node.operands[0].shape, node.attrs["axis"], node.attrs["n"]),
+        streams=ACROSS_AXES,
     ),
 )
 def dft(

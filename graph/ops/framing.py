@@ -8,7 +8,7 @@ import numpy as np
 
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
-from mil_lower.graph.core import Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.dim_flags import narrower_ranges
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError
@@ -17,6 +17,7 @@ from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.reductions import reduce_sum
 from mil_lower.graph.ops.shapes import arange, concatenate, narrow, reshape, swapaxes
+from mil_lower.graph.timing import Spread, Way, Window
 from mil_lower.graph.traits import COPYING, LINEAR
 from mil_lower.graph.types import ANY, NUMBERS, Array, Type
 
@@ -47,7 +48,11 @@ def framed(x: Array, *, length: int, hop: int) -> Array:
     return np.lib.stride_tricks.sliding_window_view(x, length, -1)[..., ::hop, :]
 
 
-@composite(ANY, infer=_frame_type, meaning=framed, moves=True, traits=COPYING)
+def _frame_timing(node: Node, operand: int, axis: int) -> Window | Way:
+    return Window(node.attrs["length"], node.attrs["hop"]) if axis == node.operands[0].ndim - 1 else Way.STEPWISE
+
+
+@composite(ANY, infer=_frame_type, meaning=framed, moves=True, traits=COPYING.streaming(_frame_timing))
 def frame(x: Value, length: int, hop: int) -> Value:
     """[..., samples] as [..., frames, length]. Samples after the last whole frame are dropped."""
     count, spans = frame_count(x.shape[-1], length, hop), math.ceil(length / hop)
@@ -72,7 +77,14 @@ def overlapped(frames: Array, *, hop: int) -> Array:
     return total
 
 
-@composite(NUMBERS, infer=_overlap_add_type, meaning=overlapped, traits=LINEAR)
+def _overlap_timing(node: Node, operand: int, axis: int) -> Spread | Way:
+    *leading, _, length = node.operands[0].shape
+    if axis == len(leading):
+        return Spread(length, node.attrs["hop"])
+    return Way.STEPWISE if axis < len(leading) else Way.WHOLE
+
+
+@composite(NUMBERS, infer=_overlap_add_type, meaning=overlapped, traits=LINEAR.streaming(_overlap_timing))
 def overlap_add(frames: Value, hop: int) -> Value:
     """The sum of [..., frames, length], each `hop` samples after the one before."""
     *leading, count, length = frames.shape

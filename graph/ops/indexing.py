@@ -22,6 +22,7 @@ from mil_lower.graph.ops.elementwise import same_dtype, unify, where
 from mil_lower.graph.ops.shapes import arange, concatenate, expand_dims, narrow, reshape, squeeze, strided_slice, zeros
 from mil_lower.graph.rows import Rows
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import ACROSS_AXES, Way, along
 from mil_lower.graph.traits import COPYING, Layout, Role, Traits
 from mil_lower.graph.types import ANY, INTEGERS, Array, Type, as_axis, require_kind, with_dim
 
@@ -34,7 +35,17 @@ def _embedding(node: Node) -> dict[int, Layout]:
     return {0: Layout(node.attrs["axis"], 1 - node.attrs["axis"])} if node.operands[0].ndim == 2 else {}
 
 
-_LOOKUP = replace(COPYING, weights=_embedding)
+def _take_timing(node: Node, operand: int, axis: int) -> Way:
+    return Way.PICKS if (operand, axis) == (0, node.attrs["axis"]) else Way.STEPWISE
+
+
+def _indexed_axes(node: Node, operand: int) -> range:
+    """For `gather_nd` and `scatter_nd`. Only the axes that the indices leave alone can be time."""
+    indices = node.operands[1]
+    return range((indices.shape[-1], indices.ndim, indices.ndim - 1)[operand])
+
+
+_LOOKUP = replace(COPYING, weights=_embedding, streams=_take_timing)
 
 
 def _take_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
@@ -68,7 +79,11 @@ def _take_along_type(x: Type, indices: Type, *, axis: int, wraps: bool) -> Type:
 
 
 @primitive(
-    _take_along_type, lambda x, i, *, axis, wraps: np.take_along_axis(x, i, axis), moves=True, indices=1, traits=COPYING
+    _take_along_type,
+    lambda x, i, *, axis, wraps: np.take_along_axis(x, i, axis),
+    moves=True,
+    indices=1,
+    traits=COPYING.streaming(ACROSS_AXES),
 )
 def take_along_axis(x: Value, indices: Operand, axis: int, *, wraps: bool = True) -> Value:
     return take_along_axis.bind(as_value(x), as_value(indices), axis=as_axis(axis, x.ndim), wraps=wraps)
@@ -82,7 +97,11 @@ def _gather_nd_type(x: Type, indices: Type, *, wraps: bool = True) -> Type:
 
 
 @primitive(
-    _gather_nd_type, lambda x, i, *, wraps: x[tuple(np.moveaxis(i, -1, 0))], moves=True, indices=1, traits=COPYING
+    _gather_nd_type,
+    lambda x, i, *, wraps: x[tuple(np.moveaxis(i, -1, 0))],
+    moves=True,
+    indices=1,
+    traits=COPYING.streaming(along(_indexed_axes)),
 )
 def gather_nd(x: Value, indices: Operand, *, wraps: bool = True) -> Value:
     """Each row of `indices` picks `x[tuple(row)]`."""
@@ -110,7 +129,7 @@ def _scatter(x: Array, places: Sequence[Array], updates: Array, combine: str) ->
     lambda x, i, updates, *, combine, wraps: _scatter_type(x, _gather_nd_type(x, i), updates, combine),
     lambda x, i, updates, *, combine, wraps: _scatter(x, list(np.moveaxis(i, -1, 0)), updates, combine),
     indices=1,
-    traits=_SCATTER,
+    traits=_SCATTER.streaming(along(_indexed_axes)),
 )
 def scatter_nd(x: Value, indices: Operand, updates: Operand, combine: str = "set", *, wraps: bool = True) -> Value:
     """A copy of `x` in which what `gather_nd` would pick is set to, or combined with, `updates`."""
@@ -126,7 +145,7 @@ def _scatter_along(x: Array, indices: Array, updates: Array, *, axis: int, combi
     lambda x, i, updates, *, combine, **attrs: _scatter_type(x, _take_along_type(x, i, **attrs), updates, combine),
     _scatter_along,
     indices=1,
-    traits=_SCATTER,
+    traits=_SCATTER.streaming(ACROSS_AXES),
 )
 def scatter_along_axis(
     x: Value, indices: Operand, updates: Operand, axis: int, combine: str = "set", *, wraps: bool = True

@@ -19,6 +19,7 @@ from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.reductions import argmax
 from mil_lower.graph.ops.shapes import arange, broadcast_to, concatenate, expand_dims, full, narrow, squeeze, zeros
 from mil_lower.graph.rows import Rows
+from mil_lower.graph.timing import along, last_axis
 from mil_lower.graph.traits import (
     LAYER_SCALING,
     OPAQUE,
@@ -62,6 +63,11 @@ def _inner_dim(node: Node) -> Shape:
     return (node.operands[0].shape[-2 if node.attrs.get("transpose_x") else -1],)
 
 
+def _inner_axes(node: Node, operand: int) -> list[int]:
+    is_last = node.attrs["transpose_y"] if operand else not node.attrs["transpose_x"]
+    return [node.operands[operand].ndim - (1 if is_last else 2)]
+
+
 def _either_matrix(node: Node) -> dict[int, Layout]:
     rows, columns = Layout(-2, -1), Layout(-1, -2)
     return {0: columns if node.attrs["transpose_x"] else rows, 1: rows if node.attrs["transpose_y"] else columns}
@@ -71,7 +77,13 @@ def _either_matrix(node: Node) -> dict[int, Layout]:
     _matmul_type,
     _matmul,
     on_rows=_matmul_rows,
-    traits=Traits(Role.CONTRACTS | Role.WRAPS, LAYER_SCALING, contracts=_inner_dim, weights=_either_matrix),
+    traits=Traits(
+        Role.CONTRACTS | Role.WRAPS,
+        LAYER_SCALING,
+        contracts=_inner_dim,
+        weights=_either_matrix,
+        streams=along(_inner_axes),
+    ),
 )
 def matmul(x: Operand, y: Operand, *, transpose_x: bool = False, transpose_y: bool = False) -> Value:
     """As NumPy's. A node's operands always have rank 2 or more (rule A13)."""
@@ -88,7 +100,13 @@ def matmul(x: Operand, y: Operand, *, transpose_x: bool = False, transpose_y: bo
 @composite(
     FLOATS,
     on_rows=_linear_rows,
-    traits=Traits(Role.CONTRACTS, LAYER_SCALING, contracts=_inner_dim, weights=lambda node: {1: Layout(0, 1)}),
+    traits=Traits(
+        Role.CONTRACTS,
+        LAYER_SCALING,
+        contracts=_inner_dim,
+        weights=lambda node: {1: Layout(0, 1)},
+        streams=along(last_axis),
+    ),
 )
 def linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
     """x @ weight.T + bias, for a weight of [out, in] and a bias of [out]."""

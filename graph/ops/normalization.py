@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from mil_lower.graph.composite import composite
-from mil_lower.graph.core import Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.dims import may_equal, product
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.ops.elementwise import add, maximum, rsqrt, sqrt, where
@@ -14,6 +14,7 @@ from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.reductions import mean
 from mil_lower.graph.ops.shapes import narrow, reshape
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import ACROSS_AXES, STEPWISE, along
 from mil_lower.graph.traits import (
     LAYER_SCALING,
     OPAQUE,
@@ -25,7 +26,14 @@ from mil_lower.graph.types import FLOATS
 _NORM = Role.BOUNDED | Role.NORMALIZES
 
 
-@composite(FLOATS, traits=Traits(_NORM, scales("a, b, b -> b", epsilon="a*a")))
+def _normalized_axes(node: Node, operand: int) -> range:
+    return range(0) if operand else range(node.attrs.get("axis", 2), node.operands[0].ndim)
+
+
+_TRAILING = along(_normalized_axes)
+
+
+@composite(FLOATS, traits=Traits(_NORM, scales("a, b, b -> b", epsilon="a*a"), streams=_TRAILING))
 def layer_norm(
     x: Value, scale: Value | None = None, bias: Value | None = None, axis: int = -1, epsilon: float = 1e-5
 ) -> Value:
@@ -35,7 +43,7 @@ def layer_norm(
     return y if bias is None else y + bias
 
 
-@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1", epsilon="a*a")))
+@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1", epsilon="a*a"), streams=_TRAILING))
 def rms_norm(x: Value, axis: int = -1, epsilon: float = 1e-5) -> Value:
     """Unit mean square over the axes from `axis` on."""
     return x * rsqrt(mean(x * x, range(axis, x.ndim), keepdims=True) + epsilon)
@@ -48,13 +56,13 @@ def per_channel(vector: Value, like: Value) -> Value:
     return reshape(vector, (vector.size, *[1] * (like.ndim - 2)))
 
 
-@composite(FLOATS, traits=Traits(scaling=LAYER_SCALING))
+@composite(FLOATS, traits=Traits(scaling=LAYER_SCALING, streams=STEPWISE))
 def scale_channels(x: Value, scale: Value, bias: Value) -> Value:
     """x·scale + bias along the second axis: what a batch norm is once it is trained."""
     return x * per_channel(scale, x) + per_channel(bias, x)
 
 
-@composite(FLOATS, traits=Traits(_NORM, scales("a, b, b -> b", epsilon="a*a")))
+@composite(FLOATS, traits=Traits(_NORM, scales("a, b, b -> b", epsilon="a*a"), streams=_TRAILING))
 def instance_norm(x: Value, scale: Value, bias: Value, epsilon: float = 1e-5) -> Value:
     """Zero mean and unit variance over the space of each channel of [batch, channels, *space]."""
     return scale_channels(layer_norm(x, axis=2, epsilon=epsilon), scale, bias)
@@ -77,7 +85,7 @@ def _near_one(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return x / divisor, divisor
 
 
-@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1")))
+@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1"), streams=ACROSS_AXES))
 def lp_normalize(x: Value, axis: int = -1, power: int = 2) -> Value:
     """Unit L1 or L2 norm along an axis. Zeros stay zeros."""
     unit, _ = _near_one(x, [axis])
@@ -85,7 +93,7 @@ def lp_normalize(x: Value, axis: int = -1, power: int = 2) -> Value:
     return unit / maximum(norm, 1)
 
 
-@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1", epsilon="a")))
+@composite(FLOATS, traits=Traits(_NORM, scales("a -> 1", epsilon="a"), streams=ACROSS_AXES))
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
     """(x - mean) / (deviation + epsilon)."""
     unit, divisor = _near_one(x - mean(x, axes, keepdims=True), axes)

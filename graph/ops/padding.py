@@ -17,6 +17,7 @@ from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import where
 from mil_lower.graph.ops.shapes import as_shape, concatenate, expand_dims, full, narrow, reshape, strided_slice, zeros
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import Way, always
 from mil_lower.graph.traits import Traits
 from mil_lower.graph.types import Array, Type, with_dim
 
@@ -42,7 +43,12 @@ def _pad_bounds(node: Node, x: Interval) -> Interval:
     return intervals.hull(x, (fill, fill)) if node.attrs["mode"] == "constant" else x
 
 
-@primitive(_pad_type, _pad, moves=True, traits=Traits(scaling=scales("a -> a", fill="a"), bounds=_pad_bounds))
+@primitive(
+    _pad_type,
+    _pad,
+    moves=True,
+    traits=Traits(scaling=scales("a -> a", fill="a"), bounds=_pad_bounds, streams=always(Way.PADS)),
+)
 def pad(x: Value, widths: Iterable[Sequence[Dim]], mode: str = "constant", fill: float = 0) -> Value:
     """As `numpy.pad`, with a (before, after) pair for each axis."""
     if not isinstance(widths, Iterable):

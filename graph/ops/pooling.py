@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.op import Op
-from mil_lower.graph.ops.convolution import Steps, taps, unfold, window_attrs, window_counts, window_places
+from mil_lower.graph.ops.convolution import Steps, sliding, taps, unfold, window_attrs, window_counts, window_places
 from mil_lower.graph.ops.elementwise import sqrt, where
 from mil_lower.graph.ops.padding import Widths, pad
 from mil_lower.graph.ops.resizing import settled
@@ -52,7 +52,7 @@ def _pool(name: str, combine: np.ufunc, fill: float, averages: bool, traits: Tra
             x, window = pad(x, [(0, 0), (0, 0), *window["pads"]], fill=fill), window_attrs(x, strides, None, dilations)
         return op.bind(as_value(x), kernel=as_shape(kernel), **window)
 
-    op: Op[..., Value] = Op(name, build, infer, meaning, traits=traits)
+    op: Op[..., Value] = Op(name, build, infer, meaning, traits=traits.streaming(partial(sliding, fill=fill)))
     return op
 
 

@@ -13,7 +13,8 @@ from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import cast, log, maximum
 from mil_lower.graph.ops.reductions import argmax
 from mil_lower.graph.ops.shapes import as_shape, expand_dims
-from mil_lower.graph.traits import OPAQUE
+from mil_lower.graph.timing import STEPWISE
+from mil_lower.graph.traits import OPAQUE, Traits
 from mil_lower.graph.types import FLOAT32, Type
 
 
@@ -26,7 +27,10 @@ def _seed(seed: int | None) -> int | None:
 
 
 @primitive(
-    _type, lambda *, shape, seed: np.random.default_rng(seed).random(shape, np.float32), pure=False, traits=OPAQUE
+    _type,
+    lambda *, shape, seed: np.random.default_rng(seed).random(shape, np.float32),
+    pure=False,
+    traits=Traits(streams=STEPWISE),
 )
 def random_uniform(shape: Iterable[Dim] | Dim, seed: int | None = None) -> Value:
     """fp32 numbers from [0, 1)."""
@@ -37,7 +41,7 @@ def random_uniform(shape: Iterable[Dim] | Dim, seed: int | None = None) -> Value
     _type,
     lambda *, shape, seed: np.random.default_rng(seed).standard_normal(shape, np.float32),
     pure=False,
-    traits=OPAQUE,
+    traits=Traits(streams=STEPWISE),
 )
 def random_normal(shape: Iterable[Dim] | Dim, seed: int | None = None) -> Value:
     """fp32 numbers with mean 0 and standard deviation 1."""

@@ -16,6 +16,7 @@ from mil_lower.graph.ops.elementwise import tanh, where
 from mil_lower.graph.ops.indexing import scatter_nd, take
 from mil_lower.graph.ops.linalg import linear
 from mil_lower.graph.ops.shapes import split, stack, zeros
+from mil_lower.graph.timing import Way
 from mil_lower.graph.traits import Layout, Role, Traits
 from mil_lower.graph.types import FLOATS, Type
 
@@ -122,11 +123,17 @@ def _layer_traits(states: int) -> Traits:
         x, weights = node.operands[0], node.operands[1 + states : 3 + states]
         return (*x.shape[:-1], sum(weight.size for weight in weights))
 
+    def streams(node: Node, operand: int, axis: int) -> Way:
+        if (operand, axis) == (0, 0):
+            return Way.RECURS
+        return Way.STEPWISE if operand <= states and axis == node.operands[operand].ndim - 2 else Way.WHOLE
+
     return Traits(
         Role.CONTRACTS,
         contracts=lambda node: (node.operands[0].shape[-1] + node.operands[1].shape[-1],),
         weights=lambda node: dict.fromkeys((1 + states, 2 + states), Layout(0, 1)),
         cost=cost,
+        streams=streams,
     )
 
 

@@ -18,6 +18,7 @@ from mil_lower.graph.op import Op, primitive
 from mil_lower.graph.ops.elementwise import cast, exp, log, real_abs, truncate_divide, where
 from mil_lower.graph.ops.shapes import concatenate, full, narrow, reshape, squeeze
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import ACROSS_AXES, Way, along, named_axes
 from mil_lower.graph.traits import Role, Traits, reduced_dims, terms_summed
 from mil_lower.graph.types import (
     FLOATS,
@@ -66,7 +67,7 @@ def _reduction(
         axes = tuple(sorted(as_axes(axis, value.ndim)))
         return op.bind(value, axes=axes, keepdims=bool(keepdims)) if axes else value
 
-    op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=of_dims, traits=traits)
+    op: Op[..., Value] = Op(name, build, infer, meaning, on_dims=of_dims, traits=traits.streaming(ACROSS_AXES))
     return op
 
 
@@ -79,7 +80,9 @@ _SUM = Traits(
     Role.SUMS | Role.WRAPS, scales("a -> a"), lambda node, x: intervals.multiply(x, terms_summed(node)), reduced_dims
 )
 _EXTREME = Traits(Role.PICKS, scales("a -> a"), _one_of_its_terms)
-_POSITION = Traits(Role.STEPS, scales("a -> 1"), lambda node, x: (0, dims.most(*reduced_dims(node)) - 1))
+_POSITION = Traits(
+    Role.STEPS, scales("a -> 1"), lambda node, x: (0, dims.most(*reduced_dims(node)) - 1), streams=ACROSS_AXES
+)
 
 reduce_sum = _reduction("reduce_sum", NUMBERS, np.add, lambda a, b: a + b, _SUM)
 reduce_prod = _reduction("reduce_prod", REALS, np.multiply, lambda a, b: a * b, Traits(Role.WRAPS))
@@ -87,7 +90,11 @@ reduce_max = _reduction("reduce_max", REALS, np.maximum, dims.maximum, _EXTREME)
 reduce_min = _reduction("reduce_min", REALS, np.minimum, dims.minimum, _EXTREME)
 
 
-@composite(NUMBERS, infer=reduced_type, traits=Traits(Role.SUMS, scales("a -> a"), _one_of_its_terms, reduced_dims))
+@composite(
+    NUMBERS,
+    infer=reduced_type,
+    traits=Traits(Role.SUMS, scales("a -> a"), _one_of_its_terms, reduced_dims, streams=ACROSS_AXES),
+)
 def reduce_mean(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     total, count = reduce_sum(x, axes, keepdims), dims.product(x.shape[axis] for axis in axes)
     return cast(truncate_divide(total, count), x.dtype) if x.dtype.kind in "iu" else total / count
@@ -100,7 +107,9 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return reduce_mean(x, axes, bool(keepdims)) if axes else x
 
 
-@composite(FLOATS, infer=reduced_type, traits=Traits(Role.SUMS_EXPONENTIALS, contracts=reduced_dims))
+@composite(
+    FLOATS, infer=reduced_type, traits=Traits(Role.SUMS_EXPONENTIALS, contracts=reduced_dims, streams=ACROSS_AXES)
+)
 def logsumexp(x: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     # Without the shift the sum overflows fp16 early (rule B19).
     top = reduce_max(x, axes, keepdims=True)
@@ -145,6 +154,7 @@ def _cumsum_type(x: Type, *, axis: int) -> Type:
         scales("a -> a"),
         lambda node, x: intervals.multiply(x, (1, terms_summed(node)[1])),
         reduced_dims,
+        streams=along(named_axes, Way.ACCUMULATES),
     ),
 )
 def cumsum(x: Operand, axis: int | None = -1) -> Value:
@@ -181,7 +191,7 @@ def _top_k(x: Array, *, k: int, axis: int, largest: bool) -> tuple[Array, Array]
     return np.take_along_axis(x, order, axis), order
 
 
-@primitive(_top_k_type, _top_k, traits=Traits(Role.PICKS | Role.STEPS, scales("a -> a")))
+@primitive(_top_k_type, _top_k, traits=Traits(Role.PICKS | Role.STEPS, scales("a -> a"), streams=ACROSS_AXES))
 def top_k(x: Value, k: dims.Dim, axis: int = -1, largest: bool = True) -> tuple[Value, ...]:
     """The `k` largest or smallest elements in order, and their int32 positions."""
     return top_k.apply(as_value(x), k=dims.normalize(k), axis=as_axis(axis, x.ndim), largest=bool(largest))

@@ -21,10 +21,11 @@ from mil_lower.graph.ops.elementwise import cast, ceil, floor, maximum, minimum,
 from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.shapes import arange, reshape
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import Way, always
 from mil_lower.graph.traits import OPAQUE, Traits
 from mil_lower.graph.types import FLOAT32, INT32, Type
 
-_REACH = {"nearest": 0, "linear": 1, "cubic": 2}  # How many elements on each side a result is made from.
+REACH = {"nearest": 0, "linear": 1, "cubic": 2}  # How many elements on each side a result is made from.
 _ROUNDINGS: dict[str, Callable[[Value], Value]] = {
     "floor": floor,
     "ceil": ceil,
@@ -55,7 +56,7 @@ class Sampling:
     outside: float = 0  # What a crop holds beyond the input.
 
     def __post_init__(self) -> None:
-        for given, choices in ((self.mode, _REACH), (self.coordinates, _COORDINATES), (self.rounding, _ROUNDINGS)):
+        for given, choices in ((self.mode, REACH), (self.coordinates, _COORDINATES), (self.rounding, _ROUNDINGS)):
             if given not in choices:
                 raise UnsupportedError(f"mode '{given}' is not one of {', '.join(choices)}")
 
@@ -127,7 +128,7 @@ def nearest_indices(before: Dim, after: Dim, stretch: Stretch, how: Sampling) ->
 
 
 def _interpolate(x: Value, axis: int, after: Dim, stretch: Stretch, how: Sampling) -> Value:
-    before, reach = x.shape[axis], _REACH[how.mode]
+    before, reach = x.shape[axis], REACH[how.mode]
     positions = source_positions(before, after, stretch, how.coordinates)[:, None]
     if how.antialias:  # The kernel widens by as much as the axis shrinks.
         if isinstance(stretch.scale, Value):
@@ -158,7 +159,10 @@ def _resize_type(x: Type, *, shape: Shape, stretches: tuple[Stretch, ...], how: 
 
 
 @composite(
-    infer=_resize_type, traits=Traits(scaling=scales("a -> a", when=lambda node: node.attrs["how"].outside == 0))
+    infer=_resize_type,
+    traits=Traits(
+        scaling=scales("a -> a", when=lambda node: node.attrs["how"].outside == 0), streams=always(Way.RESIZES)
+    ),
 )
 def resize(x: Value, shape: Shape, stretches: tuple[Stretch, ...], how: Sampling) -> Value:
     return _resized(x, shape, stretches, how)

@@ -9,6 +9,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.ops.indexing import take
 from mil_lower.graph.ops.shapes import concatenate, interleave, narrow, reshape
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import along, last_axis
 from mil_lower.graph.traits import LINEAR, Traits
 from mil_lower.graph.types import FLOATS, INTEGERS, require_kind
 
@@ -29,7 +30,7 @@ def gather_decode_rope(cos: Value, sin: Value, position: Value, half_dim: int | 
     return take(narrow(cos, 1, 0, width), row, wraps=False), take(narrow(sin, 1, 0, width), row, wraps=False)
 
 
-@composite(FLOATS, traits=Traits(scaling=scales("a, 1 -> a")))
+@composite(FLOATS, traits=Traits(scaling=scales("a, 1 -> a"), streams=along(last_axis)))
 def rope(x: Value, cos: Value, sin: Value, layout: str = "half") -> Value:
     """Turn pairs on the last axis to (lo·cos − hi·sin, lo·sin + hi·cos).
 

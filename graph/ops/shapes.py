@@ -18,6 +18,7 @@ from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.elementwise import cast, same_dtype, unify
+from mil_lower.graph.timing import STEPWISE, Way, along, always, named_axes
 from mil_lower.graph.traits import COPYING, Role, Traits
 from mil_lower.graph.types import ANY, FLOAT32, INT32, Array, DType, Type, as_axes, as_axis, as_dtype, with_dim
 
@@ -38,7 +39,9 @@ def _reshape_type(x: Type, *, shape: Shape) -> Type:
     return Type(x.dtype, shape)
 
 
-@primitive(_reshape_type, lambda x, *, shape: x.reshape(shape), moves=True, traits=COPYING)
+@primitive(
+    _reshape_type, lambda x, *, shape: x.reshape(shape), moves=True, traits=COPYING.streaming(always(Way.RESHAPES))
+)
 def reshape(x: Operand, shape: Iterable[Dim] | Dim) -> Value:
     """One dim may be -1: whatever is left."""
     value, sizes = as_value(x), as_shape(shape)
@@ -82,7 +85,7 @@ def with_rank(x: Value, rank: int) -> Value:
     lambda x, *, axes: Type(x.dtype, tuple(x.shape[axis] for axis in axes)),
     lambda x, *, axes: x.transpose(axes),
     moves=True,
-    traits=COPYING,
+    traits=COPYING.streaming(STEPWISE),
 )
 def transpose(x: Value, axes: Iterable[int] | None = None) -> Value:
     order = as_axes(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
@@ -114,7 +117,9 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
     return Type(x.dtype, shape)
 
 
-@primitive(_broadcast_type, lambda x, *, shape: np.broadcast_to(x, shape), moves=True, traits=COPYING)
+@primitive(
+    _broadcast_type, lambda x, *, shape: np.broadcast_to(x, shape), moves=True, traits=COPYING.streaming(STEPWISE)
+)
 def broadcast_to(x: Operand, shape: Iterable[Dim] | Dim) -> Value:
     value, sizes = as_value(x), as_shape(shape)
     if value.ndim > len(sizes):
@@ -145,7 +150,7 @@ def tile(x: Value, repeats: Sequence[Dim]) -> Value:
 @primitive(
     lambda *, count, dtype: Type(dtype, (count,)),
     lambda *, count, dtype: np.arange(count),
-    traits=Traits(Role.COUNTS, bounds=lambda node: (0, dims.most(node.attrs["count"]) - 1)),
+    traits=Traits(Role.COUNTS, bounds=lambda node: (0, dims.most(node.attrs["count"]) - 1), streams=always(Way.COUNTS)),
 )
 def arange(count: Dim, dtype: Any = INT32) -> Value:
     """0, 1, ..., count - 1."""
@@ -161,7 +166,12 @@ def _concatenate_type(*parts: Type, axis: int) -> Type:
     return Type(dtype, with_dim(surest, axis, dims.normalize(sum(part.shape[axis] for part in parts))))
 
 
-@primitive(_concatenate_type, lambda *parts, axis: np.concatenate(parts, axis), moves=True, traits=COPYING)
+@primitive(
+    _concatenate_type,
+    lambda *parts, axis: np.concatenate(parts, axis),
+    moves=True,
+    traits=COPYING.streaming(along(named_axes, Way.JOINS)),
+)
 def concatenate(parts: Sequence[Operand], axis: int = 0) -> Value:
     if not parts:
         raise InvalidError("concatenate needs at least one value")
@@ -201,7 +211,7 @@ def _slice(x: Array, *, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> 
     return found
 
 
-@primitive(_slice_type, _slice, moves=True, traits=COPYING)
+@primitive(_slice_type, _slice, moves=True, traits=COPYING.streaming(always(Way.SLICES)))
 def strided_slice(x: Value, starts: Iterable[Dim], sizes: Iterable[Dim], steps: Iterable[int] | None = None) -> Value:
     """On each axis, `size` elements from `start`, `step` apart. They must all exist: nothing is clamped."""
     first, counts, strides = as_shape(starts), as_shape(sizes), as_shape([1] * x.ndim if steps is None else steps)

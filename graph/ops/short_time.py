@@ -11,7 +11,7 @@ import numpy as np
 from mil_lower.graph import dims
 from mil_lower.graph.composite import composite
 from mil_lower.graph.constants import Operand, as_value, constant, known
-from mil_lower.graph.core import Value
+from mil_lower.graph.core import Node, Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.ops.complex_numbers import make_complex, parts_of
@@ -24,6 +24,7 @@ from mil_lower.graph.ops.framing import frame, frame_count, framed, overlap_add,
 from mil_lower.graph.ops.padding import pad_axis
 from mil_lower.graph.ops.shapes import broadcast_to, narrow, reshape
 from mil_lower.graph.scaling import scales
+from mil_lower.graph.timing import Synthesis, Way, Window
 from mil_lower.graph.traits import LINEAR, Traits
 from mil_lower.graph.types import COMPLEX64, FLOAT16, FLOAT32, FLOATS, REALS, Array, Type, require_kind
 from mil_lower.graph.weights import Weight
@@ -44,6 +45,13 @@ def _windowed_dft(x: Array, *, window: Weight, hop: int, bins: int, norm: Any) -
     return [found.real, found.imag]
 
 
+def _analysis_timing(node: Node, operand: int, axis: int) -> Window | Way:
+    if axis < node.operands[0].ndim - 1:
+        return Way.STEPWISE
+    counts = node.attrs["window"].load() != 0
+    return Window(len(counts), node.attrs["hop"], unread=(int(counts.argmax()), int(counts[::-1].argmax())))
+
+
 @composite(
     FLOATS,
     infer=_windowed_dft_type,
@@ -51,6 +59,7 @@ def _windowed_dft(x: Array, *, window: Weight, hop: int, bins: int, norm: Any) -
     traits=Traits(
         scaling=scales("a -> a"),
         cost=lambda node: transform_cost(node.outputs[0].shape, node.outputs[0].ndim - 2, node.attrs["window"].size),
+        streams=_analysis_timing,
     ),
 )
 def windowed_dft(x: Value, window: Weight, hop: int, bins: int, norm: str) -> tuple[Value, ...]:
@@ -106,7 +115,13 @@ def _resynthesize_type(frames: Type, *, window: Weight, hop: int, start: int, le
     return Type(frames.dtype, (*frames.shape[:-2], length))
 
 
-@composite(FLOATS, infer=_resynthesize_type, traits=LINEAR)
+def _synthesis_timing(node: Node, operand: int, axis: int) -> Synthesis | Way:
+    if axis == (frames := node.operands[0].ndim - 2):
+        return Synthesis(node.attrs["window"].load(), node.attrs["hop"], node.attrs["start"])
+    return Way.STEPWISE if axis < frames else Way.WHOLE
+
+
+@composite(FLOATS, infer=_resynthesize_type, traits=LINEAR.streaming(_synthesis_timing))
 def resynthesize(frames: Value, window: Weight, hop: int, start: int, length: Dim) -> Value:
     """`length` samples from `start` of the signal whose windowed frames are nearest to `frames`."""
     weights = window.load()

@@ -45,6 +45,13 @@ from mil_lower.cli.verify import sample_flags
     help="Keep an input and the output that feeds it inside Core ML: past=present.",
 )
 @click.option(
+    "--stream",
+    metavar="DIM=STEPS",
+    multiple=True,
+    callback=pairs,
+    help="Make a model of whole clips take this many steps of the dim in each call: t=160.",
+)
+@click.option(
     "--context",
     type=WholeNumber(),
     metavar="TOKENS",
@@ -53,7 +60,7 @@ from mil_lower.cli.verify import sample_flags
 @click.option(
     "--cache",
     type=click.Choice(["state", "io"]),
-    help="Where a language model's cache lives: in Core ML state (the default), or passed in by the app.",
+    help="Where a language model's cache or a stream's memory lives: Core ML state (the default), or the app.",
 )
 @click.option(
     "--weights",

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from mil_lower.conversion.classifier import add_classify
 from mil_lower.conversion.pipeline import Prepared, check_sizes
+from mil_lower.conversion.stream_state import pack_stream
 from mil_lower.cutting import cut, weight_bytes
 from mil_lower.graph.constants import constant
 from mil_lower.graph.core import Node, Value
@@ -128,7 +129,8 @@ def _with_packed_memories(parts: Sequence[Functions], old: Manifest) -> tuple[li
             manifest.functions[name] = replace(old.functions[name], states=states, outputs=outputs)
         for number, part in enumerate(parts):
             ending = f"_{number + 1}" if len(parts) > 1 else ""
-            packed, homes = pack({name: part[name] for name in workflow.functions if name in part}, workflow, ending)
+            own = {name: part[name] for name in workflow.functions if name in part}
+            packed, homes = (pack_stream if workflow.stream else pack)(own, workflow, ending)
             memories |= homes
             for name, graph in packed.items():
                 signature = _with_ports(manifest.functions[name], graph, {*homes, *(m.output for m in homes.values())})

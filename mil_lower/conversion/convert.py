@@ -16,6 +16,7 @@ from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.members import read_members
 from mil_lower.conversion.options import Options
 from mil_lower.conversion.pipeline import Built, Prepared, chosen_precision, prepare
+from mil_lower.converters.chunking import parse_stream
 from mil_lower.graph.errors import GoalError, about
 from mil_lower.package.description import read_metadata
 from mil_lower.package.destination import check_destination, destination_of, staged
@@ -41,6 +42,7 @@ def convert(
     target: str | None = None,
     attention_tile: int | None = None,
     state: Mapping[str, str] | None = None,
+    stream: Mapping[str, int] | None = None,
     context: int | None = None,
     cache: str | None = None,
     weights: str | None = None,
@@ -67,6 +69,7 @@ def convert(
         target=target,
         attention_tile=attention_tile,
         state=state,
+        stream=None if stream is None else parse_stream(stream),
         context=context,
         cache=cache,
         min_snr=min_snr,

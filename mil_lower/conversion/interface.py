@@ -20,7 +20,7 @@ from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
-from mil_lower.samples.audio import time_axis
+from mil_lower.samples.audio import channels_of, time_axis
 from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Meaning, Workflow
@@ -67,9 +67,7 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
             own = source.workflow.media(Picture).get(port.name, Picture("stretch" if signature.detector else "crop"))
             picture = read_framing(port.name, interface.images[port.name], own)
             inputs[port.name] = replace(picture, layout=port.image.layout)
-        elif (
-            interface.sample_rate and port.name in graph.inputs and time_axis(graph.inputs[port.name].type) is not None
-        ):
+        elif interface.sample_rate and port.name in graph.inputs and _is_waveform(port.name, graph, source.workflow):
             rate = int(interface.sample_rate)
             inputs[port.name] = replace(source.workflow.media(Audio).get(port.name, Audio(rate)), rate=rate)
     outputs = dict(source.workflow.outputs)
@@ -87,6 +85,13 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
     if workflow.media(Picture) and not workflow.outputs and len(graph.outputs) == 1:  # It may be an embedding.
         return replace(workflow, outputs=dict.fromkeys(graph.outputs, Values()))
     return workflow
+
+
+def _is_waveform(name: str, graph: Graph, workflow: Workflow) -> bool:
+    if workflow.stream is None:
+        return time_axis(graph.inputs[name].type) is not None
+    series = workflow.stream.inputs.get(name)
+    return series is not None and channels_of(graph.inputs[name].type, series.axis) is not None
 
 
 def wrap_interface(graph: Graph, interface: Interface, target: Target, source: Source) -> tuple[Graph, Signature]:

@@ -11,6 +11,7 @@ from mil_lower.conversion.detector import as_detector
 from mil_lower.conversion.interface import Interface, complete_workflow, wrap_interface
 from mil_lower.conversion.labels import read_labels
 from mil_lower.conversion.options import Options
+from mil_lower.conversion.stream_state import held_by_host
 from mil_lower.converters.reading import read_source
 from mil_lower.converters.several import as_member, qualified, share_of
 from mil_lower.converters.source import Source
@@ -29,7 +30,14 @@ from mil_lower.package.records import Record
 from mil_lower.samples.given import Given, read_given
 from mil_lower.verification.goals import check_goal
 
-_BY_NAME = {"shapes": "input", "fix": "input", "dims": "dim", "images": "input or output", "state": "state"}
+_BY_NAME = {
+    "shapes": "input",
+    "fix": "input",
+    "dims": "dim",
+    "stream": "dim",
+    "images": "input or output",
+    "state": "state",
+}
 
 
 class Member(NamedTuple):
@@ -92,7 +100,10 @@ def _member(source: Source, options: Options, inputs: Any, name: str | None = No
     if (detector := source.presets.detector if options.detector is None else options.detector) is not None:
         source, interface = as_detector(source, interface, detector)
     graphs = {function: simplify(graph) for function, graph in centre_keys(source.functions, source.workflow).items()}
-    graphs, laid_out = lay_out(graphs, source.workflow, options.cache)
+    if source.workflow.stream:
+        laid_out = held_by_host(source.workflow) if options.cache == "io" else source.workflow
+    else:
+        graphs, laid_out = lay_out(graphs, source.workflow, options.cache)
     signatures, target = {}, target_for(options.ios)
     for function, graph in graphs.items():
         graph, signatures[function] = wrap_interface(graph, interface, target, source)

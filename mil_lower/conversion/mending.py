@@ -165,7 +165,8 @@ class Mender:
             if self.check.agrees:
                 return
         for products in (False, True):
-            yield search.widen_all(products, states=not self._member.source.workflow.memories)
+            workflow = self._member.source.workflow
+            yield search.widen_all(products, states=bool(workflow.stream) or not workflow.memories)
             if self.check.agrees:
                 return
 

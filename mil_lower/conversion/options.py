@@ -31,6 +31,7 @@ class Options:
     target: str | None = None
     attention_tile: int | None = None
     state: Mapping[str, str] = field(default_factory=dict)
+    stream: Mapping[str, int] = field(default_factory=dict)
     context: int | None = None
     cache: str | None = None
     aim: Aim = field(default_factory=Aim)
@@ -67,7 +68,7 @@ class Options:
     def request(self) -> Request:
         """The options that a front end reads."""
         bindings = Bindings(self.shapes, self.dims, self.fix)
-        return Request(bindings, self.state, self.context, task=self.task, ios=self.ios)
+        return Request(bindings, self.state, self.context, task=self.task, ios=self.ios, stream=self.stream)
 
     @property
     def ios(self) -> int | None:

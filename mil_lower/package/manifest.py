@@ -136,6 +136,12 @@ def _check_workflows(manifest: Manifest) -> None:
         held = [port for one in own for port in (*one.inputs, *one.states)]
         for name, memory in workflow.memories.items():
             _require(memory.shape in [port.shape for port in held if port.name == name], memory)
+        if stream := workflow.stream:
+            (signature,) = own
+            _require(stream.padding in (None, *(port.name for port in signature.inputs)), stream.padding)
+            for ports, timed in ((signature.inputs, stream.inputs), (signature.outputs, stream.outputs)):
+                sizes = {port.name: port.shape for port in ports}
+                _require(all(sizes[name][one.axis] == one.steps for name, one in timed.items()), timed)
         if stage := workflow.generate:
             _require(not stage.stray_tokens(), "a token is out of range")
             for function in stage.functions:

@@ -23,10 +23,12 @@ class Reading:
     state: dict[str, str] = field(default_factory=dict)
     context: int | None = None
     task: str | None = None
+    stream: dict[str, int] = field(default_factory=dict)
 
     @property
     def request(self) -> Request:
-        return Request(Bindings(self.shapes, self.dims, self.fix), self.state, self.context, task=self.task)
+        bindings = Bindings(self.shapes, self.dims, self.fix)
+        return Request(bindings, self.state, self.context, task=self.task, stream=self.stream)
 
 
 @dataclass(frozen=True)

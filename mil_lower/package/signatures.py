@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from mil_lower.apple import Model_pb2
 from mil_lower.graph.dims import UNBOUNDED
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.streaming.schedule import Stream
+from mil_lower.graph.types import with_dim
 from mil_lower.package.manifest import Port, Signature
 from mil_lower.package.pixels import Pixels
 from mil_lower.package.reading import SavedPackage
@@ -90,3 +93,13 @@ def _sizes(ranges: Any, shapes: list[Any]) -> list[str]:
     bounds = [(max(r.lowerBound, 1), r.upperBound if 0 <= r.upperBound < UNBOUNDED else UNBOUNDED) for r in ranges]
     listed = [",".join(map(str, dict.fromkeys(sizes))) for sizes in zip(*shapes, strict=False)]
     return [f"{low}..{high}" for low, high in bounds] or listed
+
+
+def clip_signature(signature: Signature, stream: Stream) -> Signature:
+    """The inputs of a stream as they are for a clip of any length."""
+    ports, lengths = [port for port in signature.inputs if port.name != stream.padding], dict[str, str]()
+    for number, port in enumerate(ports):
+        if series := stream.inputs.get(port.name):
+            lengths[length := "steps" + "_" * len(lengths)] = f"1..{UNBOUNDED}"
+            ports[number] = replace(port, shape=list(with_dim(tuple(port.shape), series.axis, length)))
+    return Signature(ports, dims=lengths)

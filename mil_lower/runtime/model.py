@@ -163,7 +163,8 @@ class Model:
         inputs, thresholds = split_thresholds(self.package.spec, inputs)
         signature, workflow = self._signatures[name], self._manifest.record_of(name).workflow
         passed = state._passed.inputs(input_types(signature)) if state and workflow.memories else {}
-        packed = pack_inputs(signature, passed | inputs)
+        lasting = {workflow.stream.padding: [0]} if workflow.stream and workflow.stream.padding else {}
+        packed = pack_inputs(signature, {**lasting, **passed, **inputs})
         if signature.detector:
             return dict(engine.predict(packed | thresholds))
         workflow.check(name, packed)

@@ -36,6 +36,12 @@ def time_axis(type: Type) -> int | None:
     return axis if fits else None
 
 
+def channels_of(type: Type, axis: int) -> int | None:
+    """For a type whose other axes are fixed, its channels, if it can be a waveform along that axis."""
+    count = math.prod(size for index, size in enumerate(type.shape) if index != axis)
+    return count if type.dtype.kind == "f" and count <= _MOST_CHANNELS else None
+
+
 def _decode(
     source: Path | bytes, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
 ) -> tuple[Array, int, bool]:

@@ -16,6 +16,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 from mil_lower.package.manifest import Signature
 from mil_lower.package.packing import input_types
+from mil_lower.package.signatures import clip_signature
 from mil_lower.samples.audio import AUDIO_SUFFIXES
 from mil_lower.samples.files import read_sample, read_text
 from mil_lower.samples.indices import index_limits
@@ -23,6 +24,7 @@ from mil_lower.samples.pictures import PICTURE_SUFFIXES
 from mil_lower.samples.probes import STATE_STEPS
 from mil_lower.samples.recordings import encoded
 from mil_lower.samples.spool import Spool, Spooled
+from mil_lower.samples.stream_probes import StreamProber
 from mil_lower.samples.token_samples import given_run, is_text
 from mil_lower.workflow.rows import longest
 from mil_lower.workflow.text import Text
@@ -57,6 +59,11 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
             runs.append(spool.hold(run))
             tokens.append(ids)
         return Given(runs, tokens, notes)
+    if stream := source.workflow.stream:
+        prober, signature = StreamProber(source, signatures), clip_signature(next(iter(signatures.values())), stream)
+        clips = (read_sample(sample, signature, None, fixed, None, source.workflow).inputs for sample in samples)
+        found = [prober.sample(f"sample {number}", clip) for number, clip in enumerate(clips, 1)]
+        return Given([spool.hold(run) for run, _ in found], notes=notes + [note for _, own in found for note in own])
     steps: Spooled[Step] = spool.hold()
     for number, (function, sample) in ((n, part) for n, one in enumerate(samples, 1) for part in _parts(one, source)):
         graph = source.functions[function]

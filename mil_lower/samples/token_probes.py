@@ -19,6 +19,7 @@ from mil_lower.samples.chats import chat_tokens
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
 from mil_lower.samples.sizes import is_large
+from mil_lower.samples.stream_probes import StreamProber
 from mil_lower.samples.tensor_probes import TensorProber
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.rows import longest
@@ -34,6 +35,8 @@ _LOUD, _QUIET = 0.9, 0.03
 def prober_for(source: Source, signatures: Mapping[str, Signature]) -> Prober | Probers:
     if stage := source.workflow.generate:
         return TokenProber(source, stage)
+    if source.workflow.stream:
+        return StreamProber(source, signatures)
     return Probers(source, signatures) if len(source.functions) > 1 else TensorProber(source, signatures)
 
 

@@ -131,7 +131,7 @@ class Expectation:
         results = self._spool.hold(self._run(probe, names))
         halved = {port.name for signature in self.signatures.values() for port in signature.outputs if port.half}
         powers, with_signal, not_finite = defaultdict[str, list[float]](list), set(), set()
-        for step in results[:: -probe.stretch]:
+        for step in results if self.source.workflow.stream else results[:: -probe.stretch]:
             for name, array in step.items():
                 powers[name].append(mean_square(array))
                 with_signal |= {name} if name in with_signal or has_signal(array) else set()

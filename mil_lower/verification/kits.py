@@ -20,10 +20,11 @@ def kit_cases(check: Check) -> Iterator[Case]:
     """Long runs and those that skip part of a context are left out. So are random outputs, and empty ones' padding."""
     subject, expected, decisions = check.subject, check.expected, check.replay.all
     for probe in dict.fromkeys(one.probe for one in check.findings if one.probe.demand is Demand.FULL):
-        if probe.stretch > 1 or probe.skips:
+        is_clip = subject.record.workflow.stream and probe.stretch == len(probe.steps)
+        if (probe.stretch > 1 and not is_clip) or probe.skips:
             continue
         # A device may decide near ties otherwise than the simulator did.
-        is_noisy = decisions or any(known is probe for known, *_ in expected.noises)
+        is_noisy = not is_clip and (decisions or any(known is probe for known, *_ in expected.noises))
         noises = (
             own_noise(expected, probe, decisions, check.goals[probe.is_yours], len(probe.steps)) if is_noisy else ()
         )

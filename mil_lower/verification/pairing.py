@@ -46,6 +46,8 @@ def pair(model: Any, package: SavedPackage, inputs: Any = None, function: str | 
         name: without_memories(manifest.functions[name], record.workflow) for name in record.workflow.functions
     }
     types = {name: _to_trace_on(type) for own in signatures.values() for name, type in input_types(own).items()}
+    if record.workflow.stream:
+        types.pop(record.workflow.stream.padding or "", None)
     request = replace(record.reading.request, inputs=inputs, input_types=types, verifying=True)
     request = replace(request, shares_base=len(manifest.models) > 1)
     try:

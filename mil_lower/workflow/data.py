@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias, TypeVar
 
+from mil_lower.graph.streaming.schedule import Stream
 from mil_lower.graph.types import Array
 from mil_lower.workflow.audio import Audio, AudioMeaning
 from mil_lower.workflow.meanings import ClassScores, Embedding, TokenScores, Values
@@ -47,6 +48,7 @@ class Workflow:
     memories: dict[str, Memory] = field(default_factory=dict)
     outputs: dict[str, Meaning] = field(default_factory=dict)  # The first makes the answer.
     architecture: str | None = None  # A checkpoint's model_type.
+    stream: Stream | None = None  # If set, the one `Call` is made for each chunk of a clip.
 
     @property
     def calls(self) -> list[Call]:

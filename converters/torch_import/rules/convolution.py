@@ -101,8 +101,18 @@ def convolution(
 def im2col(x: Value, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Value:
     def columns(x: Value) -> Value:
         window = ops.window_attrs(x, per_axis(stride, 2), [(n, n) for n in per_axis(padding, 2)], per_axis(dilation, 2))
-        found = ops.unfold(x, ops.window_places(x.shape[2:], per_axis(kernel_size, 2), **window))
-        return found.reshape(x.shape[0], found.shape[1] * found.shape[2], found.shape[3])
+        kernel, (batch, channels) = per_axis(kernel_size, 2), x.shape[:2]
+        counts = ops.window_counts(x.shape[2:], kernel, **window)
+        found = ops.pad(x.reshape(batch * channels, *x.shape[2:]), [(0, 0), *window["pads"]])
+        for axis in (1, 0):  # Each by itself, so that either can be time in a stream.
+            taps = ops.arange(kernel[axis])[:, None] * window["dilations"][axis]
+            if kernel[axis] == window["strides"][axis] == 1:
+                found = ops.expand_dims(found, axis + 1)
+            else:
+                found = ops.take(
+                    found, taps + ops.arange(counts[axis]) * window["strides"][axis], axis + 1, wraps=False
+                )
+        return ops.swapaxes(found, 2, 3).reshape(batch, channels * dims.product(kernel), dims.product(counts))
 
     return batched(columns, x, 2)
 

@@ -1,0 +1,31 @@
+"""Random stacks of the ops that stream, against their result for the whole clip."""
+
+import re
+from functools import reduce
+
+import numpy as np
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.streaming.driver import stream
+from tests.graph.streaming.stacks import STACKS, graph_of, noise, streamed, whole
+
+
+def least_chunk(graph):
+    """As the error for a chunk that is too small gives it."""
+    try:
+        return stream(graph, "t", 1)[1].chunk
+    except InvalidError as error:
+        return int(re.search(r"a multiple of (\d+)", str(error))[1])
+
+
+@settings(max_examples=40)
+@given(STACKS, st.integers(1, 3), st.integers(0, 11))
+def test_a_stream_gives_the_whole_clips_result_from_its_first_step_to_its_last(layers, multiple, more):
+    graph = graph_of(lambda x: reduce(lambda x, layer: layer(x), layers, x))
+    least = least_chunk(graph)
+    assume(least <= 24)
+    x = noise(24 * least + 24 + more)
+    want = whole(graph, x)
+    np.testing.assert_allclose(streamed(graph, least * multiple, x), want, rtol=1e-3, atol=1e-3)
