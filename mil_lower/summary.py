@@ -236,7 +236,8 @@ def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
             value = "value" if set(image.std) == {1} else f"value * {_spelled(f'{n:g}' for n in image.std)}"
             value = f"({value} + {_spelled(f'{n:g}' for n in image.mean)})" if any(image.mean) else value
             scaled = value if image.scale == 1 else f"{value} * {1 / image.scale:g}"
-            yield f"A pixel of {port.feature} is the model's {scaled}, clipped to 0..255."
+            kept = "in fp16" if image.floats else "clipped to 0..255"
+            yield f"A pixel of {port.feature} is the model's {scaled}, {kept}."
     for port in signature.inputs:
         if image := port.image:
             mean, std = (_spelled(f"{number:g}" for number in numbers) for numbers in (image.mean, image.std))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,4 +94,17 @@ def agreement(model: Any, package: Path, prompt: int = 75, decoded: int = 6, uni
     ids = np.random.default_rng(1).integers(3, VOCABULARY, prompt + decoded).tolist()
     got = np.stack([interpreter.scores(ids[: at + 1]) for at in range(prompt, len(ids))])
     want = model(torch.tensor([ids]), use_cache=False).logits[0, prompt:].numpy()
+    return decibels(got, want)
+
+
+def decibels(got: Any, want: Any) -> float:
     return float(20 * np.log10(np.linalg.norm(want) / np.linalg.norm(got - want)))
+
+
+def save_small(folder: Path, model_type: str, loaders: Sequence[str]) -> Any:
+    import torch
+
+    model = small_model(model_type, loaders[0])
+    model(torch.tensor([[3, 4, 5]]), use_cache=False)
+    model.save_pretrained(folder)
+    return model

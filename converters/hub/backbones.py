@@ -1,11 +1,13 @@
-"""Backbones that transformers would build with timm, as it does for DETR and most of its relatives.
+"""Checkpoints of timm, and backbones that transformers would build with it, as it does for DETR and its relatives.
 
 timm needs a torchvision that matches the installed PyTorch, which is often not to be had. Its plain ResNets are the
-same networks as transformers' own, so those are loaded in their place.
+same networks as transformers' own, so as backbones those are loaded in their place.
 """
 
 from __future__ import annotations
 
+import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import transformers
@@ -23,6 +25,29 @@ _RESNETS = {
 _STAGES = range(1, 5)
 
 
+def require_timm(reason: str) -> None:
+    try:
+        importlib.import_module("timm")
+    except (ImportError, RuntimeError) as error:  # The latter from a torchvision for another PyTorch.
+        raise UnsupportedError(
+            f"{reason}, which needs timm and the torchvision that matches PyTorch ({error}): pip install timm"
+        ) from None
+
+
+def mend_timm_config(config: Any, values: Mapping[str, Any]) -> None:
+    """Where transformers reads timm's config.json otherwise than timm does."""
+    config.model_args = {key: value for key, value in (config.model_args or {}).items() if key != "num_classes"}
+    if names := values.get("label_names"):
+        names, descriptions = (
+            names if isinstance(names, dict) else dict(enumerate(names)),
+            values.get("label_descriptions") or {},
+        )
+        named = {int(index): descriptions.get(name, name) for index, name in names.items()}
+        config.id2label = {
+            index: named.get(index, str(index)) for index in range(values.get("num_classes") or len(named))
+        }
+
+
 def replace_timm_backbone(config: Any) -> dict[str, str] | None:
     """Changes the config, and returns the new name for each pattern in the names of the checkpoint's tensors."""
     backbone = getattr(config, "backbone_config", None)
@@ -32,10 +57,8 @@ def replace_timm_backbone(config: Any) -> dict[str, str] | None:
     name, stages = str(backbone.backbone), [index % 5 for index in backbone.out_indices or [-1]]
     is_dilated = getattr(backbone, "output_stride", None) not in (None, 32)
     if (resnet := _RESNETS.get(name.partition(".")[0])) is None or is_dilated or 0 in stages:
-        raise UnsupportedError(
-            f"its backbone is timm's {'dilated ' * is_dilated}{name}, and only its plain ResNets are supported: "
-            "load the model yourself and give the module to mil_lower.convert"
-        )
+        require_timm(f"its backbone is timm's {'dilated ' * is_dilated}{name}")
+        return None
     kind, widths, depths = resnet
     config.backbone_config = transformers.ResNetConfig(
         num_channels=backbone.num_channels, layer_type=kind, hidden_sizes=widths, depths=depths, out_indices=stages

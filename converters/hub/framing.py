@@ -52,7 +52,9 @@ def find_framing(process: Process, sizes: Any, fill: int | None = None) -> Frami
         width, height = found.scaled_size(size)
         odd = [(2 * width, height // 4 * 4 + n) if found.fit == "pad" else (width + n, height) for n in range(4)]
         trials += [(image, process(image)) for image in map(_noise, odd)]
-        found = min((replace(found, rounding=rounding) for rounding in _ROUNDINGS), key=error)
+        others = [found] if fill is None else _padding(sizes, fill)
+        tried = (replace(one, filter=found.filter, rounding=rounding) for one in others for rounding in _ROUNDINGS)
+        found = min(tried, key=error)
     return Framing(found, error(found) < _SAME and not (keeps and size_error(found)))
 
 
@@ -77,8 +79,8 @@ def _keeping(sizes: Mapping[str, Any], results: list[Size]) -> Iterator[Picture]
 
 def _padding(sizes: Mapping[str, Any], fill: int) -> Iterator[Picture]:
     yield Picture("unscaled", fill=[fill] * 3)
-    for anchor, rounding in itertools.product(get_args(Anchor), _ROUNDINGS):
-        yield (plain := Picture("pad", fill=[fill] * 3, anchor=anchor, rounding=rounding))
+    for anchor in get_args(Anchor):
+        yield (plain := Picture("pad", fill=[fill] * 3, anchor=anchor))
         if sizes.get("shortest_edge"):
             yield replace(plain, shortest=sizes["shortest_edge"], longest=sizes.get("longest_edge"))
 

@@ -15,8 +15,8 @@ from mil_lower.converters.checkpoint.facts import refuse_altered
 from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.checkpoint.tensors import shard_paths
-from mil_lower.converters.hub.backbones import replace_timm_backbone
-from mil_lower.converters.hub.tasks import FEATURES, Task, architecture
+from mil_lower.converters.hub.backbones import mend_timm_config, replace_timm_backbone, require_timm
+from mil_lower.converters.hub.tasks import FEATURES, Task, architecture, is_timm
 from mil_lower.converters.hub.tuning import apply_adapter
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
@@ -115,6 +115,8 @@ def load_config(files: Files, ignores_own_code: bool = False) -> Any:
     refuse_altered(files, values)
     if not ignores_own_code:
         refuse_own_code(files, CONFIG)
+    if is_timm(values):
+        require_timm("it is a timm checkpoint")
     settings = Settings(values, CONFIG)
     if settings.get("transformers_weights"):
         raise settings.unsupported("transformers_weights", "the weights must be model.safetensors, or its shards")
@@ -125,6 +127,8 @@ def load_config(files: Files, ignores_own_code: bool = False) -> Any:
         )
     with blaming(f"transformers cannot read {CONFIG}"):
         config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=False, local_files_only=True)
+        if is_timm(values):
+            mend_timm_config(config, values)
     # These two can name kernels to download and run. None is transformers' own choice.
     config._attn_implementation = config._experts_implementation = None
     config.use_cache = config.output_attentions = config.output_hidden_states = False
@@ -133,7 +137,8 @@ def load_config(files: Files, ignores_own_code: bool = False) -> Any:
 
 
 def _loader(config: Any, task: Task) -> Any:
-    loader = getattr(transformers, task.loader)
+    loaders = [getattr(transformers, name) for name in (task.loader, *task.other_loaders)]
+    loader = next((one for one in loaders if type(config) in one._model_mapping), loaders[0])
     if task.loader == FEATURES.loader and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         return transformers.AutoModelForTextEncoding  # Of a model such as T5, only the encoder.
     if type(config) not in loader._model_mapping:

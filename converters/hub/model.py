@@ -10,7 +10,7 @@ import torch
 
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
-from mil_lower.converters.hub.families.table import ONE_CALL
+from mil_lower.converters.hub.families.table import BY_TASK, ONE_CALL
 from mil_lower.converters.hub.functions import joined
 from mil_lower.converters.hub.heads import add_labels
 from mil_lower.converters.hub.loading import load_model, quietly
@@ -36,7 +36,7 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
                 f"{type(model).__name__} reads {reads}, which is not supported for {task.name}. "
                 "Load the model yourself and give the module to mil_lower.convert"
             )
-        recipe = ONE_CALL[reads](model, task, files, request)
+        recipe = BY_TASK.get(task, ONE_CALL[reads])(model, task, files, request)
     is_flexible = any(size.others and name not in request.bindings.dims for name, size in recipe.sizes.items())
     try:
         source, shapes = _trace(recipe, request)

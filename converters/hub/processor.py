@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.hub.framing import SIDE, Framing, find_framing
 from mil_lower.converters.hub.loading import blaming, load_processor, refuse_own_code
+from mil_lower.converters.hub.tasks import is_timm
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import Array
 
@@ -29,7 +30,8 @@ _NOT_LINEAR = "it does more to a pixel than scale and shift it"
 
 
 def load_image_processor(files: Files) -> Any:
-    if not any((files.folder / name).is_file() for name in (PROCESSOR, "processor_config.json")):
+    is_stored = any((files.folder / name).is_file() for name in (PROCESSOR, "processor_config.json"))
+    if not is_stored and not is_timm(files.read_json(CONFIG) or {}):
         raise InvalidError(f"it has no {PROCESSOR}, which gives the size and the normalisation of its pictures")
     refuse_own_code(files, PROCESSOR)
     return load_processor("AutoImageProcessor", files.folder, "image processor")

@@ -27,6 +27,7 @@ class Size(NamedTuple):
     unit: str = ""  # If it has one, the summary says that the default was chosen.
     others: Sequence[int] = ()  # Further sizes that the package takes by default: a rising list, or a `range`.
     why: str = ""  # A sentence for the summary, if those were taken.
+    traced: int | None = None  # The size to trace at, if at the default the model may take a shortcut.
 
 
 Inputs: TypeAlias = Mapping[str, tuple[DType, tuple[int | str, ...]]]  # A string names one of the recipe's `sizes`.

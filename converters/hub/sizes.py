@@ -62,7 +62,7 @@ def examples(recipe: Recipe, shapes: Mapping[str, Shape]) -> dict[str, Array]:
     def nearest(size: Dim, declared: int | str) -> int:
         if isinstance(size, int):
             return size
-        wanted = recipe.sizes[str(declared)].default
+        wanted = recipe.sizes[str(declared)].traced or recipe.sizes[str(declared)].default
         allowed = size.choices or [min(max(wanted, size.low), size.high)]
         return int(min(allowed, key=lambda choice: abs(choice - wanted)))
 

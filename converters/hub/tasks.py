@@ -17,6 +17,7 @@ class Task(NamedTuple):
     head: str | None  # A pattern for the names of the classes that are made for it.
     outputs: tuple[str, ...] = ("logits",)
     reads: tuple[str, ...] = ("input_ids", "pixel_values", "input_values")  # The main inputs that it may have.
+    other_loaders: tuple[str, ...] = ()  # For the types that `loader` lacks.
 
 
 EMBEDDING = Task("sentence-similarity", "AutoModel", None, ("last_hidden_state",), ("input_ids",))
@@ -30,6 +31,15 @@ ANSWERS = Task(
 MASKED_WORDS = Task("fill-mask", "AutoModelForMaskedLM", "ForMaskedLM")
 IMAGE_CLASSES = Task("image-classification", "AutoModelForImageClassification", "ForImageClassification")
 OBJECTS = Task("object-detection", "AutoModelForObjectDetection", "ForObjectDetection", ("logits", "pred_boxes"))
+DEPTH = Task("depth-estimation", "AutoModelForDepthEstimation", "ForDepthEstimation", ("predicted_depth",))
+SEGMENTS = Task(
+    "image-segmentation",
+    "AutoModelForSemanticSegmentation",
+    "Segmentation",
+    other_loaders=("AutoModelForUniversalSegmentation", "AutoModelForInstanceSegmentation"),
+)
+ENLARGING = Task("image-to-image", "AutoModelForImageToImage", "ForImageSuperResolution", ("reconstruction",))
+POSES = Task("keypoint-detection", "AutoModelForPoseEstimation", "ForPoseEstimation", ("heatmaps",))
 LETTERS = Task("automatic-speech-recognition", "AutoModelForCTC", "ForCTC")
 AUDIO_CLASSES = Task("audio-classification", "AutoModelForAudioClassification", "ForAudioClassification")
 
@@ -38,6 +48,7 @@ TASKS = {
     for task in (
         *(EMBEDDING, FEATURES, TEXT_CLASSES, TOKEN_CLASSES, ANSWERS, MASKED_WORDS),
         *(IMAGE_CLASSES, IMAGE_FEATURES, OBJECTS, LETTERS, AUDIO_CLASSES),
+        *(DEPTH, SEGMENTS, ENLARGING, POSES),
     )
 }
 GENERATION = "text-generation"
@@ -55,10 +66,8 @@ def read_task(files: Files, request: Request) -> Task | None:
     if asked == GENERATION:
         return None
     config = files.read_json(CONFIG) or {}
-    if "pretrained_cfg" in config:
-        raise UnsupportedError(
-            "it is a timm checkpoint: load it with timm.create_model, and give the module to mil_lower.convert"
-        )
+    if is_timm(config) and asked is None:
+        return IMAGE_CLASSES if config.get("num_classes", config.get("id2label")) else IMAGE_FEATURES
     name = files.head or architecture(config)
     generates = bool(_GENERATES.search(name))
     if asked is not None:
@@ -82,6 +91,11 @@ def read_task(files: Files, request: Request) -> Task | None:
         f"its class {name} is for none of the tasks {', '.join(TASKS)} and {GENERATION}. Pass --task {FEATURES.name} "
         "for the model without its head, or load the model yourself and give the module to mil_lower.convert"
     )
+
+
+def is_timm(config: dict[str, object]) -> bool:
+    """transformers loads such a checkpoint through timm, with the crop, the filter and the class names that it has."""
+    return "pretrained_cfg" in config
 
 
 def _pools(modules: Path) -> bool:

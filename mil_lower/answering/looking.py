@@ -16,6 +16,7 @@ from mil_lower.graph.errors import InvalidError, about
 from mil_lower.package.pixels import Pixels, flatten
 from mil_lower.samples.files import require_file
 from mil_lower.samples.pictures import open_picture, ready_to_frame
+from mil_lower.workflow.maps import Canvas
 from mil_lower.workflow.picture import Picture
 
 Out = TypeVar("Out")
@@ -55,6 +56,8 @@ def _from_array(given: Any) -> Image.Image:
 
 
 class PictureTask(Task[Picture, Out]):
+    is_framed = True  # Otherwise the task cuts the picture up itself.
+
     def __call__(self, inputs: Any = None, *, images: Any = None, **options: Any) -> Any:
         options.pop("timeout", None)  # It is for URLs.
         return super().__call__(images if inputs is None else inputs, **options)
@@ -62,6 +65,8 @@ class PictureTask(Task[Picture, Out]):
     def from_command(self, texts: Sequence[str], file: str | None, **options: Any) -> Any:
         if texts or file is None:
             return super().from_command(texts, file)
+        if not self.is_framed:
+            return self(file, **options)
         with about(file):
             require_file(path := Path(file).expanduser())
             image = ready_to_frame(path, self.interpreter.input_type(self.input), self.pixels, self.medium)
@@ -70,6 +75,15 @@ class PictureTask(Task[Picture, Out]):
     def lines(self, answer: Any) -> list[str]:
         """No lines, since `mil-lower run` prints the outputs themselves."""
         return []
+
+    def draw(self, photo: Image.Image, answer: Any) -> Image.Image | None:
+        """What `mil-lower run -o out.png` saves. None leaves that to the package's outputs."""
+        return None
+
+    def canvas(self, photo: Image.Image) -> Canvas:
+        """For the maps that the model gives of this photo."""
+        size = self.medium.input_size(photo.size, self.interpreter.input_type(self.input))
+        return Canvas.of(photo.size, self.medium, size)
 
     @property
     def pixels(self) -> Pixels:

@@ -7,14 +7,21 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mil_lower.answering.depths import DepthEstimator
 from mil_lower.answering.detecting import ObjectDetector
+from mil_lower.answering.enlarging import Upscaler
 from mil_lower.answering.looking import PictureTask
+from mil_lower.answering.poses import PoseEstimator
 from mil_lower.answering.scores import ranked, ranking_lines
+from mil_lower.answering.segmenting import Segmenter
 from mil_lower.answering.task import Task
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import FLOAT32, Array
+from mil_lower.workflow.keypoints import Keypoints
+from mil_lower.workflow.maps import Depth
 from mil_lower.workflow.meanings import ClassScores, Embedding, Values
-from mil_lower.workflow.picture import Boxes, NewPicture, PictureFeatures
+from mil_lower.workflow.picture import Boxes, Enlarged, NewPicture, PictureFeatures
+from mil_lower.workflow.segments import Segments
 
 _TOP_K = 5
 _POOLED = "pooler_output"
@@ -67,4 +74,8 @@ TASKS: dict[type, type[Task[Any, Any]]] = {
     Values: PictureEmbedder,
     Boxes: ObjectDetector,
     NewPicture: PictureMaker,
+    Depth: DepthEstimator,
+    Segments: Segmenter,
+    Enlarged: Upscaler,
+    Keypoints: PoseEstimator,
 }

@@ -58,6 +58,10 @@ class Task(Generic[In, Out]):
         """An answer as `mil-lower run` prints it."""
         raise NotImplementedError
 
+    def brief(self, answer: Any) -> Any:
+        """An answer for `mil-lower run --json`, without what has a number for each pixel."""
+        return answer
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return find_tokenizer(self.model.package, function=self.function, advice="convert the model again, with one")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from mil_lower.answering.looking import PictureTask, image_of
 from mil_lower.answering.opening import task_of
 from mil_lower.answering.recordings import Speller
 from mil_lower.cli.briefs import brief_of
@@ -18,7 +19,7 @@ from mil_lower.package.stored_json import plain
 from mil_lower.runtime.model import Model
 from mil_lower.workflow.text import Text
 
-_FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label"}
+_FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label", "subtask": "--subtask", "boxes": "--box"}
 _FLAGS |= {"language": "--language", "task": "--task", "return_timestamps": "--timestamps or -o for subtitles"}
 
 
@@ -28,10 +29,16 @@ class Answered(NamedTuple):
     outputs: Mapping[str, Any]  # Of the first call.
     shows_outputs: bool  # They are printed in brief too.
     cues: Sequence[Cue] = ()  # Of a transcript with times.
+    drawn: Image.Image | None = None
 
 
 def answer_of(
-    model: Model, function: str | None, texts: Sequence[str], inputs: Sequence[str], options: Mapping[str, Any]
+    model: Model,
+    function: str | None,
+    texts: Sequence[str],
+    inputs: Sequence[str],
+    options: Mapping[str, Any],
+    draws: bool,
 ) -> Answered | None:
     """None if the package is to be called on arrays."""
     given = {name: value for name, value in options.items() if value is not None}
@@ -48,6 +55,7 @@ def answer_of(
         given["return_timestamps"] = "word"
     answer = task.from_command(texts, file, **given)
     # Pixels would swamp the JSON, so it only describes a picture. -o saves it.
-    data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(answer)
+    data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(task.brief(answer))
     cues = cues_of(answer["chunks"], are_words) if "return_timestamps" in given else ()
-    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text), cues)
+    drawn = task.draw(image_of(file), answer) if draws and isinstance(task, PictureTask) else None
+    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text), cues, drawn)

@@ -23,7 +23,8 @@ def app_flags(function: Callable[..., R]) -> Callable[..., R]:
         "--image",
         multiple=True,
         metavar="NAME[=ORDER]",
-        help="Make an input or output an RGB, BGR or GRAY image. The model's tensor is (pixel * scale - mean) / std.",
+        help="Make an input or output an RGB, BGR or GRAY image, or an output a GRAY_FLOAT16 one. "
+        "The model's tensor is (pixel * scale - mean) / std.",
     )
     @click.option("--mean", multiple=True, metavar="[NAME=]A,B,C", help="For each channel of an image. By default 0.")
     @click.option("--std", multiple=True, metavar="[NAME=]A,B,C", help="For each channel of an image. By default 1.")

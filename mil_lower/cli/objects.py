@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image
 
 from mil_lower.answering.detecting import THRESHOLD, corners_in_photo, object_line
+from mil_lower.answering.drawing import Drawing
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.package.packing import input_types
@@ -28,9 +29,9 @@ from mil_lower.package.stages import (
 )
 from mil_lower.samples.pictures import PICTURE_SUFFIXES, open_picture
 from mil_lower.simulator.ops.detection import survivors
+from mil_lower.workflow.keypoints import Keypoints
 from mil_lower.workflow.picture import Picture
-
-_GOLDEN_ANGLE = 137.5  # Hues that are this far apart stay distinct the longest.
+from mil_lower.workflow.segments import Segments
 
 
 class Found(NamedTuple):
@@ -45,9 +46,13 @@ class Seen(NamedTuple):
     objects: list[Found]
 
 
-def thresholds_given(package: SavedPackage, confidence: float | None, iou: float | None) -> dict[str, float]:
+def thresholds_given(
+    package: SavedPackage, function: str | None, confidence: float | None, iou: float | None
+) -> dict[str, float]:
     """The flags' values, checked, under the names of the package's inputs."""
-    found = {}
+    found, meanings = {}, record_of(package, function).workflow.outputs.values()
+    if any(isinstance(meaning, Segments | Keypoints) for meaning in meanings):  # The task applies it.
+        confidence = None
     for flag, value in (("confidence", confidence), ("iou", iou)):
         if value is not None:
             if not (name := getattr(suppression_of(package.spec), f"{flag}ThresholdInputFeatureName", "")):
@@ -100,17 +105,8 @@ def object_lines(objects: Sequence[Found], answer: Sequence[str] | None, confide
     return [*(answer or ()), *heading, *lines] or ["No object reaches the threshold. --confidence lowers it."]
 
 
-def draw_objects(picture: Image.Image, objects: Sequence[Found]) -> Image.Image:
-    picture = picture.convert("RGB")
-    pen, line = ImageDraw.Draw(picture), max(max(picture.size) // 300, 1)
-    font = ImageFont.load_default(max(7 * line, 10))
+def draw_objects(photo: Image.Image, objects: Sequence[Found]) -> Image.Image:
+    drawing = Drawing(photo)
     for found in reversed(objects):  # The best is drawn on top.
-        colour = ImageColor.getrgb(f"hsv({found.class_index * _GOLDEN_ANGLE % 360:.0f}, 70%, 100%)")
-        (left, right), (top, bottom) = (
-            sorted(min(side - 1, max(0, end)) for end in found.box[axis::2]) for axis, side in enumerate(picture.size)
-        )
-        pen.rectangle((left, top, right, bottom), outline=colour, width=line)
-        corner, text = (left + line, top + line), f"{' '.join(found.label.split())} {found.confidence:.2f}"
-        pen.rectangle(pen.textbbox(corner, text, font, anchor="lt"), fill=colour, outline=colour, width=line)
-        pen.text(corner, text, "black", font, anchor="lt")
-    return picture
+        drawing.box(found.box, found.class_index, f"{found.label} {found.confidence:.2f}")
+    return drawing.picture

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from mil_lower.answering.drawing import in_grey
 from mil_lower.cli.subtitles import SUBTITLE_SUFFIXES
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
@@ -44,7 +45,7 @@ def save_pictures(path: Path, outputs: Mapping[str, Any], inputs: Sequence[str])
         check_output_file(file, inputs)
     for file, picture in zip(files, pictures.values(), strict=True):
         with scratch_beside(file) as scratch:
-            picture = picture.convert("L") if picture.mode == "F" else picture
+            picture = in_grey(np.asarray(picture)) if picture.mode == "F" else picture
             picture.save(scratch / "new", _PICTURE_FORMATS[path.suffix.lower()], quality=95)
             (scratch / "new").replace(file)
     return list(map(str, files))

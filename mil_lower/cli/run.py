@@ -11,7 +11,7 @@ import click
 
 import mil_lower
 from mil_lower.cli.common import Result, command, runtime_flags, speech_flags
-from mil_lower.cli.values import WholeNumber
+from mil_lower.cli.values import Corners, WholeNumber
 
 if TYPE_CHECKING:
     from mil_lower.runtime.model import Model
@@ -34,7 +34,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "-o",
     "--output",
     metavar="FILE",
-    help="An .npz for the outputs, a .png for an image or the boxes, or an .srt or .vtt for subtitles.",
+    help="An .npz for the outputs, a .png that shows the answer, or an .srt or .vtt for subtitles.",
 )
 @click.option(
     "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
@@ -45,11 +45,13 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "--confidence",
     type=float,
     metavar="P",
-    help="A detector's least confidence. By default 0.25, and 0.5 for the answer.",
+    help="The least score of an object, a segment or a keypoint. For a detector's answer, 0.5 by default.",
 )
 @click.option(
     "--iou", type=float, metavar="P", help="A detector's iouThreshold. By default 0.45, and 1 for DETR's answer."
 )
+@click.option("--subtask", metavar="KIND", help="For a segmenter: panoptic, instance or semantic.")
+@click.option("--box", "boxes", type=Corners(), multiple=True, help="Where a subject is in the picture. Repeatable.")
 @speech_flags
 @runtime_flags
 def run(
@@ -65,6 +67,8 @@ def run(
     language: str | None,
     task: str | None,
     timestamps: bool,
+    subtask: str | None,
+    boxes: tuple[list[float], ...],
     runtime: str,
     compute_units: str | None,
 ) -> Result:
@@ -82,7 +86,7 @@ def run(
     if output:
         check_output_file(Path(output), files)
     saved = read_package(package)
-    thresholds = thresholds_given(saved, confidence, iou)
+    thresholds = thresholds_given(saved, function, confidence, iou)
     with about(package):
         model = mil_lower.load(package, runtime=runtime, compute_units=compute_units, function=function)
     options = {
@@ -93,9 +97,12 @@ def run(
         "language": language,
         "task": task,
         "return_timestamps": timestamps or is_subtitle_file(output) or None,
+        "subtask": subtask,
+        "boxes": list(boxes) or None,
     }
     given: Mapping[str, Any] = {}
-    if answered := answer_of(model, function, texts, inputs, options):
+    draws = bool(output) and is_picture_file(Path(str(output)))
+    if answered := answer_of(model, function, texts, inputs, options, draws):
         if output and not answered.outputs and not is_subtitle_file(output):
             raise InvalidError(f"{output}: a text that is generated has no arrays to save. Leave out -o, or use --json")
         results = at_thresholds(saved, answered.outputs, thresholds)
@@ -119,8 +126,9 @@ def run(
         lines = object_lines(seen.objects, answered.lines if answered else None, confidence)
 
     written = [output] if output else []
-    if output and is_picture_file(Path(output)):
-        drawn = {"objects": draw_objects(*seen)} if seen else results
+    if output and draws:
+        picture = draw_objects(*seen) if seen else answered and answered.drawn
+        drawn = {"answer": picture} if picture else results
         data["pictures"] = written = save_pictures(Path(output), drawn, files)
     elif output and answered and is_subtitle_file(output):
         save_subtitles(Path(output), answered.cues)

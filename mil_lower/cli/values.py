@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -28,6 +29,19 @@ class WholeNumber(click.types.IntParamType):
         from mil_lower.graph.numerals import without_commas
 
         return self._within.convert(without_commas(str(value)), param, ctx)
+
+
+class Corners(click.types.StringParamType):
+    """A box in a picture's pixels."""
+
+    name = "left,top,right,bottom"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with suppress(ValueError):
+            left, top, right, bottom = map(float, str(value).strip("[]()").split(","))
+            if left < right and top < bottom:
+                return [left, top, right, bottom]
+        self.fail(f"'{value}' is not the left, top, right and bottom of a box, such as 20,10,200,300", param, ctx)
 
 
 def parse_numbers(text: str) -> Any:

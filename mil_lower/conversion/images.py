@@ -22,6 +22,7 @@ from mil_lower.workflow.picture import FILTERS, FITS, Picture
 _COLOURS, _FRAMING = ("order", "mean", "std", "scale"), ("fit", "filter", "share", "fill", "anchor")
 _SETTINGS = (*_COLOURS, *_FRAMING)
 _LEAST_SHARE = 0.1
+_FLOATS = "GRAY_FLOAT16"  # As a colour order.
 
 
 def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
@@ -39,6 +40,8 @@ def read_images(graph: Graph, images: Mapping[str, Any]) -> dict[str, Pixels]:
             if name not in graph.inputs and (framing := [key for key in settings if key in _FRAMING]):
                 raise InvalidError(f"'{framing[0]}' says how a picture is framed, so it is only for an input")
             found[name] = _pixels(ends[name].type, **{key: settings[key] for key in _COLOURS if key in settings})
+            if found[name].floats and name in graph.inputs:
+                raise UnsupportedError(f"only an output can be a {_FLOATS} image")
     return found
 
 
@@ -82,7 +85,7 @@ def take_planes(graph: Graph, images: Mapping[str, Pixels]) -> Graph:
 
 
 def give_planes(graph: Graph, images: Mapping[str, Pixels]) -> Graph:
-    """The graph with each image output as float32 [1, channels, height, width], clipped to 0..255."""
+    """The graph with each image output as float32 [1, channels, height, width], with whole pixels clipped to 0..255."""
     copy = graph.without_results()
     copy.updates = graph.updates
     for name, value in graph.outputs.items():
@@ -99,7 +102,7 @@ def _planes(tensor: Value, pixels: Pixels) -> Value:
     planes = ops.transpose(planes, np.argsort(pixels.permutation).tolist())
     planes = planes * (1 / gain).astype(FLOAT32) if (gain != 1).any() else planes
     planes = planes - (bias / gain).astype(FLOAT32) if bias.any() else planes
-    return ops.clip(planes, 0, 255)
+    return planes if pixels.floats else ops.clip(planes, 0, 255)
 
 
 def _tensor(planes: Value, pixels: Pixels, type: Type) -> Value:
@@ -111,8 +114,12 @@ def _tensor(planes: Value, pixels: Pixels, type: Type) -> Value:
 
 def _pixels(type: Type, order: Any = None, mean: Any = None, std: Any = None, scale: Any = None) -> Pixels:
     orders = ["RGB", "GRAY"] if order is None else [str(order).upper().replace("GREY", "GRAY")]
+    if orders == [_FLOATS]:
+        return replace(
+            _pixels(type, "GRAY", mean, std, 1 if scale is None and type.dtype.kind == "f" else scale), floats=True
+        )
     if orders[0] not in CHANNELS:
-        raise InvalidError(f"the colour order '{order}' is not one of {', '.join(CHANNELS)}")
+        raise InvalidError(f"the colour order '{order}' is not one of {', '.join(CHANNELS)}, {_FLOATS}")
     order, layout = _layout(type, orders)
     if type.dtype.kind != "f":
         if type.dtype.kind not in "iu" or np.iinfo(type.dtype).max < 255:

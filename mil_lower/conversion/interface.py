@@ -20,12 +20,14 @@ from mil_lower.lowering.target import Target
 from mil_lower.package.candidates import Detector
 from mil_lower.package.description import enumerated_cases
 from mil_lower.package.manifest import Signature
+from mil_lower.package.pixels import Pixels
 from mil_lower.samples.audio import channels_of, time_axis
 from mil_lower.samples.guessing import with_guessed_meanings
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Meaning, Workflow
+from mil_lower.workflow.maps import Depth
 from mil_lower.workflow.meanings import ClassScores, Values
-from mil_lower.workflow.picture import NewPicture, Picture
+from mil_lower.workflow.picture import Enlarged, NewPicture, Picture
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def complete_workflow(source: Source, interface: Interface, signatures: Mapping[
                 ((k, m) for k, m in outputs.items() if isinstance(m, ClassScores)), (scores, meaning)
             )
         first[scores] = replace(meaning, labels=list(interface.labels))
-    outputs = first | outputs | first | {port.name: NewPicture() for port in signature.outputs if port.image}
+    shown = [port.name for port in signature.outputs if port.image and not _keeps(port.image, outputs.get(port.name))]
+    outputs = first | outputs | first | dict.fromkeys(shown, NewPicture())
     workflow = with_guessed_meanings(replace(source.workflow, inputs=inputs, outputs=outputs), source.functions)
     if workflow.media(Picture) and not workflow.outputs and len(graph.outputs) == 1:  # It may be an embedding.
         return replace(workflow, outputs=dict.fromkeys(graph.outputs, Values()))
@@ -92,6 +95,12 @@ def _is_waveform(name: str, graph: Graph, workflow: Workflow) -> bool:
         return time_axis(graph.inputs[name].type) is not None
     series = workflow.stream.inputs.get(name)
     return series is not None and channels_of(graph.inputs[name].type, series.axis) is not None
+
+
+def _keeps(image: Pixels, meaning: Meaning | None) -> bool:
+    """Whether an output still has its meaning as this image. A depth must have the model's own numbers."""
+    is_unchanged = image.floats and (image.scale, image.mean, image.std) == (1, [0], [1])
+    return isinstance(meaning, Enlarged) or (isinstance(meaning, Depth) and is_unchanged)
 
 
 def wrap_interface(graph: Graph, interface: Interface, target: Target, source: Source) -> tuple[Graph, Signature]:
@@ -113,7 +122,7 @@ def wrap_interface(graph: Graph, interface: Interface, target: Target, source: S
     given = {name: pixels for name, pixels in images.items() if name not in taken}
     inner = give_planes(take_planes(inner, taken) if taken else inner, given)
     halved = {*graph.inputs, *graph.outputs} - set(images) if interface.io == "fp16" else ()
-    outer, signature = wrap_boundary(inner, target, halved)
+    outer, signature = wrap_boundary(inner, target, {*halved, *(name for name in given if given[name].floats)})
     enumerated_cases(outer, target.max_shapes)  # So that a refusal does not wait for the measuring.
 
     for ports, values, pictures in ((signature.inputs, graph.inputs, taken), (signature.outputs, graph.outputs, given)):

@@ -177,7 +177,7 @@ def _describe_image(image: Any, pixels: Pixels, value: Value, cases: list[dict[S
 
 
 def _describe_image_output(image: Any, pixels: Pixels, shape: Sequence[Any]) -> None:
-    image.colorSpace = _COLOUR_SPACES[pixels.order]
+    image.colorSpace = _IMAGE.GRAYSCALE_FLOAT16 if pixels.floats else _COLOUR_SPACES[pixels.order]
     if any(getattr(size, "free_symbols", None) for size in shape):  # Rule V1.
         image.height = image.width = 1
         for sizes in (image.imageSizeRange.heightRange, image.imageSizeRange.widthRange):

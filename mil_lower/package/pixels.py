@@ -43,6 +43,7 @@ class Pixels:
     mean: list[float]
     std: list[float]
     default_side: int | None = None  # For an input with a range of sizes, if its default is not the smallest.
+    floats: bool = False  # A grey output whose pixels are fp16 numbers of any size. Its pictures are float32.
 
     def __post_init__(self) -> None:
         if self.layout not in LAYOUTS or not len(self.mean) == len(self.std) == CHANNELS[self.order]:
@@ -78,11 +79,11 @@ class Pixels:
         return np.asarray((values - bias) / gain)
 
     def nearest_planes(self, tensor: Array) -> Array:
-        return np.asarray(np.rint(self.levels(tensor)).clip(0, 255))
+        return self.levels(tensor) if self.floats else np.asarray(np.rint(self.levels(tensor)).clip(0, 255))
 
     def planes(self, picture: Any, name: str) -> Array:
         """From a picture or a PIL image."""
-        if isinstance(picture, Image.Image):
+        if isinstance(picture, Image.Image) and not self.floats:
             with about(f"input '{name}'"):
                 picture = flatten(picture).convert(self.mode)
         array = np.asarray(picture)
@@ -92,5 +93,6 @@ class Pixels:
         return np.atleast_3d(array).transpose(2, 0, 1)[None, :: -1 if self.order == "BGR" else 1]
 
     def picture(self, planes: Array) -> Array:
-        array = planes[0, :: -1 if self.order == "BGR" else 1].transpose(1, 2, 0).astype(np.uint8, order="C")
+        dtype = np.float32 if self.floats else np.uint8
+        array = planes[0, :: -1 if self.order == "BGR" else 1].transpose(1, 2, 0).astype(dtype, order="C")
         return array[..., 0] if self.order == "GRAY" else array

@@ -5,11 +5,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from mil_lower.answering import (
+    depths,
     detecting,
+    enlarging,
     entities,
     masks,
     pictures,
+    poses,
     recordings,
+    segmenting,
     spans,
     text_classes,
     text_vectors,
@@ -59,6 +63,10 @@ _FACES: dict[type, Face] = {
     pictures.PictureFeatureExtractor: _looking("ImageFeatureExtractor", "features(of: {})"),
     pictures.PictureMaker: _looking("ImageToImageModel", "transform({}).width"),
     detecting.ObjectDetector: _looking("ObjectDetector", "detect({})"),
+    depths.DepthEstimator: _looking("DepthEstimator", "depth(of: {}).predictedDepth.shape"),
+    segmenting.Segmenter: _looking("ImageSegmenter", "segments(in: {}).map(\\.label)"),
+    enlarging.Upscaler: _looking("ImageUpscaler", "upscale({}).width"),
+    poses.PoseEstimator: _looking("PoseEstimator", "poses(in: {})"),
     recordings.Classifier: _printing("AudioClassifier", "classify(recordingURL)", _HEARD),
     recordings.Speller: _printing("CTCSpeechModel", "transcribe(recordingURL)", _HEARD),
     recordings.FeatureReader: _printing("AudioFeatureExtractor", "features(of: recordingURL)", _HEARD),

@@ -102,7 +102,8 @@ def _read(header: Json, stream: IO[bytes]) -> Any:
 def _written(value: Any) -> tuple[Json, bytes]:
     if isinstance(value, dict):
         return {"scores": {str(key): x if math.isfinite(x) else str(x) for key, x in value.items()}}, b""
-    array = np.atleast_3d(np.asarray(value, np.uint8)) if isinstance(value, Image.Image) else np.asarray(value)
+    is_picture = isinstance(value, Image.Image) and value.mode != "F"
+    array = np.atleast_3d(np.asarray(value, np.uint8)) if is_picture else np.asarray(value)
     if array.dtype.kind == "U" or not array.ndim:
         return {"text" if array.dtype.kind == "U" else "number": array.item()}, b""
     array = array.astype(np.int32) if array.dtype.kind == "i" else array

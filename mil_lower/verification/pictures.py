@@ -11,6 +11,7 @@ from mil_lower.comparison.judging import Demand
 from mil_lower.graph.types import Array
 from mil_lower.package.pixels import Pixels
 from mil_lower.verification.expecting import Expectation
+from mil_lower.workflow.picture import Enlarged
 
 _OVERSHOOT = 8  # Levels beyond 0..255. A model that draws pictures often goes a little past black and white.
 _MUCH_CLIPPED = 1 / 3
@@ -20,7 +21,7 @@ _SAMPLED, _MOST_PROBES = 2**16, 16
 
 def without_rounding(pixels: Pixels, got: Array, want: Array) -> Array:
     """`got` without the error that an image must have: half a level, and all that is beyond 0..255."""
-    if got.shape != want.shape:
+    if got.shape != want.shape or pixels.floats:
         return got
     levels = pixels.nearest_planes(got).astype(np.float32)
     low, high = np.where(levels == 0, -np.inf, levels - 0.5), np.where(levels == 255, np.inf, levels + 0.5)
@@ -36,7 +37,8 @@ def unfit_images(expected: Expectation) -> Iterator[Figures]:
     given = [probe for probe in ordinary if probe.given][:_MOST_PROBES]
     groups = [given] if given else [[probe] for probe in ordinary]
     for port in expected.signatures[ordinary[0].steps[0].function].outputs:
-        if pixels := port.image:
+        is_known = isinstance(expected.source.workflow.meaning(port.name), Enlarged)  # It has the input's settings.
+        if (pixels := port.image) and not pixels.floats and not is_known:
             faults = [_fault(pixels, (expected.results[probe][0][port.name] for probe in group)) for group in groups]
             if all(faults):
                 yield Figures(port.name, groups[0][0].label, None, None, 0, faults[0])

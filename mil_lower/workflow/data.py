@@ -9,14 +9,18 @@ from typing import TypeAlias, TypeVar
 from mil_lower.graph.streaming.schedule import Stream
 from mil_lower.graph.types import Array
 from mil_lower.workflow.audio import Audio, AudioMeaning
+from mil_lower.workflow.keypoints import Keypoints
+from mil_lower.workflow.maps import Depth
 from mil_lower.workflow.meanings import ClassScores, Embedding, TokenScores, Values
 from mil_lower.workflow.picture import Picture, PictureMeaning
+from mil_lower.workflow.segments import Segments
 from mil_lower.workflow.stages import IDS, POSITION, Call, Generate, Stage, Windows
 from mil_lower.workflow.text import Text, TextMeaning
 
 T = TypeVar("T")
 Medium: TypeAlias = Text | Picture | Audio
-Meaning: TypeAlias = Values | TokenScores | ClassScores | Embedding | TextMeaning | PictureMeaning | AudioMeaning
+_Map: TypeAlias = Depth | Segments | Keypoints
+Meaning: TypeAlias = Values | TokenScores | ClassScores | Embedding | TextMeaning | PictureMeaning | AudioMeaning | _Map
 
 SOLE_FUNCTION = "main"  # Core ML's name for the function of a package that has only one.
 

@@ -192,4 +192,17 @@ class NewPicture:
     judged_as: ClassVar[JudgedAs] = "values"
 
 
-PictureMeaning: TypeAlias = Boxes | PictureFeatures | NewPicture
+@dataclass(frozen=True)
+class Enlarged:
+    """An image that is the input's, `scale` times as wide and high. Each pixel depends on those near it."""
+
+    judged_as: ClassVar[JudgedAs] = "values"
+    scale: int = 1
+    multiple: int = 1  # A picture is first mirrored at its right and its bottom, up to the next multiple of this.
+
+    def __post_init__(self) -> None:
+        if min(self.scale, self.multiple) < 1:
+            raise ValueError(self)
+
+
+PictureMeaning: TypeAlias = Boxes | PictureFeatures | NewPicture | Enlarged

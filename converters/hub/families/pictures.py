@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,12 +18,14 @@ from mil_lower.converters.hub.heads import TaskModule
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.processor import PictureProcessor, load_image_processor
 from mil_lower.converters.hub.recipe import Recipe, Size
+from mil_lower.converters.hub.symbolic import keeping_sizes_symbolic
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.types import FLOAT32
 from mil_lower.workflow.data import Meaning, Workflow
 from mil_lower.workflow.picture import Boxes, Picture, PictureFeatures
 
+PREVIEW = "com.apple.coreml.model.preview"  # Of the metadata that Xcode's preview reads.
 _WIDEST = 4  # A picture up to this many times as wide as it is high, or the reverse, keeps its proportions.
 _PHOTOS = [(width, 1440) for width in (1440, 1920, 2160, 2560)]  # 1:1, 4:3, 3:2 and 16:9.
 _UNSCALED_SIDE = 480  # The shorter side, if the processor leaves a photo as large as it is.
@@ -32,6 +34,15 @@ _UNSCALED_SIDE = 480  # The shorter side, if the processor leaves a photo as lar
 class PictureModule(TaskModule):
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         return self.outputs(pixel_values=pixel_values)
+
+
+class MapModule(PictureModule):
+    """For a model whose outputs grow with the picture."""
+
+    def run_model(self, **inputs: torch.Tensor) -> Any:
+        is_flexible = any(isinstance(side, torch.SymInt) for side in inputs["pixel_values"].shape)
+        with keeping_sizes_symbolic(self.model) if is_flexible else nullcontext():
+            return self.model(**inputs)
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
@@ -54,6 +65,12 @@ def processor_of(model: Any, files: Files) -> PictureProcessor:
     with blaming("transformers cannot run it"):
         unpads = not torch.equal(model(pixels, pixel_mask=mask)[0], model(pixels)[0])
     return PictureProcessor(processor.processor, model.config, unpads=unpads)
+
+
+def tried(model: Any, shape: tuple[int, ...]) -> Any:
+    """The model's results for one blank picture."""
+    with blaming("transformers cannot run it"):
+        return model(pixel_values=torch.zeros(1, *shape))
 
 
 def picture_recipe(
@@ -88,10 +105,9 @@ def _listed_sizes(picture: Picture) -> dict[str, Size]:
     photos = [(round(width * scale), round(height * scale)) for width, height in _PHOTOS]
     widths, heights = zip(*map(picture.own_size, [*photos, *(photo[::-1] for photo in photos)]), strict=True)
     why = "That suits photos of 1:1, 4:3, 3:2 and 16:9, and others are stretched to the nearest."
-    return {
-        name: Size(sides[0], unit="pixels", others=sorted(set(sides) - {sides[0]}), why=why)
-        for name, sides in (("height", heights), ("width", widths))
-    }
+    height, width = (Size(one[0], unit="pixels", others=sorted(set(one) - {one[0]})) for one in (heights, widths))
+    # At the size that it was trained at, a model skips the resizing of its position embeddings.
+    return {"height": height, "width": width._replace(why=why, traced=widths[1])}
 
 
 def _top_k(processor: Any, config: Any) -> int | None:

@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from mil_lower.converters.hub.families import pictures, text, text_to_text, waveforms, whisper
+from mil_lower.converters.hub import tasks
+from mil_lower.converters.hub.families import (
+    depths,
+    pictures,
+    poses,
+    segmenters,
+    text,
+    text_to_text,
+    upscalers,
+    waveforms,
+    whisper,
+)
 from mil_lower.converters.hub.recipe import EncoderFamily, TaskFamily
 
 # Models that do their task in one call, by transformers' name for their main input.
@@ -10,6 +21,13 @@ ONE_CALL: dict[str, TaskFamily] = {
     "input_ids": text.recipe,
     "pixel_values": pictures.recipe,
     "input_values": waveforms.recipe,
+}
+# Those whose task has an answer of its own kind.
+BY_TASK: dict[tasks.Task, TaskFamily] = {
+    tasks.DEPTH: depths.recipe,
+    tasks.SEGMENTS: segmenters.recipe,
+    tasks.ENLARGING: upscalers.recipe,
+    tasks.POSES: poses.recipe,
 }
 # Models that encode their input, and then generate tokens. The first that takes a checkpoint reads it.
 ENCODERS: list[EncoderFamily] = [whisper.encoder, text_to_text.encoder]

@@ -113,7 +113,15 @@ private func value(_ feature: MLFeatureValue) throws -> Value {
         return .tensor(
             array.withUnsafeBytes { Tensor(copying: $0.baseAddress!, of: scalar, shape: shape, strides: strides) })
     }
-    if let buffer = feature.imageBufferValue { return .picture(try Picture(buffer)) }
+    if let buffer = feature.imageBufferValue {
+        guard CVPixelBufferGetPixelFormatType(buffer) == kCVPixelFormatType_OneComponent16Half else {
+            return .picture(try Picture(buffer))
+        }
+        let shape = [CVPixelBufferGetHeight(buffer), CVPixelBufferGetWidth(buffer)]
+        return try withRows(of: buffer, .readOnly) {
+            .tensor(Tensor(copying: $0, of: .float16, shape: shape, strides: [$1 / 2, 1]))
+        }
+    }
     switch feature.type {
     case .dictionary:
         return .scores(feature.dictionaryValue.reduce(into: [:]) { $0["\($1.key.base)"] = $1.value.doubleValue })

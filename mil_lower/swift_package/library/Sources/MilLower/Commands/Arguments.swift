@@ -9,6 +9,9 @@ public struct Arguments: Sendable {
     private(set) var iou: Double?
     private(set) var language: String?
     private(set) var (translates, timestamps) = (false, false)
+    private(set) var subtask: String?
+    /// Left, top, right and bottom.
+    private(set) var boxes: [[Double]] = []
     private(set) var function: String?
     private(set) var computeUnits: ComputeUnits?
 
@@ -16,6 +19,7 @@ public struct Arguments: Sendable {
         usage: predict PACKAGE [--text TEXT] [--inputs [NAME=]FILE] [--max-tokens N] [--label LABEL]
                        [--confidence P] [--iou P] [--function NAME] [--compute-units UNITS]
                        [--language CODE] [--task transcribe|translate] [--timestamps]
+                       [--subtask KIND] [--box LEFT,TOP,RIGHT,BOTTOM]
         """
 
     init(_ words: [String]) throws {
@@ -42,6 +46,15 @@ public struct Arguments: Sendable {
             case "--language": language = try value { $0 }
             case "--task": translates = try value { ["transcribe": false, "translate": true][$0] }
             case "--timestamps": timestamps = true
+            case "--subtask": subtask = try value { $0.lowercased() }
+            case "--box":
+                let box = try value { text in
+                    let corners = text.split(separator: ",").compactMap {
+                        Double($0.trimmingCharacters(in: .whitespaces))
+                    }
+                    return corners.count == 4 && corners[0] < corners[2] && corners[1] < corners[3] ? corners : nil
+                }
+                boxes.append(box)
             case "--function": function = try value { $0 }
             case "--compute-units": computeUnits = try value { units[$0.uppercased()] }
             case "--runtime": _ = try value { $0 }  // The system decides it.

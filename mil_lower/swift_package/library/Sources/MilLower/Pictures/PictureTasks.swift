@@ -12,6 +12,16 @@ struct Looking<Meaning: Decodable & Sendable>: Sendable {
         let inputs = others.merging([input.name: .picture(picture)]) { _, new in new }
         return try await model.perform { try model.interpreter.run(inputs) }
     }
+
+    /// Of the input, for this picture.
+    func size(for picture: Picture) -> Dimensions {
+        input.framing?.size(for: picture, in: input) ?? (input.shape[1].most, input.shape[0].most)
+    }
+
+    /// For the maps that the model gives of this picture.
+    func canvas(for picture: Picture) -> Canvas {
+        Canvas(for: picture, framing: input.framing, size: size(for: picture))
+    }
 }
 
 /// Tells what a picture shows.
@@ -76,10 +86,13 @@ public final class ImageToImageModel: ModelTask {
     }
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
-        struct Summary: Encodable {
-            let (image, width, height): (String, Int, Int)
-        }
-        let made = try await transform(Picture(contentsOf: arguments.file()))
-        return Summary(image: made.channels == 1 ? "L" : "RGB", width: made.width, height: made.height)
+        PictureBrief(try await transform(Picture(contentsOf: arguments.file())))
     }
+}
+
+/// What `predict` prints of a picture.
+struct PictureBrief: Encodable {
+    let (image, width, height): (String, Int, Int)
+
+    init(_ made: Picture) { (image, width, height) = (made.channels == 1 ? "L" : "RGB", made.width, made.height) }
 }
