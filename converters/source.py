@@ -58,6 +58,8 @@ class Presets:
     detector_labels: Sequence[str] = ()  # Labels that are used only if the user asks for a detector.
     final_scores: Sequence[str] = ()  # Outputs that a classifier must take as they are, with no softmax.
     precision: str = "auto"  # What the default stands for.
+    # Under "auto", the nodes that stay in fp32, as patterns for FUNCTION:NAME, each with the reason.
+    exact: Mapping[str, str] = field(default_factory=dict)
     uncompressed: Sequence[str] = ()  # Beside those that the user names.
     metadata: dict[str, str] = field(default_factory=dict)  # User-defined entries for the package.
     notes: list[str] = field(default_factory=list)  # For the summary.

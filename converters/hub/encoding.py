@@ -17,7 +17,6 @@ from mil_lower.converters.hub.families.table import ENCODERS
 from mil_lower.converters.hub.loading import blaming, load_config, quietly
 from mil_lower.converters.hub.recipe import Encoder
 from mil_lower.converters.hub.reference import TransformersReference, check_tracing
-from mil_lower.converters.hub.senses import refuse_other_senses
 from mil_lower.converters.hub.streaming import stream_model
 from mil_lower.converters.hub.tasks import GENERATION
 from mil_lower.converters.remembering import SOURCE, ReaderGraph, memories_of, memory_name, recall, replace_memory
@@ -42,12 +41,12 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
         config._attn_implementation = "eager"  # Every model has it, and the graph's passes recognise it.
         if (family := next(filter(None, (read(files, config, request) for read in ENCODERS)), None)) is None:
             raise UnsupportedError(
-                f"the encoder-decoders that convert are Whisper and those from text to text, and '{config.model_type}' "
-                f"is neither: {_BY_HAND}"
+                f"the encoder-decoders that convert are Whisper, Moonshine and those from text to text, and "
+                f"'{config.model_type}' is none: {_BY_HAND}"
             )
-        refuse_other_senses(config, request, GENERATION)
         request.refuse_shapes(family.dims)
         model, _ = stream_model(files, config, family.model_class, GENERATION)
+        family.prepare(model)
         stages = family.stages(Call(_ENCODE), _generate(model, settings, family.context))
         stage = Workflow(stages).generate
         assert stage is not None

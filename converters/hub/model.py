@@ -37,6 +37,8 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
                 "Load the model yourself and give the module to mil_lower.convert"
             )
         recipe = BY_TASK.get(task, ONE_CALL[reads])(model, task, files, request)
+    left = {name: size for name, size in request.bindings.dims.items() if name not in recipe.own_dims}
+    request = replace(request, bindings=replace(request.bindings, dims=left))
     is_flexible = any(size.others and name not in request.bindings.dims for name, size in recipe.sizes.items())
     try:
         source, shapes = _trace(recipe, request)
@@ -74,7 +76,7 @@ def _trace(recipe: Recipe, request: Request) -> tuple[Source, dict[str, Shape]]:
         source = sources[name] = read(function.module, [*taken, *function.inputs])
         if source.unsupported:  # Its outputs are not known.
             break
-    source = source if list(sources) == [SOLE_FUNCTION] else joined(sources, recipe.functions)
+    source = source if list(sources) == [SOLE_FUNCTION] and not recipe.reference else joined(sources, recipe.functions)
     source = replace(source, default_dims=defaults, presets=Presets(notes=notes))
     if (unrepaired := recipe.unrepaired) is not None:
         source.open_unrepaired_reference = lambda: read(unrepaired, recipe.inputs).open_reference()

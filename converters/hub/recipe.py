@@ -55,10 +55,12 @@ class Recipe:
     loaded_tokenizer: Any = None  # What transformers made of those files.
     unrepaired: torch.nn.Module | None = None  # As transformers computes it, if that is right for a tokenizer's inputs.
     later: Mapping[str, Function] = field(default_factory=dict)  # The workflow's functions after its first.
+    reference: Callable[..., Mapping[str, torch.Tensor]] | None = None  # As a `Function` has.
+    own_dims: Sequence[str] = ()  # That the family has read from the request, and that are no input's.
 
     @property
     def functions(self) -> dict[str, Function]:
-        return {self.workflow.functions[0]: Function(self.module, self.inputs), **self.later}
+        return {self.workflow.functions[0]: Function(self.module, self.inputs, self.reference), **self.later}
 
     @property
     def all_inputs(self) -> Inputs:
@@ -78,6 +80,7 @@ class Encoder:
     stages: Callable[[Call, Generate], list[Stage]] = lambda encode, generate: [encode, generate]
     dims: Sequence[str] = ()  # That the user may set.
     not_applied: Sequence[str] = ()  # Of the checkpoint's generation settings.
+    prepare: Callable[[Any], None] = lambda model: None  # Is given the loaded model, before anything else is.
 
 
 TaskFamily: TypeAlias = Callable[[Any, Task, Files, Request], Recipe]  # From a loaded model.

@@ -40,20 +40,23 @@ SEGMENTS = Task(
 )
 ENLARGING = Task("image-to-image", "AutoModelForImageToImage", "ForImageSuperResolution", ("reconstruction",))
 POSES = Task("keypoint-detection", "AutoModelForPoseEstimation", "ForPoseEstimation", ("heatmaps",))
-LETTERS = Task("automatic-speech-recognition", "AutoModelForCTC", "ForCTC")
-AUDIO_CLASSES = Task("audio-classification", "AutoModelForAudioClassification", "ForAudioClassification")
+_HEARD = ("input_values", "input_features")
+LETTERS = Task("automatic-speech-recognition", "AutoModelForCTC", "ForCTC", reads=_HEARD)
+RNNT, TDT = (LETTERS._replace(loader=f"AutoModel{head}", head=head) for head in ("ForRNNT", "ForTDT"))
+AUDIO_CLASSES = Task("audio-classification", "AutoModelForAudioClassification", "ForAudioClassification", reads=_HEARD)
+SPEECH = Task("text-to-audio", "AutoModelForTextToWaveform", None, ("waveform",), ("input_ids",))
 
 TASKS = {
     task.name: task
     for task in (
         *(EMBEDDING, FEATURES, TEXT_CLASSES, TOKEN_CLASSES, ANSWERS, MASKED_WORDS),
-        *(IMAGE_CLASSES, IMAGE_FEATURES, OBJECTS, LETTERS, AUDIO_CLASSES),
+        *(IMAGE_CLASSES, IMAGE_FEATURES, OBJECTS, LETTERS, AUDIO_CLASSES, SPEECH),
         *(DEPTH, SEGMENTS, ENLARGING, POSES),
     )
 }
 GENERATION = "text-generation"
 _ALIASES = {"sentiment-analysis": TEXT_CLASSES.name, "ner": TOKEN_CLASSES.name}  # As transformers' pipelines have.
-_ALIASES |= {"zero-shot-classification": TEXT_CLASSES.name}
+_ALIASES |= {"zero-shot-classification": TEXT_CLASSES.name, "text-to-speech": SPEECH.name}
 _ALIASES |= dict.fromkeys(("text2text-generation", "translation", "summarization"), GENERATION)
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|EncoderDecoderModel|MTModel")
 
@@ -70,6 +73,8 @@ def read_task(files: Files, request: Request) -> Task | None:
         return IMAGE_CLASSES if config.get("num_classes", config.get("id2label")) else IMAGE_FEATURES
     name = files.head or architecture(config)
     generates = bool(_GENERATES.search(name))
+    if asked in (None, LETTERS.name) and (found := [task for task in (RNNT, TDT) if name.endswith(str(task.head))]):
+        return found[0]
     if asked is not None:
         return None if generates and asked == LETTERS.name else TASKS[asked]
     if (modules := files.folder / MODULES).is_file():
@@ -81,11 +86,11 @@ def read_task(files: Files, request: Request) -> Task | None:
     if generates or not name:
         return None
     if name.endswith("Model"):
-        return FEATURES
+        return SPEECH if {"upsample_rates", "speaking_rate"} <= config.keys() else FEATURES
     for task in TASKS.values():
         if task.head and task.head in name:
             # Speech models use the name of the text head.
-            is_speech = task is TEXT_CLASSES and "conv_stride" in config
+            is_speech = task is TEXT_CLASSES and not {"conv_stride", "conv_depthwise_kernel_size"}.isdisjoint(config)
             return AUDIO_CLASSES if is_speech else task
     raise UnsupportedError(
         f"its class {name} is for none of the tasks {', '.join(TASKS)} and {GENERATION}. Pass --task {FEATURES.name} "

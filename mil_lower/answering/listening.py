@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 from mil_lower.answering.options import refuse_url
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import FLOAT32, Array
-from mil_lower.samples.audio import read_recording, resample
+from mil_lower.samples.audio import read_blocks, read_recording, resample
 from mil_lower.workflow.audio import SAMPLE_RATES
 
 _FORMS = "a file's path or bytes, an array of samples, or {'raw': samples, 'sampling_rate': rate}"
@@ -36,6 +36,18 @@ def samples_of(given: Any, rate: int) -> Array:
     if not len(samples := resample(_one_channel(_floats(samples)), recorded_rate, rate)):
         raise InvalidError("the audio has no samples")
     return samples
+
+
+def pieces_of(given: Any, rate: int) -> Iterator[Array]:
+    """The same, without holding all of a file. It may also be arrays at `rate` Hz, one after another."""
+    refuse_url(given)
+    if isinstance(given, str | os.PathLike):
+        with about(given):
+            yield from (block.mean(1) for block, _ in read_blocks(Path(os.path.expanduser(given)), rate))
+    elif isinstance(given, Iterator) or (isinstance(given, list | tuple) and given and isinstance(given[0], Iterable)):
+        yield from (_one_channel(piece) for piece in map(_floats, given) if piece.size)
+    else:
+        yield samples_of(given, rate)
 
 
 def _unpacked(given: Mapping[str, Any]) -> tuple[Any, int]:

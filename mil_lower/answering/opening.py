@@ -6,22 +6,25 @@ import os
 from typing import Any
 
 from mil_lower.answering import pictures, recordings, texts
+from mil_lower.answering.recognizing import Recognizer
+from mil_lower.answering.speaking import Speaker
 from mil_lower.answering.task import Task
 from mil_lower.answering.transcribing import Transcriber
 from mil_lower.answering.writing import TextWriter
 from mil_lower.graph.errors import InvalidError
 from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.runtime.model import Model, load
-from mil_lower.workflow.audio import Audio
+from mil_lower.workflow.audio import Audio, Subwords
 from mil_lower.workflow.meanings import TokenScores
 from mil_lower.workflow.picture import Picture
 from mil_lower.workflow.text import Text
+from mil_lower.workflow.voice import Speech
 
 # By the medium of a workflow's input, and then the meaning of its first output.
 _TASKS: dict[type, dict[type, type[Task[Any, Any]]]] = {
-    Text: {**texts.TASKS, TokenScores: TextWriter},
+    Text: {**texts.TASKS, TokenScores: TextWriter, Speech: Speaker},
     Picture: pictures.TASKS,
-    Audio: {**recordings.TASKS, TokenScores: Transcriber},
+    Audio: {**recordings.TASKS, TokenScores: Transcriber, Subwords: Recognizer},
 }
 
 
@@ -50,6 +53,8 @@ def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
     workflow, signature = record_of(model.package, function).workflow, signature_of(model.package, function)
     media, meaning = list(workflow.inputs.values()), next(iter(workflow.outputs.values()), None)
     # A text fills its mask and its token types too. Any other input would be left without a value.
-    is_filled = workflow.generate or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1
+    is_filled = (
+        workflow.generate or workflow.windows or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1
+    )
     kind = _TASKS[type(media[0])].get(type(meaning)) if len(media) == 1 and is_filled else None
     return task if kind and (task := kind(model, function)).applies else None

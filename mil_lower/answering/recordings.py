@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from mil_lower.answering.listening import samples_of
+from mil_lower.answering.listening import pieces_of, samples_of
 from mil_lower.answering.options import number
 from mil_lower.answering.scores import ranked, ranking_lines
 from mil_lower.answering.spelling import letters_of, text_of_letters, words_of
@@ -18,7 +19,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array, Type
 from mil_lower.workflow.audio import Audio, FrameFeatures, Letters, time_last
 from mil_lower.workflow.meanings import ClassScores
-from mil_lower.workflow.overlaps import joined_frames, mean_of_windows
+from mil_lower.workflow.overlaps import FrameStream, frame_stream, mean_of_windows
 from mil_lower.workflow.rows import longest
 from mil_lower.workflow.stages import Frames
 
@@ -58,7 +59,7 @@ class Classifier(_Listener[ClassScores]):
         return ranking_lines(answer[:_SHOWN])
 
 
-class _FrameReader(_Listener[Out]):
+class FrameReader(_Listener[Out]):
     @property
     def applies(self) -> bool:
         return bool(self.workflow.windows and self.workflow.windows.frames)
@@ -68,32 +69,33 @@ class _FrameReader(_Listener[Out]):
         assert self.workflow.windows is not None and self.workflow.windows.frames is not None
         return self.workflow.windows.frames
 
-    def rows(self, audio: Any, chunk_length_s: Any, stride_length_s: Any) -> Array:
-        """[frames, width], with no frame of padding."""
+    def stream_of_frames(self, chunk_length_s: Any = None, stride_length_s: Any = None) -> FrameStream:
+        """No frame of padding is among them."""
         assert self.workflow.windows is not None
-        samples, most, step = self.samples(audio), longest(self.type), self.frames.step
-        length = asked = 0.0 if chunk_length_s is None else self._steps("chunk_length_s", chunk_length_s)
-        if not 0 < asked <= most // step:
-            length = most // step
-        strides = [length * self.workflow.windows.overlap] * 2
+        if self.workflow.windows.chunks and (chunk_length_s, stride_length_s) != (None, None):
+            raise InvalidError("this model reads chunk after chunk, so chunk_length_s and stride_length_s do not apply")
+        length = None if chunk_length_s is None else round(self._steps("chunk_length_s", chunk_length_s))
+        if length and length > (most := longest(self.type) // self.frames.step):
+            seconds = most * self.frames.step / self.medium.rate
+            _log.warning("chunk_length_s was cut to %g, the package's longest", seconds)
+        strides = None
         if stride_length_s is not None:
             pair = stride_length_s if isinstance(stride_length_s, list | tuple) else [stride_length_s] * 2
             if len(pair) != 2:
                 raise InvalidError(f"stride_length_s is {stride_length_s!r}, not a number or a pair of them")
-            strides = [self._steps("stride_length_s", seconds) for seconds in pair]
-        if len(samples) <= min(round(asked) * step if asked else most, most):
-            return np.asarray(self.result(samples)[0, : self.frames.count(len(samples))])
-        if round(asked) > length:
-            _log.warning("chunk_length_s was cut to %g, the package's longest", length * step / self.medium.rate)
-        left, right = map(round, strides)
-        return joined_frames(lambda window: self.result(window)[0], samples, self.frames, round(length), left, right)
+            strides = [round(self._steps("stride_length_s", seconds)) for seconds in pair]
+        return frame_stream(self.interpreter, length, strides, self.run)
+
+    def rows(self, audio: Any, chunk_length_s: Any, stride_length_s: Any) -> Iterator[Array]:
+        """[frames, width], a window's at a time."""
+        return self.stream_of_frames(chunk_length_s, stride_length_s).of(pieces_of(audio, self.medium.rate))
 
     def _steps(self, name: str, seconds: Any) -> float:
         samples = number(name, seconds, "a number of seconds from 0") * self.medium.rate
         return min(samples / self.frames.step, dims.UNBOUNDED)
 
 
-class Speller(_FrameReader[Letters]):
+class Speller(FrameReader[Letters]):
     @property
     def applies(self) -> bool:
         return super().applies and bool(self.meaning.letters)
@@ -106,7 +108,7 @@ class Speller(_FrameReader[Letters]):
         if return_timestamps == "word" and not self.meaning.space:
             raise InvalidError("this model writes no spaces between words: pass return_timestamps='char'")
         logits = self.rows(audio, chunk_length_s, stride_length_s)
-        letters = letters_of(logits.argmax(-1), self.meaning)
+        letters = letters_of((best for rows in logits for best in rows.argmax(-1)), self.meaning)
         answer: dict[str, Any] = {"text": text_of_letters(letters, self.meaning)}
         if return_timestamps:
             step, rate = self.frames.step, self.medium.rate
@@ -120,9 +122,9 @@ class Speller(_FrameReader[Letters]):
         return transcript_lines(answer)
 
 
-class FeatureReader(_FrameReader[FrameFeatures]):
+class FeatureReader(FrameReader[FrameFeatures]):
     def answer(self, audio: Any, *, chunk_length_s: Any = None, stride_length_s: Any = None) -> Array:
-        return self.rows(audio, chunk_length_s, stride_length_s)[None]
+        return np.concatenate(list(self.rows(audio, chunk_length_s, stride_length_s)))[None]
 
     def lines(self, answer: Any) -> list[str]:
         _, count, width = answer.shape

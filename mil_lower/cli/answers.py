@@ -11,7 +11,7 @@ from PIL import Image
 
 from mil_lower.answering.looking import PictureTask, image_of
 from mil_lower.answering.opening import task_of
-from mil_lower.answering.recordings import Speller
+from mil_lower.answering.recordings import FrameReader
 from mil_lower.cli.briefs import brief_of
 from mil_lower.cli.subtitles import Cue, cues_of
 from mil_lower.graph.errors import InvalidError
@@ -51,7 +51,7 @@ def answer_of(
             )
         return None
     file = next((file if os.path.exists(file) else file.removeprefix(f"{task.input}=") for file in inputs), None)
-    if are_words := "return_timestamps" in given and isinstance(task, Speller):
+    if are_words := "return_timestamps" in given and isinstance(task, FrameReader):
         given["return_timestamps"] = "word"
     answer = task.from_command(texts, file, **given)
     # Pixels would swamp the JSON, so it only describes a picture. -o saves it.

@@ -103,6 +103,7 @@ class Mender:
         expected = self._expected
         binding = [probe for probe in expected.results if probe.demand is not Demand.NONE and not probe.repeats]
         probes = [expected.until(probe, len(probe.steps)) if probe.stretch > 1 else probe for probe in binding]
+        self.search.keep_named(self._member.source.presets.exact)
         self.search.keep_states_exact({name for probe in binding for name in self._outgrowing(probe)})
         # The package is run on every probe. For a large language model, the longest are not emulated as well.
         is_brief = any(probe.skips and is_large(self._member.graphs[probe.steps[-1].function]) for probe in probes)

@@ -12,7 +12,7 @@ from cattrs.strategies import configure_tagged_union, configure_union_passthroug
 
 from mil_lower.graph.errors import InvalidError
 from mil_lower.workflow.data import Meaning, Medium
-from mil_lower.workflow.stages import Call, Generate, Stage
+from mil_lower.workflow.stages import Inner, Stage
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def _converter() -> cattrs.Converter:
     for kind in (int, float, str, bool):  # cattrs would make a number of "5", and a text of anything.
         converter.register_structure_hook(kind, _exactly)
     configure_union_passthrough(int | str, converter)
-    for union in (Medium, Meaning, Call | Generate, Stage):
+    for union in (Medium, Meaning, Inner, Stage):
         configure_tagged_union(union, converter, tag_name="kind")
     return converter
 

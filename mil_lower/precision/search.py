@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from mil_lower.graph.core import Node, Value, nested
@@ -81,11 +82,18 @@ class Search:
                 values = [*graph.inputs.values(), *(value for node in nested(graph.nodes) for value in node.outputs)]
                 wanted = {value: exponents[key] for value in values if (key := key_of(value)) in exponents}
                 scaled[name] = apply_exponents(graph, wanted, (plans.get(name) or plan_precision(graph)).fp32, others)
-            self.choice, self.scaled = Choice(scaled, NodeKeys(scaled)), len(exponents)
+            self.choice, self.scaled = Choice(scaled, NodeKeys(scaled), self.choice.kept), len(exponents)
             ranges, _ = self._ranges(overflowing, plans := self._plans(overflowing))
         for name, plan in plans.items():
             for node, largest in out_of_range(self.choice.graphs[name].nodes, plan, ranges):
                 self._keep([node], f"values reach {largest:.2g}, and no scale brings them within fp16's range")
+
+    def keep_named(self, reasons: Mapping[str, str]) -> None:
+        """By patterns for a function's name, a colon and the name of a source node."""
+        for pattern, reason in reasons.items():
+            for name, graph in self.choice.graphs.items():
+                found = (n for n in nested(graph.nodes) if n.origin and fnmatchcase(f"{name}:{n.origin.name}", pattern))
+                self._keep(found, reason)
 
     def keep_states_exact(self, names: Collection[str]) -> bool:
         """Keeps these states exactly."""

@@ -6,7 +6,10 @@ import io
 import logging
 import math
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,17 +45,11 @@ def channels_of(type: Type, axis: int) -> int | None:
     return count if type.dtype.kind == "f" and count <= _MOST_CHANNELS else None
 
 
-def _decode(
-    source: Path | bytes, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
-) -> tuple[Array, int, bool]:
-    """Float32 [frames, channels], their rate, and whether that is the whole file.
-
-    Decoding stops once there is enough to give `needed` samples at `wanted_rate`.
-    """
+def _packets(source: Path | bytes) -> Iterator[tuple[Array, int]]:
+    """Float32 [frames, channels] and their rate, as they are decoded."""
     import av
 
-    blocks, frames, rate, damaged, is_whole = [], 0, 0, 0, True
-    to_floats = av.AudioResampler(format="flt")
+    damaged, is_empty, to_floats = 0, True, av.AudioResampler(format="flt")
     try:
         stream = source.open("rb") if isinstance(source, Path) else io.BytesIO(source)
         with stream, av.open(stream, "r", options=_AUDIO_FORMATS, metadata_errors="ignore") as file:
@@ -66,22 +63,73 @@ def _decode(
                     damaged += 1
                     continue
                 for frame in (floats for raw in decoded for floats in to_floats.resample(raw)):
-                    block = frame.to_ndarray().reshape(frame.samples, -1)
-                    blocks.append(block.mean(1, keepdims=True) if mono else block)
-                    frames, rate = frames + frame.samples, frame.sample_rate
-                if blocks and frames > (needed + _FILTER_REACH) * rate / (wanted_rate or rate) + _FILTER_REACH:
-                    is_whole = False
-                    break
+                    if not np.isfinite(block := frame.to_ndarray().reshape(frame.samples, -1)).all():
+                        raise InvalidError("it holds samples that are NaN or infinite")
+                    is_empty = False
+                    yield block, frame.sample_rate
+    except InvalidError:
+        raise
     except (av.FFmpegError, IndexError, ValueError, OSError):
         raise InvalidError("it is not WAV, FLAC, M4A, AAC, MP3, Ogg, AIFF or CAF audio, or it is damaged") from None
-    if not blocks:
+    finally:
+        if damaged and not is_empty:
+            name = source if isinstance(source, Path) else "the audio"
+            _log.warning("%s: %d of its packets could not be decoded, and were skipped", name, damaged)
+    if is_empty:
         raise InvalidError("it holds no samples")
-    if not np.isfinite(samples := np.concatenate(blocks)).all():
-        raise InvalidError("it holds samples that are NaN or infinite")
-    if damaged:
-        name = source if isinstance(source, Path) else "the audio"
-        _log.warning("%s: %d of its packets could not be decoded, and were skipped", name, damaged)
-    return samples, rate, is_whole
+
+
+def _decode(
+    source: Path | bytes, needed: float = math.inf, wanted_rate: int | None = None, mono: bool = False
+) -> tuple[Array, int, bool]:
+    """Float32 [frames, channels], their rate, and whether that is the whole file.
+
+    Decoding stops once there is enough to give `needed` samples at `wanted_rate`.
+    """
+    blocks, frames = [], 0
+    for block, rate in _packets(source):
+        blocks.append(block.mean(1, keepdims=True) if mono else block)
+        if (frames := frames + len(block)) > (needed + _FILTER_REACH) * rate / (wanted_rate or rate) + _FILTER_REACH:
+            return np.concatenate(blocks), rate, False
+    return np.concatenate(blocks), rate, True
+
+
+def read_blocks(file: Path | bytes, wanted_rate: int | None) -> Iterator[tuple[Array, int]]:
+    """The file bit by bit, as [frames, channels] at `wanted_rate` or else its own, with that rate."""
+    import soxr
+
+    _require_file(file)
+    resampler = None
+    for block, rate in _packets(file):
+        if wanted_rate not in (None, rate):
+            resampler = resampler or soxr.ResampleStream(rate, wanted_rate, block.shape[1])
+        yield resampler.resample_chunk(block) if resampler else block, wanted_rate or rate
+    if resampler and wanted_rate:
+        yield resampler.resample_chunk(block[:0], last=True), wanted_rate
+
+
+@contextmanager
+def wave_writer(file: Path, rate: int, channels: int) -> Iterator[Callable[[Array], None]]:
+    """Gives a function that adds [frames, channels] to a WAV file. It holds floats, so nothing is clipped."""
+    import av
+
+    layout = {1: "mono", 2: "stereo"}.get(channels, f"{channels}c")
+    with file.open("wb") as stream, av.open(stream, "w", "wav", options={"rf64": "auto"}) as container:
+        track: Any = container.add_stream("pcm_f32le", rate, layout=layout)
+        container.start_encoding()
+
+        def write(samples: Array) -> None:
+            if len(samples):
+                frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, FLOAT32).reshape(1, -1), "flt", layout)
+                frame.sample_rate = rate
+                container.mux(track.encode(frame))
+
+        yield write
+
+
+def _require_file(file: Path | bytes) -> None:
+    if isinstance(file, Path) and not os.path.isfile(file):
+        raise InvalidError("it is not a file" if os.path.exists(file) else "there is no such file")
 
 
 def resample(samples: Array, rate: int, wanted: int) -> Array:
@@ -94,8 +142,7 @@ def resample(samples: Array, rate: int, wanted: int) -> Array:
 
 def read_recording(file: Path | bytes, rate: int | None) -> Array:
     """The whole file, as the average of its channels, at `rate` Hz or else the file's own."""
-    if isinstance(file, Path) and not os.path.isfile(file):
-        raise InvalidError("it is not a file" if os.path.exists(file) else "there is no such file")
+    _require_file(file)
     samples, recorded_rate, _ = _decode(file, mono=True)
     if not len(samples := resample(samples[:, 0], recorded_rate, rate or recorded_rate)):
         raise InvalidError("it holds no samples")

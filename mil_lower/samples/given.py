@@ -23,9 +23,10 @@ from mil_lower.samples.indices import index_limits
 from mil_lower.samples.pictures import PICTURE_SUFFIXES
 from mil_lower.samples.probes import STATE_STEPS
 from mil_lower.samples.recordings import encoded
+from mil_lower.samples.speech_probes import has_speech_loop
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.samples.stream_probes import StreamProber
-from mil_lower.samples.token_samples import given_run, is_text
+from mil_lower.samples.token_samples import given_run, given_speech, is_text
 from mil_lower.workflow.rows import longest
 from mil_lower.workflow.text import Text
 
@@ -64,6 +65,8 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
         clips = (read_sample(sample, signature, None, fixed, None, source.workflow).inputs for sample in samples)
         found = [prober.sample(f"sample {number}", clip) for number, clip in enumerate(clips, 1)]
         return Given([spool.hold(run) for run, _ in found], notes=notes + [note for _, own in found for note in own])
+    if has_speech_loop(source):
+        return Given([given_speech(one, f"sample {n}", source) for n, one in enumerate(samples, 1)], notes=notes)
     steps: Spooled[Step] = spool.hold()
     for number, (function, sample) in ((n, part) for n, one in enumerate(samples, 1) for part in _parts(one, source)):
         graph = source.functions[function]

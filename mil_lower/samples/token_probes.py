@@ -19,6 +19,7 @@ from mil_lower.samples.chats import chat_tokens
 from mil_lower.samples.generating import Style, tokens
 from mil_lower.samples.probes import BUDGET, Draft, Prober
 from mil_lower.samples.sizes import is_large
+from mil_lower.samples.speech_probes import SpeechProber, has_speech_loop
 from mil_lower.samples.stream_probes import StreamProber
 from mil_lower.samples.tensor_probes import TensorProber
 from mil_lower.workflow.audio import Audio
@@ -37,6 +38,8 @@ def prober_for(source: Source, signatures: Mapping[str, Signature]) -> Prober | 
         return TokenProber(source, stage)
     if source.workflow.stream:
         return StreamProber(source, signatures)
+    if has_speech_loop(source):
+        return SpeechProber(source)
     return Probers(source, signatures) if len(source.functions) > 1 else TensorProber(source, signatures)
 
 
@@ -89,7 +92,7 @@ class TokenProber(Prober):
         if isinstance(medium, Audio):
             quiet = self._recorder(label := "a short and quiet clip", _SHORT_SECONDS * medium.rate, gain=_QUIET)
             yield self._optional(label, quiet.sequence(ids), Demand.FULL)
-            yield self._optional("silence", self._recorder("silence", 1, gain=0).sequence(ids), Demand.ROUGH)
+            yield self._optional("silence", self._recorder("silence", medium.least, gain=0).sequence(ids), Demand.ROUGH)
             return
         if length:
             yield self._optional(

@@ -18,12 +18,14 @@ from mil_lower.samples.audio import AUDIO_SUFFIXES, read_recording
 from mil_lower.samples.files import read_inputs, read_text
 from mil_lower.samples.generating import Style
 from mil_lower.samples.recordings import encoded
+from mil_lower.samples.speech_probes import recorded
 from mil_lower.samples.token_probes import sequence_of
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Medium
 from mil_lower.workflow.rows import check_tokens, longest
 from mil_lower.workflow.stages import Generate
 from mil_lower.workflow.text import Text
+from mil_lower.workflow.voice import Speech
 
 _ANSWER, _TEXT_SUFFIXES = "decoder_input_ids", (".txt", ".md")
 
@@ -55,6 +57,17 @@ def given_run(sample: Any, label: str, source: Source, stage: Generate) -> tuple
     ids = (np.resize(row, count) if workflow.calls else row[:count] if is_text(sample) else row).tolist()
     stage.check_prompt(ids)
     return Recorder(workflow, source.functions, label, given).sequence(ids), row
+
+
+def given_speech(sample: Any, label: str, source: Source) -> list[Step]:
+    """The calls for a recording that is to be heard, or a text that is to be spoken."""
+    ((name, medium),), meaning = source.workflow.inputs.items(), next(iter(source.workflow.outputs.values()))
+    if isinstance(meaning, Speech) and meaning.letters and is_text(sample):
+        with about(sample):
+            sample = {name: np.array(meaning.spelled(read_text(Path(sample))), int)}
+    if name not in (arrays := _read(sample, name, medium, source)):
+        raise InvalidError(f"a sample of this model has {name}. It has {', '.join(arrays) or 'nothing'}")
+    return recorded(source, label, _row(name, arrays[name], "f" if isinstance(medium, Audio) else "iu"))
 
 
 def _read(sample: Any, name: str, medium: Medium, source: Source) -> dict[str, Array]:

@@ -26,6 +26,7 @@ from mil_lower.swift_package.tokenizer import tokenizer_facts
 from mil_lower.workflow.audio import Audio, time_last
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.stages import Transduce, Vocode
 
 
 def describe(
@@ -53,6 +54,7 @@ def describe(
         "calls": [call.function for call in workflow.calls],
         "generate": workflow.generate and asdict(workflow.generate),
         "windows": {key: value for key, value in windows.items() if key != "stages"} or None,
+        "loop": next((asdict(call) for call in workflow.calls if isinstance(call, Transduce | Vocode)), None),
         "timestamps": windows.get("timestamps"),
         "memories": {name: asdict(memory) for name, memory in workflow.memories.items()},
         "input": _first(workflow.inputs),

@@ -12,9 +12,11 @@ from mil_lower.answering import (
     masks,
     pictures,
     poses,
+    recognizing,
     recordings,
     segmenting,
     spans,
+    speaking,
     text_classes,
     text_vectors,
     transcribing,
@@ -69,6 +71,8 @@ _FACES: dict[type, Face] = {
     poses.PoseEstimator: _looking("PoseEstimator", "poses(in: {})"),
     recordings.Classifier: _printing("AudioClassifier", "classify(recordingURL)", _HEARD),
     recordings.Speller: _printing("CTCSpeechModel", "transcribe(recordingURL)", _HEARD),
+    recognizing.Recognizer: _printing("SpeechRecognizer", "transcribe(recordingURL)", _HEARD),
+    speaking.Speaker: _printing("SpeechSynthesizer", 'speak("Some text").count'),
     recordings.FeatureReader: _printing("AudioFeatureExtractor", "features(of: recordingURL)", _HEARD),
 }
 EXAMPLES = [TENSORS, _CONTINUING, _CHATTING, *_FACES.values()]

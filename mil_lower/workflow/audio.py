@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
@@ -10,6 +10,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array, Type
 from mil_lower.workflow.meanings import JudgedAs
 from mil_lower.workflow.rows import longest, padded
+from mil_lower.workflow.voice import Speech
 
 SAMPLE_RATES = range(100, 1_000_001)
 _FAINTEST = 2.0**-24  # The smallest number that is not 0 in fp16.
@@ -32,7 +33,7 @@ class Audio:
         if self.rate not in SAMPLE_RATES:
             raise ValueError(f"the sample rate is {self.rate}")
 
-    def check(self, samples: Array) -> None:
+    def check(self, samples: Sized) -> None:
         if not len(samples):
             raise InvalidError("the audio has no samples")
         if len(samples) < self.least:
@@ -63,10 +64,18 @@ class Letters:
 
 
 @dataclass(frozen=True)
+class Subwords:
+    """The scores of a tokenizer's tokens, as [batch, frames, classes]: a transducer's, or else CTC's."""
+
+    judged_as: ClassVar[JudgedAs] = "classes"
+    blank: int
+
+
+@dataclass(frozen=True)
 class FrameFeatures:
     """A vector for each frame, as [batch, frames, width]."""
 
     judged_as: ClassVar[JudgedAs] = "embedding"
 
 
-AudioMeaning: TypeAlias = Letters | FrameFeatures
+AudioMeaning: TypeAlias = Letters | Subwords | FrameFeatures | Speech

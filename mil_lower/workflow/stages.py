@@ -15,6 +15,8 @@ from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
 
 IDS, POSITION, LOGITS = "input_ids", "position", "logits"  # Of each function of a `Generate`.
+ENCODED = "encoded"  # The frames that an encoder gives for a `Transduce`.
+NEXT = "next_"  # Before an input's name, that of the output which the next call takes for it.
 PADDING = -1  # The id that fills the end of a short chunk, for a recurrent model.
 
 
@@ -154,16 +156,57 @@ class Frames:
 
 
 @dataclass(frozen=True)
+class Chunks:
+    """Windows that follow one another, for an encoder that is given its own past. Zeros come before a recording."""
+
+    frames: int  # From each.
+    lead: int  # Its samples before the first of those.
+    carried: list[str]  # The inputs that are the last call's outputs, and at first zeros.
+
+    def __post_init__(self) -> None:
+        if self.frames < 1 or self.lead < 0:
+            raise ValueError(f"a chunk has {self.frames} frames after {self.lead} samples")
+
+
+@dataclass(frozen=True)
+class Transduce(Call):
+    """Calls that score a few `frames` after a `token`, with an LSTM's `hidden` and `cell`, until no frame is left."""
+
+    start: int = 0  # The first token.
+    durations: list[int] = field(default_factory=list)  # The frames to go on by, for each class of that output.
+    most_at_once: int = 1  # Tokens at one frame.
+
+    def __post_init__(self) -> None:
+        if min([self.start, *self.durations]) < 0:
+            raise ValueError(f"a transducer starts from {self.start} and has the durations {self.durations}")
+
+
+@dataclass(frozen=True)
+class Vocode(Call):
+    """Calls that turn windows of `latents` into a `waveform`. Each token gives as many frames as it has `durations`."""
+
+    step: int = 1  # The samples of a frame.
+    reach: int = 0  # The frames at each end of a window that lack context.
+    speaking_rate: float = 1.0
+    noise_scale: float = 0.0
+    noise_scale_duration: float = 0.0
+
+
+Inner: TypeAlias = Call | Generate | Transduce | Vocode
+
+
+@dataclass(frozen=True)
 class Windows:
     """The stages, for one stretch of a recording after another. Each is as long as the input allows.
 
     With neither tokens nor frames, the first output is of the whole window, and the windows' mean is taken.
     """
 
-    stages: list[Call | Generate]
+    stages: list[Inner]
     timestamps: Timestamps | None = None  # They say where the next window starts.
     frames: Frames | None = None  # Those of the first output. The windows' frames are joined.
     overlap: float = 0.0  # The share at each end of a window whose frames are taken from its neighbour.
+    chunks: Chunks | None = None  # In place of an overlap.
     thresholds: Thresholds = field(default_factory=Thresholds)  # For windows that generate.
     language_names: dict[str, str] = field(default_factory=dict)  # The code for each.
 
@@ -172,4 +215,4 @@ class Windows:
             raise ValueError(f"the windows' overlap is {self.overlap}")
 
 
-Stage: TypeAlias = Call | Generate | Windows
+Stage: TypeAlias = Inner | Windows

@@ -5,13 +5,16 @@ from __future__ import annotations
 from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.families import (
     depths,
+    moonshine,
     pictures,
     poses,
     segmenters,
+    spectrograms,
     text,
     text_to_text,
+    transducers,
     upscalers,
-    waveforms,
+    voices,
     whisper,
 )
 from mil_lower.converters.hub.recipe import EncoderFamily, TaskFamily
@@ -20,7 +23,8 @@ from mil_lower.converters.hub.recipe import EncoderFamily, TaskFamily
 ONE_CALL: dict[str, TaskFamily] = {
     "input_ids": text.recipe,
     "pixel_values": pictures.recipe,
-    "input_values": waveforms.recipe,
+    "input_values": spectrograms.recipe,  # Or a waveform, by its feature extractor.
+    "input_features": spectrograms.recipe,
 }
 # Those whose task has an answer of its own kind.
 BY_TASK: dict[tasks.Task, TaskFamily] = {
@@ -28,6 +32,9 @@ BY_TASK: dict[tasks.Task, TaskFamily] = {
     tasks.SEGMENTS: segmenters.recipe,
     tasks.ENLARGING: upscalers.recipe,
     tasks.POSES: poses.recipe,
+    tasks.RNNT: transducers.recipe,
+    tasks.TDT: transducers.recipe,
+    tasks.SPEECH: voices.recipe,
 }
 # Models that encode their input, and then generate tokens. The first that takes a checkpoint reads it.
-ENCODERS: list[EncoderFamily] = [whisper.encoder, text_to_text.encoder]
+ENCODERS: list[EncoderFamily] = [whisper.encoder, moonshine.encoder, text_to_text.encoder]

@@ -12,6 +12,8 @@ from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.generation import generation_settings
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.recipe import Encoder
+from mil_lower.converters.hub.senses import refuse_other_senses
+from mil_lower.converters.hub.tasks import GENERATION
 from mil_lower.converters.source import Request
 from mil_lower.graph import ops
 from mil_lower.graph.core import Origin, located
@@ -23,6 +25,7 @@ from mil_lower.workflow.text import Text
 def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
     if type(config) not in (classes := transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING):
         return None
+    refuse_other_senses(config, request, GENERATION)
     context = token_count(request.context, _positions(config, "decoder"), DEFAULT_ANSWER)
     asked = request.bindings.dims.get("sequence")
     asked = int(asked) if isinstance(asked, str) and asked.isdecimal() else asked

@@ -28,11 +28,11 @@ _EXTRACTOR = "Wav2Vec2FeatureExtractor"
 _EPSILON = 1e-7  # That class adds it to the variance.
 # Beyond 20 seconds, the first convolution's result is too long for the Neural Engine (rule N3).
 _USUAL_SECONDS, _OTHER_SECONDS = 10, (2, 5, 20)
-_OVERLAP = 1 / 6  # As in transformers' pipeline.
-_SURE = 16.0  # The blank's logit in a frame of padding, where the others have 0.
+OVERLAP = 1 / 6  # As in transformers' pipeline.
+SURE = 16.0  # The blank's logit in a frame of padding, where the others have 0.
 _TRIED_FRAMES, _LARGEST_CHANGE = (13, 18, 40), 1e-3  # Two clips, what they are padded to, and the relative error.
 
-_MASKED = (
+MASKED = (
     "audio is one channel, in -1..1. Zeros at its end are padding, and change no result. If a clip's own last sample "
     "is 0, make it 6e-8."
 )
@@ -75,18 +75,17 @@ class MaskedModule(SpeechModule):
         if self.task is tasks.AUDIO_CLASSES:
             return outputs
         ((name, frames),) = outputs.items()
-        filler = 0.0 if self.blank is None else (torch.arange(frames.shape[2]) == self.blank) * _SURE
+        filler = 0.0 if self.blank is None else (torch.arange(frames.shape[2]) == self.blank) * SURE
         return {name: torch.where(is_real(masks.lengths, frames.shape[1])[..., None], frames, filler)}
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
-    refuse_own_code(files, PROCESSOR)
-    extractor = load_processor("AutoFeatureExtractor", files.folder, "feature extractor")
+    extractor = load_extractor(files)
     if (name := type(extractor).__name__) != _EXTRACTOR:
-        raise UnsupportedError(f"its {name} is not supported: only {_EXTRACTOR} is, which passes on the waveform")
+        raise UnsupportedError(f"its {name} is not supported: of those that pass on the waveform, only {_EXTRACTOR} is")
     rate, frames = int(extractor.sampling_rate), _frames(model)
     least = _least_samples(model, frames)
-    tokenizer = _load_tokenizer(files) if task is tasks.LETTERS else None
+    tokenizer = load_tokenizer(files) if task is tasks.LETTERS else None
     blank = getattr(tokenizer or model.config, "pad_token_id", None) if task is tasks.LETTERS else None
     plain = SpeechModule(model, task, bool(extractor.do_normalize))
     masked = MaskedModule(plain, least, blank)
@@ -95,14 +94,14 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     unit = f"({rate} to a second)"
 
     calls: list[Any] = [Call(SOLE_FUNCTION)]
-    windows, outputs = Windows(calls, frames=frames, overlap=_OVERLAP), dict[str, Meaning]()
+    windows, outputs = Windows(calls, frames=frames, overlap=OVERLAP), dict[str, Meaning]()
     if task is tasks.AUDIO_CLASSES:
         windows = Windows(calls)
     elif task is not tasks.LETTERS:
         outputs["last_hidden_state"] = FrameFeatures()
     tokens = tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size))) if tokenizer else []
     if task is tasks.LETTERS:
-        outputs["logits"] = _letters(tokenizer, tokens)
+        outputs["logits"] = letters_of(tokenizer, model.config.vocab_size)
     found = Recipe(
         masked if hides else plain,
         {"audio": (FLOAT32, ("batch", "samples"))},
@@ -110,11 +109,16 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
         Workflow([windows], {"audio": Audio(rate, least, zeros_are_padding=hides)}, outputs=outputs),
         unrepaired=plain if hides else None,
     )
-    found.presets.notes.append(_MASKED if hides else _LEAKS)
+    found.presets.notes.append(MASKED if hides else _LEAKS)
     if tokens:
         list_labels(found.presets, tokens)
         found.presets.notes.append(f"Class {blank} is CTC's blank.")
     return found
+
+
+def load_extractor(files: Files) -> Any:
+    refuse_own_code(files, PROCESSOR)
+    return load_processor("AutoFeatureExtractor", files.folder, "feature extractor")
 
 
 def _frames(model: Any) -> Frames:
@@ -147,7 +151,7 @@ def _hides_padding(masked: MaskedModule, plain: SpeechModule, frames: Frames) ->
     return all((row[: len(want)] - want).norm() <= _LARGEST_CHANGE * want.norm() for row, want in pairs)
 
 
-def _load_tokenizer(files: Files) -> Any:
+def load_tokenizer(files: Files) -> Any:
     if not (files.folder / "vocab.json").is_file():
         return None
     refuse_own_code(files, "tokenizer_config.json")
@@ -156,7 +160,7 @@ def _load_tokenizer(files: Files) -> Any:
         return auto.from_pretrained(files.folder, trust_remote_code=False, local_files_only=True, do_phonemize=False)
 
 
-def _letters(tokenizer: Any, tokens: list[str]) -> Letters:
+def letters_of(tokenizer: Any, classes: int) -> Letters:
     """Empty unless the tokenizer is one of the two that are made for CTC."""
     if (kind := type(tokenizer).__name__) not in ("Wav2Vec2CTCTokenizer", "Wav2Vec2PhonemeCTCTokenizer"):
         return Letters()
@@ -164,7 +168,7 @@ def _letters(tokenizer: Any, tokens: list[str]) -> Letters:
     space = tokenizer.replace_word_delimiter_char if spells else ""
     written = {tokenizer.word_delimiter_token: space, tokenizer.pad_token: ""}
     return Letters(
-        [written.get(token, token) for token in tokens],
+        [written.get(token, token) for token in tokenizer.convert_ids_to_tokens(list(range(classes)))],
         space=space,
         separator="" if spells else " ",
         lower=spells and bool(tokenizer.do_lower_case),

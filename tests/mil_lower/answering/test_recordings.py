@@ -14,8 +14,8 @@ import mil_lower
 from mil_lower.answering.listening import samples_of
 from mil_lower.answering.spelling import letters_of, text_of_letters, words_of
 from mil_lower.cli.group import cli
-from mil_lower.workflow.audio import Letters
-from mil_lower.workflow.overlaps import joined_frames
+from mil_lower.workflow.audio import Audio, Letters
+from mil_lower.workflow.overlaps import overlapping
 from mil_lower.workflow.stages import Frames
 
 SAMPLES = np.float32([0.5, -0.25, 0, -1])
@@ -85,8 +85,10 @@ def test_windows_give_each_frame_once(span, left, right):
         return np.pad(window, (0, 32 - len(window)), constant_values=-1)[: 32 - span + 1 : 4]
 
     for total in range(span, 120):
-        got = joined_frames(starts, np.arange(total), Frames(span, 4), 8, left, right)
-        assert got.tolist() == list(range(0, total - span + 1, 4))
+        for pieces in (1, 7, total):
+            stream = overlapping(starts, Audio(8000), Frames(span, 4), 8, left, right)
+            got = np.concatenate(list(stream.of(np.array_split(np.arange(total), pieces))))
+            assert got.tolist() == list(range(0, total - span + 1, 4))
 
 
 def test_a_blank_parts_a_double_letter():

@@ -68,7 +68,7 @@ public struct Sampler {
         }
         for index in scores.indices { scores[index] = exp((scores[index] - highest) / sampling.temperature) }
         restrict(&scores)
-        var left = uniform() * scores.reduce(0, +)
+        var left = uniform(from: &random) * scores.reduce(0, +)
         for (index, odds) in scores.enumerated() {
             left -= odds
             if left < 0 { return candidates?[index] ?? index }
@@ -108,16 +108,16 @@ public struct Sampler {
             drop(below: least * odds.reduce(0, +), from: &odds)
         }
     }
+}
 
-    /// SplitMix64.
-    private mutating func uniform() -> Double {
-        random = random &+ 0x9E37_79B9_7F4A_7C15
-        var bits: UInt64 = random
-        bits = (bits ^ (bits >> 30)) &* 0xBF58_476D_1CE4_E5B9
-        bits = (bits ^ (bits >> 27)) &* 0x94D0_49BB_1331_11EB
-        bits = bits ^ (bits >> 31)
-        return Double(bits >> 11) / 9_007_199_254_740_992.0
-    }
+/// SplitMix64.
+func uniform(from random: inout UInt64) -> Double {
+    random = random &+ 0x9E37_79B9_7F4A_7C15
+    var bits: UInt64 = random
+    bits = (bits ^ (bits >> 30)) &* 0xBF58_476D_1CE4_E5B9
+    bits = (bits ^ (bits >> 27)) &* 0x94D0_49BB_1331_11EB
+    bits = bits ^ (bits >> 31)
+    return Double(bits >> 11) / 9_007_199_254_740_992.0
 }
 
 /// The value that is `rank`th from the top.

@@ -22,7 +22,8 @@ struct Recording: Decodable, Sendable {
     }
 
     /// Calls the model on one window, which is padded to the shortest length that fits.
-    func run(_ window: ArraySlice<Float>, on model: Model) throws -> [String: Value] {
+    func run(_ window: ArraySlice<Float>, on model: Model, with others: [String: Value] = [:]) throws -> [String: Value]
+    {
         let input = try row(in: model.description)
         try check(window)
         guard window.count <= input.longest else {
@@ -32,7 +33,8 @@ struct Recording: Decodable, Sendable {
         let faintest: Float = 0x1p-24  // In Float16. The recording's own silence is no padding.
         if zerosArePadding && abs(samples[samples.count - 1]) < faintest { samples[samples.count - 1] = faintest }
         let (padded, shape) = input.padded(samples, with: 0)
-        return try model.interpreter.run([name: .tensor(Tensor(padded, shape: shape + (isChannelLast ? [1] : [])))])
+        let tensor = Tensor(padded, shape: shape + (isChannelLast ? [1] : []))
+        return try model.interpreter.run(others.merging([name: .tensor(tensor)]) { $1 })
     }
 
     private func row(in model: ModelDescription) throws -> ModelDescription.Input {
@@ -53,7 +55,17 @@ struct Frames: Decodable, Sendable {
 
 /// The stage that reads one stretch of a recording after another.
 struct Windows: Decodable, Sendable {
+    /// Windows that follow one another, for an encoder that is given its own past.
+    struct Chunks: Decodable {
+        /// From each, and its samples before the first of those.
+        let frames: Int
+        let lead: Int
+        /// The inputs that are the last call's outputs, and at first zeros.
+        let carried: [String]
+    }
+
     let frames: Frames?
+    let chunks: Chunks?
     /// The share at each end of a window whose frames are taken from its neighbour.
     let overlap: Double
     let thresholds: Thresholds
@@ -70,14 +82,14 @@ struct Windows: Decodable, Sendable {
 struct Listening<Meaning: Decodable & Sendable>: Sendable {
     let (model, recording, meaning): (Model, Recording, Meaning)
     let frames: Frames
-    private let (longest, overlap): (Int, Double)
+    let (longest, overlap, chunks): (Int, Double, Windows.Chunks?)
 
     init(_ model: Model) throws {
         let ends = try model.description.details(Ends<Recording, Meaning>.self)
         let windows = try Windows.of(model.description)
         (self.model, recording, meaning) = (model, ends.input, ends.output)
         (frames, overlap) = (windows?.frames ?? Frames(span: 1, step: 1), windows?.overlap ?? 0)
-        longest = try recording.longest(in: model.description)
+        (longest, chunks) = (try recording.longest(in: model.description), windows?.chunks)
     }
 
     /// Of the first output's first row, over the fewest windows that cover the audio. They are spread evenly.
@@ -96,21 +108,9 @@ struct Listening<Meaning: Decodable & Sendable>: Sendable {
         in audio: [Float], keep: @escaping @Sendable ([Float]) -> Kept
     ) async throws -> [Kept] {
         try await model.perform {
-            guard audio.count > longest else {
-                return try result(audio[...]).rows(frames.count(in: audio.count)).map(keep)
-            }
-            let length = longest / frames.step
-            let left = Int((Double(length) * overlap).rounded(.toNearestOrEven))
-            let right = max(left, (frames.span - 1) / frames.step)  // These reach beyond the window.
-            guard left + right < length else { throw ModelError("The model's window is too short to be joined.") }
-            var (found, start, isLast) = ([Kept](), 0, false)
-            while !isLast {
-                let window = audio[(start * frames.step)...].prefix(length * frames.step)
-                isLast = window.endIndex == audio.count
-                let (first, end) = (start > 0 ? left : 0, isLast ? frames.count(in: window.count) : length - right)
-                if first < end { found += try result(window).rows(end).dropFirst(first).map(keep) }
-                start += length - left - right
-            }
+            var (stream, found) = (FrameStream(self), [Kept]())
+            try stream.add(audio) { found += $0.map(keep) }
+            try stream.finish { found += $0.map(keep) }
             return found
         }
     }
@@ -119,3 +119,67 @@ struct Listening<Meaning: Decodable & Sendable>: Sendable {
         try recording.run(window, on: model).tensor(model.description.firstOutput)
     }
 }
+
+/// Each frame of a recording once, as its samples come. Only one window's samples are held.
+struct FrameStream<Meaning: Decodable & Sendable> {
+    typealias Receive = ([[Float]]) throws -> Void
+
+    /// So far.
+    private(set) var samples = 0
+    private let listening: Listening<Meaning>
+    /// A window has `size` samples and gives `length` frames. Its first `left` and last `right` lack context.
+    private let (size, length, left, right): (Int, Int, Int, Int)
+    private var (held, past): (ArraySlice<Float>, [String: Value])
+    /// The window's first frame, and the first that has not been given.
+    private var (start, done) = (0, 0)
+
+    init(_ listening: Listening<Meaning>) {
+        let (frames, chunks) = (listening.frames, listening.chunks)
+        self.listening = listening
+        length = chunks?.frames ?? listening.longest / frames.step
+        size = chunks == nil ? length * frames.step : listening.longest
+        left = Int((Double(length) * listening.overlap).rounded(.toNearestOrEven))
+        right = max(left, (frames.span - 1) / frames.step)  // These reach beyond the window.
+        (held, past) = (ArraySlice(repeating: 0, count: chunks?.lead ?? 0), [:])
+    }
+
+    mutating func add(_ piece: [Float], receive: Receive) throws {
+        held = held.isEmpty ? piece[...] : held + piece
+        samples += piece.count
+        while held.count > (start > 0 ? size : listening.longest) {
+            guard left + right < length else { throw ModelError("The model's window is too short to be joined.") }
+            try receive(next(held.prefix(size), until: length - right))
+        }
+        held = ArraySlice(Array(held))
+    }
+
+    mutating func finish(receive: Receive) throws {
+        let (count, least) = (listening.frames.count(in: samples), listening.recording.least)
+        if samples < least { try listening.recording.check(held.suffix(samples)) }
+        while done < count && held.count >= least { try receive(next(held, until: count - start)) }
+    }
+
+    private mutating func next(_ window: ArraySlice<Float>, until end: Int) throws -> [[Float]] {
+        let (model, hop) = (listening.model, max(length - left - right, 0))
+        for name in listening.chunks?.carried ?? [] where past[name] == nil {
+            past[name] = try model.description.zeros(for: name)
+        }
+        let found = try listening.recording.run(window, on: model, with: past)
+        for name in past.keys { past[name] = .tensor(try found.tensor("next_" + name)) }
+        let output = model.description.calls.count > 1 ? "encoded" : model.description.firstOutput
+        let rows = Array(try found.tensor(output).rows(end).dropFirst(done - start))
+        (held, start, done) = (held.dropFirst(hop * listening.frames.step), start + hop, done + rows.count)
+        return rows
+    }
+}
+
+extension ModelDescription {
+    func zeros(for name: String) throws -> Value {
+        .tensor(Tensor(zeros: try input(named: name).shape.map(\.most), of: .float32))
+    }
+
+    /// The stage that is called over and over, if there is one.
+    func loop<Stage: Decodable>(_ type: Stage.Type) throws -> Stage? { try details(Looped<Stage>.self).loop }
+}
+
+private struct Looped<Stage: Decodable>: Decodable { let loop: Stage? }
