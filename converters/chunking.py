@@ -82,16 +82,16 @@ def _read_clips(read: Callable[[Request], Source], request: Request, dim: str, c
 
 
 def steps_of_clip(schedule: Stream, label: str, function: str, arrays: Mapping[str, Array], clip: int) -> list[Step]:
-    """The calls for a whole clip, with those that flush its end if the model is told of that."""
-    count = schedule.calls(clip) if schedule.padding else dims.ceil_div(clip, schedule.chunk)
-    return [Step(label, function, call_inputs(schedule, arrays, number, clip), number > 0) for number in range(count)]
+    """The calls for a whole clip, with those that flush its end."""
+    ends = enumerate(schedule.after_end(number, clip) for number in range(schedule.calls(clip)))
+    return [Step(label, function, call_inputs(schedule, arrays, n, end), n > 0, after_end=end) for n, end in ends]
 
 
 def clip_of_steps(schedule: Stream, steps: Sequence[Step], least: int = 0) -> dict[str, Array]:
     """The whole clip that these calls are given. If they do not reach its end, it has at least `least` steps."""
-    inputs = dict(steps[-1].inputs)
-    padding = int(inputs.pop(schedule.padding).item()) if schedule.padding else 0
-    clip = len(steps) * schedule.chunk - padding if padding else max(len(steps) * schedule.chunk, least)
+    inputs = {name: array for name, array in steps[-1].inputs.items() if name != schedule.padding}
+    given = len(steps) * schedule.chunk
+    clip = given - steps[-1].after_end if steps[-1].after_end else max(given, least)
     for name, series in schedule.inputs.items():
         joined = np.concatenate([step.inputs[name] for step in steps], series.axis)
         inputs[name] = stretch(joined, series.axis, 0, schedule.length(series, clip))

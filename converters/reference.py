@@ -36,6 +36,7 @@ class Step:
     continues: bool = False  # From the state that the previous step left.
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
     skips_from: int = 0  # If not 0, a cache's slots from this one on are first given copies of the earlier ones.
+    after_end: int = 0  # For a stream, the steps that have been given after the clip's end, with those of this call.
 
 
 def digest_of(steps: Sequence[Step]) -> bytes:

@@ -25,6 +25,7 @@ class Way(enum.Enum):
     COUNTS = enum.auto()  # It numbers the steps.
     ACCUMULATES = enum.auto()  # It is a running sum.
     RECURS = enum.auto()  # It takes a series and then states, and gives a series and then the last states.
+    LOOPS = enum.auto()  # It may be a recurrent layer that is spelled out.
     ATTENDS = enum.auto()
 
 

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-SUITES = ("conversion", "scaling", "fft", "decoding", "sampling", "tracing", "compression", "calibration")
+SUITES = ("conversion", "scaling", "fft", "decoding", "sampling", "tracing", "streaming", "compression", "calibration")
 
 
 def table(rows: list[dict[str, Any]]) -> str:

@@ -1,7 +1,7 @@
 """Ops that take the place of PyTorch's during an export, because its own would fix a flexible length.
 
-`torch.istft` and `torch.linspace` take a length as a plain int, and a recurrent layer finds its result's shape by
-running every step.
+`torch.istft`, `torch.linspace` and `max_pool1d` take a length as a plain int, and a recurrent layer finds its result's
+shape by running every step.
 """
 
 from __future__ import annotations
@@ -79,6 +79,16 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = N
     return points.to(dtype or torch.get_default_dtype())
 
 
+def _max_pool1d(
+    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *rest: Any, **flags: Any
+) -> Tensor:
+    """As a pool of pictures that are one row high."""
+    sizes = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
+    pairs = [(height, width if isinstance(width, int) else width[0]) for height, width in sizes]
+    flags.pop("return_indices", None)
+    return torch.max_pool2d(input.unsqueeze(-2), *pairs, *rest, **flags).squeeze(-2)
+
+
 class StandIns(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -89,6 +99,8 @@ class StandIns(TorchFunctionMode):
         if func is torch.linspace and isinstance(args[2] if len(args) > 2 else kwargs.get("steps"), torch.SymInt):
             return _linspace(*args, **kwargs)
         kind = getattr(func, "__name__", "")
+        if kind == "max_pool1d" and args and isinstance(args[0].shape[-1], torch.SymInt):
+            return _max_pool1d(*args, **kwargs)
         # The form for packed sequences has a list as its fourth argument.
         if kind in _LAYERS and func is getattr(torch, kind) and len(args) == 9 and isinstance(args[3], bool):
             states = list(args[1]) if kind == "lstm" else [args[1]]

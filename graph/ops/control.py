@@ -11,6 +11,7 @@ from mil_lower.graph.core import Region, Value
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.op import primitive
 from mil_lower.graph.ops.shapes import reshape
+from mil_lower.graph.timing import Way, always
 from mil_lower.graph.traits import OPAQUE
 from mil_lower.graph.types import BOOL, Array, Type
 
@@ -64,7 +65,7 @@ def _while(*carried: Array, test: Callable[..., Any], body: Callable[..., Any]) 
     return carried
 
 
-@primitive(_while_type, _while, traits=OPAQUE)
+@primitive(_while_type, _while, traits=OPAQUE.streaming(always(Way.LOOPS)))
 def while_loop(test: Callable[..., Operand], body: Body, initial: Sequence[Operand]) -> tuple[Value, ...]:
     """Replace the values by `body(*values)` for as long as `test(*values)` holds."""
     carried = _values(initial)

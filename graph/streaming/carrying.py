@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from mil_lower.graph import ops
-from mil_lower.graph.constants import known
-from mil_lower.graph.core import Node
+from mil_lower.graph.constants import known, scalar
+from mil_lower.graph.core import Node, Value, walk
+from mil_lower.graph.ops.recurrent import recur
+from mil_lower.graph.rewrite import Rewriter
 from mil_lower.graph.streaming.call import Call, Flow, choose
+from mil_lower.graph.streaming.clip import Clip, Refusal
 from mil_lower.graph.streaming.layouts import Operands, series
 from mil_lower.graph.types import INT32, with_dim
 
@@ -32,19 +37,62 @@ def accumulates(call: Call, node: Node, operands: Operands) -> list[Flow]:
 
 
 def recurs(call: Call, node: Node, operands: Operands) -> list[Flow]:
+    initial, weights = node.operands[1 : len(node.outputs)], node.operands[len(node.outputs) :]
+    x, chunk = _recurrent(call, series(operands[0]), initial, lambda *given: node.with_operands(*given, *weights))
+    return [call.result(node.outputs[0], chunk, x.delay)]
+
+
+def loops(call: Call, node: Node, captures: Operands) -> list[Flow]:
+    """For the loop that `recur` builds: each turn reads the next row of a series, and writes its first state."""
+    body, flows = node.attrs["body"], [x for x in captures if isinstance(x, Flow)]
+    timed = {value for value in body.captures if call.clip.axes(value)}
+    reads = [one for one in body.nodes if not timed.isdisjoint(one.needs)]
+    turn = [one for one in walk(body.results[2:], body.start) if one not in reads]
+    if not (len(flows) == len(reads) == 1 and _is_recurrence(node, reads[0], turn, call.clip)):
+        raise Refusal("it is a loop over time")
+
+    def step(row: Value, *old: Value) -> list[Value]:
+        given = {reads[0].output: row[None], **dict(zip(body.parameters[2:], old, strict=True))}
+        return Rewriter(given=given).copy(turn, body.results[2:])
+
+    x, chunk = _recurrent(call, series(flows[0]), node.operands[2:], lambda rows, *states: recur(step, rows, states))
+    return [call.result(node.outputs[1], chunk, x.delay)]
+
+
+def _is_recurrence(loop: Node, read: Node, turn: Sequence[Node], clip: Clip) -> bool:
+    body = loop.attrs["body"]
+    if len(body.results) < 3 or read.op is not ops.take or any(map(clip.axes, loop.operands[2:])):
+        return False
+    (time, outputs, *_), (count, write) = body.parameters, (value.node for value in body.results[:2])
+    if not (count and count.op is ops.add and write and write.op is ops.scatter_nd and scalar(loop.operands[0]) == 0):
+        return False
+    place, row = (node.operands[0] if (node := value.made_by(ops.reshape)) else None for value in write.operands[1:])
+    return (
+        count.operands[0] is time
+        and scalar(count.operands[1]) == 1
+        and read.operands[1] is place is time
+        and read.attrs["axis"] == 0
+        and write.operands[0] is outputs
+        and row is body.results[2]
+        and {time, outputs}.isdisjoint(value for inner in turn for value in inner.needs)
+    )
+
+
+def _recurrent(
+    call: Call, x: Flow, initial: Sequence[Value], run: Callable[..., Sequence[Value]]
+) -> tuple[Flow, Value]:
     """If the clip starts in the middle of a chunk, the layer runs on each side of that place, and is reset between."""
-    x, count = call.delayed(first := series(operands[0]), first.delay), len(node.outputs) - 1
-    initial, weights = node.operands[1 : 1 + count], node.operands[1 + count :]
+    x = call.delayed(x, x.delay)
     memories = [call.recall(x, value.shape) for value in initial]
     states, parts, cut = [memory.held for memory in memories], [], x.delay % x.rate
     starts_from_zeros = x.delay == 0 and all((held := known(value)) is not None and not held.any() for value in initial)
     has_begun = None if starts_from_zeros else call.inside(x, cut - x.delay - 1, 1, end=False)
     cut = 0 if has_begun is None else cut
     if cut:
-        early, *states = node.with_operands(ops.narrow(x.chunk, 0, 0, cut), *states, *weights)
+        early, *states = run(ops.narrow(x.chunk, 0, 0, cut), *states)
         parts.append(early)
     states = [choose(has_begun, state, value) for state, value in zip(states, initial, strict=True)]
-    late, *states = node.with_operands(ops.narrow(x.chunk, 0, cut, x.rate - cut), *states, *weights)
+    late, *states = run(ops.narrow(x.chunk, 0, cut, x.rate - cut), *states)
     for memory, state in zip(memories, states, strict=True):
         memory.new = state
-    return [call.result(node.outputs[0], ops.concatenate([*parts, late]), x.delay)]
+    return x, ops.concatenate([*parts, late])

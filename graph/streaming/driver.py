@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -40,9 +40,9 @@ _RULES: Mapping[Way, Rule] = {
     Way.COUNTS: carrying.counts,
     Way.ACCUMULATES: carrying.accumulates,
     Way.RECURS: carrying.recurs,
+    Way.LOOPS: carrying.loops,
     Way.ATTENDS: attention.attends,
 }
-_READS_TABLES = {Way.PICKS: 1, Way.ATTENDS: 3}  # From this operand on, the rule computes them for a whole clip.
 
 
 def stream(graph: Graph, dim: str, chunk: int) -> tuple[Graph, Stream]:
@@ -60,7 +60,11 @@ def stream(graph: Graph, dim: str, chunk: int) -> tuple[Graph, Stream]:
             f"a chunk of {chunk} does not suit the strides up to {strided}: "
             f"use a multiple of {period}, such as {' or '.join(f'--stream {dim}={size}' for size in near)}"
         )
-    ends, initial = survey.needs_end(period), dict[int, Value]()
+    ends, initial = survey.reads_end, dict[int, Value]()
+    if ends and period == 1 and survey.ends_with_input:
+        # If that also holds for chunks of one step, no output depends on what follows the clip: it is cut off later.
+        with suppress(UnsupportedError):
+            ends = not _Builder(graph, clip, 1, Plan()).ends_with_input
     if survey.call.early:
         initial = _initial(_Builder(graph, clip, chunk, Plan(warm_up=survey.call.early)).call.memories)
     # Masking the outputs adds no memory, but may have to wait for the clip's start too.
@@ -129,12 +133,14 @@ class _Builder:
         self._visit(graph.nodes)
         self._results = {name: self._result(name, value) for name, value in graph.outputs.items()}
 
-    def needs_end(self, period: int) -> bool:
-        """Without strides, outputs that are complete with the last step of the input cannot depend on what follows."""
-        call, flows = self.call, self._results.values()
-        if period == 1 and all(call.lengths(x, np.zeros(1, int))[0] + x.delay <= 0 for x in flows):
-            return False
-        return call.padding in self._needed([x.chunk for x in flows])
+    @property
+    def reads_end(self) -> bool:
+        return self.call.padding in self._needed([x.chunk for x in self._results.values()])
+
+    @property
+    def ends_with_input(self) -> bool:
+        """Whether the call that takes the last step of a clip completes the outputs."""
+        return all(self.call.lengths(x, np.zeros(1, int))[0] + x.delay <= 0 for x in self._results.values())
 
     def outputs(self, ends: bool) -> dict[str, Value]:
         found = {}
@@ -192,32 +198,36 @@ class _Builder:
                 continue
             try:
                 with located(node.origin):
-                    found = self._streamed(node)
+                    self._flows |= self._streamed(node)
             except Refusal as refusal:
-                found = [_refused(node, str(refusal).removeprefix(f"{node.origin}: "))] * len(node.outputs)
-            found += [_refused(node, "its last state needs the whole clip")] * (len(node.outputs) - len(found))
-            self._flows.update(zip(node.outputs, found, strict=True))
+                reason = str(refusal).removeprefix(f"{node.origin}: ")
+                self._flows |= dict.fromkeys(node.outputs, _refused(node, reason))
 
-    def _streamed(self, node: Node) -> list[Flow | UnsupportedError]:
-        clip, held = self._clip, [self._flows.get(value, value) for value in node.needs]
-        timing = _timing(node, [(index, x.axis) for index, x in enumerate(held) if isinstance(x, Flow)])
-        read = held[: _READS_TABLES.get(timing) if isinstance(timing, Way) else None]
+    def _streamed(self, node: Node) -> Mapping[Value, Flow | UnsupportedError]:
+        clip, flows = self._clip, self._flows
+        timed = [(at, x.axis) for at, value in enumerate(node.operands) if isinstance(x := flows.get(value), Flow)]
+        timing = _timing(node, timed)
+        read = [flows.get(value, value) for value in _read(node, timing)]
         if failed := [x for x in read if isinstance(x, UnsupportedError)]:
-            return [failed[0]] * len(node.outputs)
+            return dict.fromkeys(node.outputs, failed[0])
+        whole = _refused(node, "it needs the whole clip")
         if timing is None and node.op.body is not None:
             start, results = next_serial(), expand(node)
             self._visit(walk(results, start))
-            return [self._flows.get(value) or _refused(node, "it needs the whole clip") for value in results]
+            return {value: flows.get(result, whole) for value, result in zip(node.outputs, results, strict=True)}
         if timing is None:
-            raise Refusal("it is a branch or a loop over time" if node.regions else "it needs the length of the clip")
+            raise Refusal("it is a branch that depends on the clip" if node.regions else "it needs the clip's length")
         if timing is Way.WHOLE:
-            raise Refusal("it needs the whole clip")
-        if len(axes := clip.axes(node.outputs[0])) != 1:
-            raise Refusal("it relates every step to every other" if axes else "it picks steps at fixed places")
+            return dict.fromkeys(node.outputs, whole)
+        if not (outputs := [value for value in node.outputs if clip.axes(value)]):
+            raise Refusal("it keeps a fixed number of the clip's steps")
+        if len(clip.axes(outputs[0])) > 1:
+            raise Refusal("it relates every step to every other")
         if timing is Way.STEPWISE and node.op.indices is not None:
             self._check_lookup(node)
-        operands = [x for x in read[: len(node.operands)] if not isinstance(x, UnsupportedError)]
-        return list(_rule(timing)(self.call, node, operands))
+        found = _rule(timing)(self.call, node, [x for x in read if not isinstance(x, UnsupportedError)])
+        last = dict.fromkeys(node.outputs, _refused(node, "its last state needs the whole clip"))
+        return {**last, **dict(zip(outputs, found, strict=True))}
 
     def _check_lookup(self, node: Node) -> None:
         """Indices that count the steps would leave their table."""
@@ -232,10 +242,17 @@ def _timing(node: Node, timed: list[tuple[int, int]]) -> Timing | None:
     """What the op says for the operands and axes that are time. None if it says nothing."""
     if (streams := node.op.traits.streams) is None:
         return Way.STEPWISE if node.op.elementwise else None
-    found = [streams(node, index, axis) for index, axis in timed if index < len(node.operands)]
-    if not found and node.symbols:  # Its attributes bring time in.
+    found = [streams(node, index, axis) for index, axis in timed]
+    if not found and (node.symbols or node.regions):  # Its attributes bring time in.
         found = [streams(node, 0, 0)]
     return Way.WHOLE if Way.WHOLE in found else next((one for one in found if one is not Way.STEPWISE), Way.STEPWISE)
+
+
+def _read(node: Node, timing: Timing | None) -> Sequence[Value]:
+    """What a rule is given chunks of. It computes indices and masks for a whole clip instead."""
+    if timing is Way.LOOPS:
+        return [*node.operands[2:], *node.attrs["body"].captures]
+    return node.operands[:1] if timing is Way.PICKS else node.operands[:3] if timing is Way.ATTENDS else node.operands
 
 
 def _rule(timing: Timing) -> Rule:

@@ -38,10 +38,21 @@ class Stream:
 
     def length(self, series: Series, clip: int) -> int:
         """How many steps a series has for a clip of that many."""
-        rest = clip % len(series.lengths)
-        return max((clip - rest) * series.steps // self.chunk + series.lengths[rest], 0)
+        return max(self._length(series, clip), 0)
+
+    def after_end(self, call: int, clip: int) -> int:
+        """The steps that have been given after the end of a clip, by the call of that number."""
+        return max((call + 1) * self.chunk - clip, 0)
+
+    def before_end(self, series: Series, after_end: int) -> int:
+        """How many of an output's steps in such a call lie before its end."""
+        return min(max(self._length(series, self.chunk - after_end) + series.delay, 0), series.steps)
 
     def calls(self, clip: int) -> int:
         """How many calls give all the outputs for a clip."""
         needed = [-(-(self.length(one, clip) + one.delay) // one.steps) for one in self.outputs.values()]
         return max(-(-clip // self.chunk), *needed)
+
+    def _length(self, series: Series, clip: int) -> int:
+        rest = clip % len(series.lengths)
+        return (clip - rest) * series.steps // self.chunk + series.lengths[rest]

@@ -32,8 +32,8 @@ def samples_of(given: Any, rate: int) -> Array:
     if hasattr(given, "get_all_samples"):  # torchcodec's decoder, which the datasets library gives.
         decoded = given.get_all_samples()
         given = {"raw": decoded.data, "sampling_rate": decoded.sample_rate}
-    samples, recorded_rate = _unpacked(given) if isinstance(given, Mapping) else (given, rate)
-    if not len(samples := resample(_one_channel(_floats(samples)), recorded_rate, rate)):
+    samples, recorded_rate = with_rate(given) if isinstance(given, Mapping) else (given, rate)
+    if not len(samples := resample(_one_channel(as_floats(samples)), recorded_rate, rate)):
         raise InvalidError("the audio has no samples")
     return samples
 
@@ -45,12 +45,12 @@ def pieces_of(given: Any, rate: int) -> Iterator[Array]:
         with about(given):
             yield from (block.mean(1) for block, _ in read_blocks(Path(os.path.expanduser(given)), rate))
     elif isinstance(given, Iterator) or (isinstance(given, list | tuple) and given and isinstance(given[0], Iterable)):
-        yield from (_one_channel(piece) for piece in map(_floats, given) if piece.size)
+        yield from (_one_channel(piece) for piece in map(as_floats, given) if piece.size)
     else:
         yield samples_of(given, rate)
 
 
-def _unpacked(given: Mapping[str, Any]) -> tuple[Any, int]:
+def with_rate(given: Mapping[str, Any]) -> tuple[Any, int]:
     samples, rate = given.get("array") if given.get("raw") is None else given["raw"], given.get("sampling_rate")
     if samples is None or rate is None:
         raise InvalidError("audio as a dict needs its samples as 'raw' or 'array', and their 'sampling_rate'")
@@ -61,7 +61,7 @@ def _unpacked(given: Mapping[str, Any]) -> tuple[Any, int]:
     return samples, round(float(rate))
 
 
-def _floats(given: Any) -> Array:
+def as_floats(given: Any) -> Array:
     if hasattr(given, "detach"):  # A PyTorch tensor. NumPy has no bfloat16.
         given = (given.float() if given.is_floating_point() else given).detach().cpu()
     try:

@@ -8,6 +8,7 @@ from typing import Any
 from mil_lower.answering import pictures, recordings, texts
 from mil_lower.answering.recognizing import Recognizer
 from mil_lower.answering.speaking import Speaker
+from mil_lower.answering.streaming import StreamPipeline, stream_of
 from mil_lower.answering.task import Task
 from mil_lower.answering.transcribing import Transcriber
 from mil_lower.answering.writing import TextWriter
@@ -40,12 +41,18 @@ def pipeline(
     In a package of several models, `function` names the one to use.
     """
     model = load(package, runtime=runtime, compute_units=compute_units, function=function)
-    if (task := task_of(model, function)) is None:
+    if (task := task_of(model, function) or stream_pipeline(model, function)) is None:
         raise InvalidError(
             f"{package} does not say how a text, a picture or a recording leads to an answer: call it on arrays with "
             "mil_lower.load, or convert it again, from its checkpoint or with --image and --labels"
         )
     return task
+
+
+def stream_pipeline(model: Model, function: str | None = None) -> StreamPipeline | None:
+    """None unless the package takes a clip chunk by chunk."""
+    schedule = stream_of(model.package, function)
+    return StreamPipeline(model, schedule, function) if schedule else None
 
 
 def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
@@ -56,5 +63,5 @@ def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
     is_filled = (
         workflow.generate or workflow.windows or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1
     )
-    kind = _TASKS[type(media[0])].get(type(meaning)) if len(media) == 1 and is_filled else None
+    kind = _TASKS[type(media[0])].get(type(meaning)) if len(media) == 1 and is_filled and not workflow.stream else None
     return task if kind and (task := kind(model, function)).applies else None

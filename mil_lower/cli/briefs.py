@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from mil_lower.graph.types import Array
+from mil_lower.graph.types import Array, DType
 
 _TOP = 5
 _SHOWN = 8  # An output with up to this many numbers is printed whole.
@@ -40,17 +41,40 @@ def _of_classes(name: str, probabilities: Mapping[Any, float]) -> Brief:
 def _of_array(array: Array) -> tuple[dict[str, Any], str]:
     if array.dtype.kind == "U":
         return {"value": array.tolist()}, str(array)
-    entry: dict[str, Any] = {"dtype": array.dtype.name, "shape": list(array.shape)}
-    text = f"{array.dtype}{list(array.shape)}"
-    numbers = np.abs(array) if array.dtype.kind == "c" else array
-    finite = numbers[np.isfinite(numbers)]
-    if finite.size < array.size:
-        entry["not_finite"] = array.size - finite.size
-    if array.size <= _SHOWN:
-        entry["value"] = (np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array).tolist()
-        return entry, f"{text} = {np.array2string(array.ravel(), separator=', ', precision=5, max_line_width=200)}"
-    if finite.size:
-        entry |= {"min": finite.min().item(), "max": finite.max().item(), "mean": float(finite.mean(dtype=float))}
-        what = "magnitudes " if array.dtype.kind == "c" else ""
-        text += f", {what}{entry['min']:.5g} to {entry['max']:.5g}, mean {entry['mean']:.5g}"
-    return entry, f"{text}, {entry['not_finite']:,} NaN or infinite" if "not_finite" in entry else text
+    tally = Tally()
+    tally.add(array)
+    entry, text = tally.described(array.dtype, array.shape)
+    if array.size > _SHOWN:
+        return entry, text
+    entry = {key: entry[key] for key in entry if key not in ("min", "max", "mean")} | {"value": listed(array)}
+    numbers = np.array2string(array.ravel(), separator=", ", precision=5, max_line_width=200)
+    return entry, f"{array.dtype}{list(array.shape)} = {numbers}"
+
+
+def listed(array: Array) -> Any:
+    """As JSON data."""
+    return (np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array).tolist()
+
+
+class Tally:
+    """The figures of an array, which may come in parts."""
+
+    def __init__(self) -> None:
+        self._low, self._high, self._sum, self._finite = math.inf, -math.inf, 0.0, 0
+
+    def add(self, part: Array) -> None:
+        numbers = np.abs(part) if part.dtype.kind == "c" else part
+        if (finite := numbers[np.isfinite(numbers)]).size:
+            self._low, self._high = min(self._low, finite.min().item()), max(self._high, finite.max().item())
+            self._sum, self._finite = self._sum + float(finite.sum(dtype=float)), self._finite + finite.size
+
+    def described(self, dtype: DType, shape: Sequence[int]) -> tuple[dict[str, Any], str]:
+        entry: dict[str, Any] = {"dtype": dtype.name, "shape": list(shape)}
+        text = f"{dtype}{list(shape)}"
+        if self._finite:
+            entry |= {"min": self._low, "max": self._high, "mean": self._sum / self._finite}
+            what = "magnitudes " if dtype.kind == "c" else ""
+            text += f", {what}{entry['min']:.5g} to {entry['max']:.5g}, mean {entry['mean']:.5g}"
+        if lost := math.prod(shape) - self._finite:
+            return entry | {"not_finite": lost}, f"{text}, {lost:,} NaN or infinite"
+        return entry, text

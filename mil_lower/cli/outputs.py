@@ -25,11 +25,15 @@ def is_picture_file(path: Path) -> bool:
     return path.suffix.lower() in _PICTURE_FORMATS
 
 
+def is_audio_file(path: Path) -> bool:
+    return path.suffix.lower() == ".wav"
+
+
 def check_output_file(path: Path, inputs: Iterable[str]) -> None:
-    if path.suffix.lower() not in (".npz", *_PICTURE_FORMATS, *SUBTITLE_SUFFIXES) or path.is_dir():
+    if path.suffix.lower() not in (".npz", ".wav", *_PICTURE_FORMATS, *SUBTITLE_SUFFIXES) or path.is_dir():
         raise InvalidError(
-            f"{path}: the outputs need a file whose name ends in .npz, or for a picture in .png or .jpg, "
-            "or for subtitles in .srt or .vtt"
+            f"{path}: the outputs need a file whose name ends in .npz, for a picture in .png or .jpg, "
+            "for audio in .wav, or for subtitles in .srt or .vtt"
         )
     if path.exists() and any(os.path.exists(given) and path.samefile(given) for given in inputs):
         raise InvalidError(f"{path} holds the inputs: save the outputs under another name")
@@ -53,6 +57,8 @@ def save_pictures(path: Path, outputs: Mapping[str, Any], inputs: Sequence[str])
 
 def save_arrays(path: Path, outputs: Mapping[str, Any]) -> None:
     """Write a whole .npz or none. `numpy.savez` would take arrays named "file" or "allow_pickle" for its options."""
+    if is_audio_file(path):
+        raise InvalidError(f"{path}: the package gives no audio. Save an .npz")
     with scratch_beside(path) as scratch:
         with zipfile.ZipFile(scratch / "new", "w") as archive:
             for name, output in outputs.items():

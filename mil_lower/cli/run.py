@@ -14,6 +14,7 @@ from mil_lower.cli.common import Result, command, runtime_flags, speech_flags
 from mil_lower.cli.values import Corners, WholeNumber
 
 if TYPE_CHECKING:
+    from mil_lower.cli.briefs import Brief
     from mil_lower.runtime.model import Model
 
 _LOST_ADVICE = "Unless the source model gives them too, convert again with these --inputs."
@@ -34,7 +35,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "-o",
     "--output",
     metavar="FILE",
-    help="An .npz for the outputs, a .png that shows the answer, or an .srt or .vtt for subtitles.",
+    help="An .npz for the outputs, a .png that shows the answer, a .wav for audio, or an .srt or .vtt for subtitles.",
 )
 @click.option(
     "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
@@ -71,14 +72,15 @@ def run(
     boxes: tuple[list[float], ...],
     runtime: str,
     compute_units: str | None,
+    as_json: bool,
 ) -> Result:
     """Run PACKAGE on a text, a picture, a recording or arrays: on Core ML on macOS, and in the simulator elsewhere."""
     from mil_lower.cli.answers import answer_of
     from mil_lower.cli.briefs import brief_of
     from mil_lower.cli.objects import at_thresholds, draw_objects, find_objects, object_lines, thresholds_given
     from mil_lower.cli.outputs import check_output_file, is_picture_file, save_arrays, save_pictures
+    from mil_lower.cli.streams import run_stream, stream_for
     from mil_lower.cli.subtitles import is_subtitle_file, save_subtitles
-    from mil_lower.compute_units import describe_run
     from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
 
@@ -106,15 +108,14 @@ def run(
         if output and not answered.outputs and not is_subtitle_file(output):
             raise InvalidError(f"{output}: a text that is generated has no arrays to save. Leave out -o, or use --json")
         results = at_thresholds(saved, answered.outputs, thresholds)
+    elif pipeline := stream_for(model, function, inputs):
+        briefs, answer = run_stream(pipeline, inputs, output, wants_answer=as_json and not output)
+        data, lines = _in_brief(model, briefs, output)
+        return _result(package, model, data | ({"answer": answer} if answer else {}), lines, [output] if output else [])
     else:
         given, results = _call_on_arrays(model, package, function, inputs, thresholds)
 
-    briefs = {name: brief_of(name, result) for name, result in results.items()}
-    if lost := [name for name, brief in briefs.items() if brief.data.get("not_finite")]:
-        click.echo(f"Warning: NaN or infinite values in {', '.join(lost)}. {_LOST_ADVICE}", err=True)
-    data: dict[str, Any] = {"runtime": model.runtime, "compute_units": model.compute_units}
-    data |= {"outputs": {name: brief.data for name, brief in briefs.items()}, "saved": output}
-    lines = [line for brief in briefs.values() for line in brief.lines]
+    data, lines = _in_brief(model, {name: brief_of(name, result) for name, result in results.items()}, output)
     if answered:
         data["answer"] = answered.data
         if not answered.shows_outputs:
@@ -134,6 +135,20 @@ def run(
         save_subtitles(Path(output), answered.cues)
     elif output:
         save_arrays(Path(output), results)
+    return _result(package, model, data, lines, written)
+
+
+def _in_brief(model: Model, briefs: Mapping[str, Brief], output: str | None) -> tuple[dict[str, Any], list[str]]:
+    if lost := [name for name, brief in briefs.items() if brief.data.get("not_finite")]:
+        click.echo(f"Warning: NaN or infinite values in {', '.join(lost)}. {_LOST_ADVICE}", err=True)
+    data: dict[str, Any] = {"runtime": model.runtime, "compute_units": model.compute_units}
+    data |= {"outputs": {name: brief.data for name, brief in briefs.items()}, "saved": output}
+    return data, [line for brief in briefs.values() for line in brief.lines]
+
+
+def _result(package: str, model: Model, data: dict[str, Any], lines: Sequence[str], written: Sequence[str]) -> Result:
+    from mil_lower.compute_units import describe_run
+
     heading = f"{package}, run {describe_run(model.runtime, model.compute_units)}"
     return Result(
         data, "\n".join([heading, *(f"  {line}" for line in lines), *(f"Saved to {file}" for file in written)])

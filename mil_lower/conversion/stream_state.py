@@ -33,10 +33,12 @@ def pack_stream(
     if not any(graph.states for graph in graphs.values()):
         return dict(graphs), {}
     ((function, graph),) = graphs.items()
+    exact = Signature()
     for dtype in (FLOAT32, INT32):
         if names := [name for name, value in graph.states.items() if value.dtype == dtype]:
-            graph = _joined(graph, names, home := f"{_HOME}_{dtype}")
-            graph, _ = store_as_digits(graph, Signature(states=[Port(home, home, dtype.name, [], [])]))
+            graph = _joined(graph, names, names[0])
+            exact.states.append(Port(names[0], names[0], dtype.name, [], []))
+    graph, _ = store_as_digits(graph, exact)
     assert all(value.dtype == FLOAT16 for value in graph.states.values())
     graph = _joined(graph, list(graph.states), home := _HOME + ending)
     shape, output = list(map(int, graph.states[home].shape)), None
@@ -53,7 +55,7 @@ def _joined(graph: Graph, names: Sequence[str], home: str) -> Graph:
         width *= 2
     state, given, start = Value(Type(held[0].dtype, (sum(counts), width)), name=home), {}, 0
     for name, value, count in zip(names, held, counts, strict=True):
-        with located(Origin("Cache", f"{name}.read")):
+        with located(Origin("state", name)):
             rows = ops.narrow(state, 0, start, count)
             rows = rows if rows.size == value.size else ops.narrow(ops.reshape(rows, -1), 0, 0, value.size)
             given[value], start = ops.reshape(rows, value.shape), start + count
@@ -62,11 +64,11 @@ def _joined(graph: Graph, names: Sequence[str], home: str) -> Graph:
     copy_results(graph, copy, Rewriter(given=given))
     parts = []
     for name, value, count in zip(names, held, counts, strict=True):
-        with located(Origin("Cache", f"{name}.write")):
+        with located(Origin("state", name)):
             new = copy.updates.pop(name, given[value])
             if spare := count * width - value.size:
                 new = ops.concatenate([ops.reshape(new, -1), ops.zeros(spare, new.dtype)])
             parts.append(ops.reshape(new, (count, width)))
-    with located(Origin("Cache", home)):
+    with located(Origin("state", names[0])):
         copy.update(home, ops.concatenate(parts))
     return copy

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from mil_lower.graph import ops
 from mil_lower.graph.core import Node, Value
 from mil_lower.graph.ops.resizing import resize
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.traits import Role
+from mil_lower.graph.types import FLOAT16
+from mil_lower.precision.halving import LARGEST
 from mil_lower.precision.magnitudes import Estimate, Magnitudes
 from mil_lower.precision.plan import EXACT, floats, is_weight
 
@@ -37,6 +41,7 @@ def feeding_decisions(nodes: Sequence[Node], readers: Readers, magnitudes: Magni
             continue
         found = [magnitudes.recorded(value) for value in data]
         decides = node.has(Role.STEPS | Role.PERIODIC) or (node.op is ops.cast and node.output.dtype.kind in "iub")
+        decides = decides and not (node.outputs[0].dtype.kind == "b" and all(map(_is_half, data)))
         if decides and found and (any(e.indexed for e in found) or not any(e.learned for e in found)):
             keep = True
         else:
@@ -46,6 +51,20 @@ def feeding_decisions(nodes: Sequence[Node], readers: Readers, magnitudes: Magni
         if keep:
             wanted.update(data)
             yield node
+
+
+def _is_half(value: Value) -> bool:
+    """Whether it only holds copies of numbers that fp16 has, as of a state. Comparing them is exact in fp16 too."""
+    stack = [value]
+    while stack:
+        if (node := (top := stack.pop()).node) and (node.op.moves or node.op is ops.cast) and "fill" not in node.attrs:
+            stack += node.operands[: node.op.indices]
+        elif isinstance(top.data, np.ndarray) and top.dtype.kind == "f":
+            if not np.array_equal(top.data, top.data.clip(-LARGEST, LARGEST).astype(FLOAT16)):
+                return False
+        elif node or top.dtype != FLOAT16:
+            return False
+    return True
 
 
 def coordinate_nodes(nodes: Sequence[Node], magnitudes: Magnitudes) -> Iterator[Node]:

@@ -64,7 +64,7 @@ def read_sample(
     workflow = record_of(package, function).workflow if isinstance(package, SavedPackage) else workflow or Workflow()
     fixed, states = fixed or {}, states or {}
 
-    found = dict(given) if isinstance(given, Mapping) else _by_name(given, types, images)
+    found = dict(given) if isinstance(given, Mapping) else files_by_input(given, types, images)
     for name, item in found.items():
         if isinstance(item, str | os.PathLike) and (name in {*types, *fixed, *states} or signature is None):
             with about(item):
@@ -103,7 +103,7 @@ def read_text(path: Path, most: int | None = _MOST_CHARACTERS) -> str:
         raise InvalidError("it is not text in UTF-8") from None
 
 
-def _by_name(given: Any, types: Mapping[str, Type], images: Mapping[str, Pixels]) -> dict[str, Any]:
+def files_by_input(given: Any, types: Mapping[str, Type], images: Mapping[str, Pixels]) -> dict[str, Any]:
     arguments = given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(argument, str | os.PathLike) for argument in arguments):
         raise InvalidError("inputs must be a mapping from names to arrays, or the paths of files")

@@ -75,7 +75,7 @@ class StreamProber(Prober):
     def _generated(self, more: int) -> Iterator[Draft]:
         name, style, chunk = self._name, Style(padding=0), self._stream.chunk
         yield self._styled(name, style, Demand.FULL)._replace(work=0)
-        if self._stream.padding and chunk > 1:  # A clip may end at any place in a chunk.
+        if chunk > 1:  # A clip may end at any place in a chunk.
             yield self._styled(f"{name}, ending within a chunk", style, Demand.FULL, rest=chunk // 3 | 1)._replace(
                 work=0
             )

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from mil_lower.answering.streaming import stream_of
 from mil_lower.answering.task import Task
 from mil_lower.answering.text_vectors import TextEmbedder
 from mil_lower.generation.chat import Conversation
@@ -56,6 +57,7 @@ def describe(
         "windows": {key: value for key, value in windows.items() if key != "stages"} or None,
         "loop": next((asdict(call) for call in workflow.calls if isinstance(call, Transduce | Vocode)), None),
         "timestamps": windows.get("timestamps"),
+        "stream": None if task else _stream(package, workflow),
         "memories": {name: asdict(memory) for name, memory in workflow.memories.items()},
         "input": _first(workflow.inputs),
         "output": _first(workflow.outputs),
@@ -74,6 +76,13 @@ def describe(
 def as_json(data: Any) -> str:
     """JSON has no infinity, which a token's bias may be, so it is written as a string."""
     return json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: str(float(name))), indent=1)
+
+
+def _stream(package: SavedPackage, workflow: Workflow) -> dict[str, Any] | None:
+    if (stream := stream_of(package, workflow.functions[0])) is None:
+        return None
+    rates = {name: audio.rate for name, audio in workflow.media(Audio).items()}
+    return asdict(stream) | {"is_converted": workflow.stream is not None, "rates": rates}
 
 
 def _first(ends: dict[str, Any]) -> dict[str, Any] | None:

@@ -46,6 +46,11 @@ def _writing(name: str, given: str) -> Face:
 
 
 TENSORS = _printing("TensorModel", 'predict(["x": .tensor(tensor)])', "--inputs x=x.npy")
+_STREAMING = Face(
+    "TensorModel",
+    "print(try await model.push(samples))  // For each piece.\nprint(try await model.flush())",
+    "--inputs talk.wav",
+)
 _CONTINUING = _writing("LanguageModel", '"Some text"')
 _CHATTING = _writing("LanguageModel", 'chat: [ChatMessage(.user, "Name a river.")]')
 _HEARD = "--inputs talk.wav"
@@ -75,11 +80,11 @@ _FACES: dict[type, Face] = {
     speaking.Speaker: _printing("SpeechSynthesizer", 'speak("Some text").count'),
     recordings.FeatureReader: _printing("AudioFeatureExtractor", "features(of: recordingURL)", _HEARD),
 }
-EXAMPLES = [TENSORS, _CONTINUING, _CHATTING, *_FACES.values()]
+EXAMPLES = [TENSORS, _STREAMING, _CONTINUING, _CHATTING, *_FACES.values()]
 CLASSES = list(dict.fromkeys(face.name for face in EXAMPLES))
 
 
-def face_of(task: Task[Any, Any] | None, chats: bool) -> Face:
+def face_of(task: Task[Any, Any] | None, chats: bool, streams: bool = False) -> Face:
     if task and not task.workflow.calls:
         return _CHATTING if chats else _CONTINUING
-    return _FACES[type(task)] if task else TENSORS
+    return _FACES[type(task)] if task else _STREAMING if streams else TENSORS

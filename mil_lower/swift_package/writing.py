@@ -52,7 +52,7 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
             sources |= {f"Models/{number}/Tokenizer/{file}": data for file, data in ported.files.items()}
         task = task_of(Model(package, "simulator"), function) if workflow.inputs else None
         sources[f"Models/{number}/model.json"] = describe(package, workflow, task, tokenizer)
-        faces.append(face_of(task, bool(tokenizer and tokenizer.chat_template)))
+        faces.append(face_of(task, bool(tokenizer and tokenizer.chat_template), workflow.stream is not None))
         for kind in dict.fromkeys((faces[-1].name, TENSORS.name)):
             classes.setdefault(kind, []).append((literal(function), number))
 

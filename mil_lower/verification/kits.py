@@ -20,7 +20,7 @@ def kit_cases(check: Check) -> Iterator[Case]:
     """Long runs and those that skip part of a context are left out. So are random outputs, and empty ones' padding."""
     subject, expected, decisions = check.subject, check.expected, check.replay.all
     for probe in dict.fromkeys(one.probe for one in check.findings if one.probe.demand is Demand.FULL):
-        is_clip = subject.record.workflow.stream and probe.stretch == len(probe.steps)
+        is_clip = (stream := subject.record.workflow.stream) and probe.stretch == len(probe.steps)
         if (probe.stretch > 1 and not is_clip) or probe.skips:
             continue
         # A device may decide near ties otherwise than the simulator did.
@@ -30,6 +30,8 @@ def kit_cases(check: Check) -> Iterator[Case]:
         )
         calls = zip(subject.recording(probe.steps), expected.results[probe], strict=True)
         for number, ((step, written), results) in enumerate(calls):
+            if stream and step.after_end and not stream.padding:  # What it gives after the end means nothing.
+                break
             if any(array.any() for array in step.state.values()):
                 raise UnsupportedError(f"a kit starts from zeroed state: leave {list(step.state)} out of the inputs")
             if subject.signatures[step.function].detector:

@@ -25,6 +25,7 @@ from mil_lower.simulator import Call, Simulator, UndefinedError
 from mil_lower.simulator.execution import Observer
 from mil_lower.workflow.data import Memory
 from mil_lower.workflow.memories import HostMemories, with_copies
+from mil_lower.workflow.streams import until_end
 
 
 @dataclass
@@ -129,6 +130,8 @@ class Subject:
             results = unpack_outputs(signature, found)
         for port in (port for port in signature.states if port.name not in self._memories):
             results[state_key(port.name)] = unpack(port, memory.state.read_state(port.feature))
+        if (stream := self.record.workflow.stream) and not stream.padding:
+            results |= until_end(stream, results, step.after_end)
         if memory.held:
             memory.held.store(step.inputs, results)
         memory.taken |= {name: results[name] for takes in self._takes.values() for name in takes if name in results}

@@ -105,6 +105,7 @@ class Verdict:
         graph, signature = self.subject.source.functions[name], self.subject.signatures[name]
         ours = {identifier(node.origin.name) for node in nested(graph.nodes) if node.origin}
         ports = {identifier(port.name) for port in (*signature.inputs, *signature.outputs, *signature.states)}
+        ports |= set(map(identifier, graph.states))
         ops = self.subject.function(name).ops
         theirs = {op.source for op in ops if not op.is_constant and op.source != op.type} - ports
         if len(strange := sorted(theirs - ours)) > len(theirs) / 2:

@@ -35,14 +35,22 @@ def clip_length(stream: Stream, counts: Mapping[str, int]) -> int:
     return clip
 
 
-def call_inputs(stream: Stream, arrays: Mapping[str, Array], number: int, clip: int | None) -> dict[str, Array]:
-    """For the call of that number. `clip` is the clip's length, if it ends with `arrays`."""
+def call_inputs(stream: Stream, arrays: Mapping[str, Array], number: int, after_end: int) -> dict[str, Array]:
+    """For the call of that number."""
     found = dict(arrays)
     for name, one in stream.inputs.items():
         found[name] = stretch(arrays[name], one.axis, number * one.steps, one.steps)
     if stream.padding:
-        found[stream.padding] = np.array([0 if clip is None else max((number + 1) * stream.chunk - clip, 0)], INT32)
+        found[stream.padding] = np.array([after_end], INT32)
     return found
+
+
+def until_end(stream: Stream, outputs: Mapping[str, Array], after_end: int) -> dict[str, Array]:
+    """A call's outputs with zeros after their end, as a model that is told of the end gives them."""
+    return {
+        name: stretch(between(outputs[name], one.axis, 0, stream.before_end(one, after_end)), one.axis, 0, one.steps)
+        for name, one in stream.outputs.items()
+    }
 
 
 class Streamer:
@@ -59,9 +67,9 @@ class Streamer:
             is_more = name in stream.inputs and name in waiting
             waiting[name] = np.concatenate([waiting[name], piece], stream.inputs[name].axis) if is_more else piece
         while all(self._count(name) >= series.steps for name, series in stream.inputs.items()):
-            inputs = call_inputs(stream, waiting, 0, None)
+            found = self._outputs(0, 0)
             waiting |= {name: between(waiting[name], one.axis, one.steps) for name, one in stream.inputs.items()}
-            yield self._outputs(inputs, None)
+            yield found
         # The caller may fill its array again.
         waiting |= {name: waiting[name].copy() for name in pieces}
 
@@ -71,17 +79,17 @@ class Streamer:
         rest = clip_length(stream, {name: self._count(name) for name in stream.inputs})
         clip = made * stream.chunk + rest
         for number in range(stream.calls(clip) - made if clip else 0):
-            yield self._outputs(call_inputs(stream, self._waiting, number, rest), clip)
+            yield self._outputs(number, stream.after_end(number, rest))
 
     def _count(self, name: str) -> int:
         return int(self._waiting[name].shape[self._stream.inputs[name].axis]) if name in self._waiting else 0
 
-    def _outputs(self, inputs: dict[str, Array], clip: int | None) -> dict[str, Array]:
+    def _outputs(self, number: int, after_end: int) -> dict[str, Array]:
         def inside(array: Array, series: Series) -> Array:
             first = (self._calls - 1) * series.steps - series.delay
-            end = None if clip is None else max(self._stream.length(series, clip) - first, 0)
+            end = self._stream.before_end(series, after_end)
             return between(array[None] if series.stacks else array, series.axis, max(-first, 0), end)
 
-        found = self._call(inputs)
+        found = self._call(call_inputs(self._stream, self._waiting, number, after_end))
         self._calls += 1
         return {name: inside(found[name], series) for name, series in self._stream.outputs.items()}

@@ -11,6 +11,8 @@ from mil_lower.converters.torch_import.rules.operands import Scalar, typed
 from mil_lower.graph import dims, ops
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
+from mil_lower.graph.ops.fourier import with_length
+from mil_lower.graph.ops.framing import overlap_add
 
 RULES = ImportRules()
 
@@ -115,6 +117,19 @@ def im2col(x: Value, kernel_size: Ints, dilation: Ints, padding: Ints, stride: I
         return ops.swapaxes(found, 2, 3).reshape(batch, channels * dims.product(kernel), dims.product(counts))
 
     return batched(columns, x, 2)
+
+
+@RULES.imports("col2im")
+def col2im(x: Value, output_size: Dims, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Value:
+    """Along one axis it is how a signal is made from overlapping frames. The rest is left to PyTorch's formula."""
+    sizes, kernel, pads = (per_axis(pair, 2) for pair in (output_size, kernel_size, padding))
+    flat = [axis for axis in (0, 1) if (sizes[axis], kernel[axis], pads[axis]) == (1, 1, 0)]
+    if not flat or per_axis(dilation, 2)[axis := 1 - flat[0]] != 1:
+        return NotImplemented
+    frames = x.reshape(*x.shape[:-2], x.shape[-2] // kernel[axis], kernel[axis], x.shape[-1]).mT
+    signal = overlap_add(frames, per_axis(stride, 2)[axis])
+    signal = ops.narrow(with_length(signal, sizes[axis] + pads[axis]), -1, pads[axis], sizes[axis])
+    return signal.reshape(*signal.shape[:-1], *sizes)
 
 
 @RULES.imports("pad")

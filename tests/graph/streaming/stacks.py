@@ -80,12 +80,18 @@ def recur(x, op, starts_from_zeros):
     return y.transpose(1, 2, 0)
 
 
+def looped(x):
+    """A layer that has no op of its own."""
+    step = partial(recurrent.rnn_step, recurrence=weight(CHANNELS, CHANNELS) / 2, activations=[g.relu])
+    return recurrent.recur(step, x.transpose(2, 0, 1), [weight(1, CHANNELS)])[0].transpose(1, 2, 0)
+
+
 def running_mean(x):
     return g.cumsum(x, 2) / g.cast(g.arange(x.shape[2]) + 1, "float32")
 
 
-def attention(x, pads, is_biased):
-    places = g.arange(x.shape[2])
+def attention(x, pads, is_biased, block):
+    places = g.arange(x.shape[2]) // block
     back = places[:, None] - places
     seen = (back <= pads[0]) & (back >= -pads[1])
     mask = g.where(seen, g.cast(back, "float32") * -0.3, -np.inf) if is_biased else seen
@@ -145,7 +151,7 @@ _PLAIN = st.one_of(
         coordinates=st.sampled_from(["half_pixel", "asymmetric"]),
     ),
     _layer(recur, op=st.sampled_from([recurrent.rnn, recurrent.gru, recurrent.lstm]), starts_from_zeros=st.booleans()),
-    _layer(attention, pads=_PADS, is_biased=st.booleans()),
+    _layer(attention, pads=_PADS, is_biased=st.booleans(), block=st.sampled_from([1, 1, 2])),
     _layer(
         spectral,
         hop=st.integers(2, 3),
@@ -155,6 +161,6 @@ _PLAIN = st.one_of(
     ),
     _layer(fold, count=st.integers(2, 3)),
     _layer(gathered, stride=st.integers(1, 2), offsets=st.lists(st.integers(-3, 3), min_size=1, max_size=2)),
-    st.sampled_from([running_mean, merged]),
+    st.sampled_from([looped, running_mean, merged]),
 )
 STACKS = st.lists(_PLAIN | _layer(residual, layer=_PLAIN), min_size=1, max_size=4)

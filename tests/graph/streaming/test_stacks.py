@@ -4,23 +4,24 @@ import re
 from functools import reduce
 
 import numpy as np
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.errors import Error
 from mil_lower.graph.streaming.driver import stream
 from tests.graph.streaming.stacks import STACKS, graph_of, noise, streamed, whole
 
 
-def least_chunk(graph):
-    """As the error for a chunk that is too small gives it."""
+def least_chunk(graph, chunk=1):
+    """As the errors for chunks that are too small give it."""
     try:
-        return stream(graph, "t", 1)[1].chunk
-    except InvalidError as error:
-        return int(re.search(r"a multiple of (\d+)", str(error))[1])
+        return stream(graph, "t", chunk)[1].chunk
+    except Error as error:
+        if not (advice := re.search(r"(use a multiple|Use a chunk) of (\d+)", str(error))):
+            raise
+        return least_chunk(graph, int(advice[2]))
 
 
-@settings(max_examples=40)
 @given(STACKS, st.integers(1, 3), st.integers(0, 11))
 def test_a_stream_gives_the_whole_clips_result_from_its_first_step_to_its_last(layers, multiple, more):
     graph = graph_of(lambda x: reduce(lambda x, layer: layer(x), layers, x))

@@ -2,7 +2,7 @@
 import AVFoundation
 import Foundation
 
-/// The average of a file's channels, at `rate` Hz.
+/// The average of a file's channels, at `rate` Hz, or for 0 at the file's own.
 public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
     let file = try AVAudioFile(forReading: url, commonFormat: .pcmFormatFloat32, interleaved: false)
     let block = try makeBuffer(file.processingFormat, frames: 65536)
@@ -15,7 +15,7 @@ public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
         samples += averaged(block)
     }
     let recorded = file.processingFormat.sampleRate
-    if recorded == Double(rate) || samples.isEmpty {
+    if recorded == Double(rate) || rate == 0 || samples.isEmpty {
         return samples
     }
     return try resample(samples, from: recorded, to: Double(rate))

@@ -94,8 +94,11 @@ public struct Arguments: Sendable {
         return try Arguments.url(of: inputs[0])
     }
 
-    /// From an .npz file with an array for each input, or for one input an .npy file or a picture.
-    func values(for wanted: [ModelDescription.Input]) throws -> [String: Value] {
+    /// From an .npz file with an array for each input, or for one input an .npy file or a file for `read`.
+    func values(
+        for wanted: [ModelDescription.Input],
+        read: (URL, String) throws -> Value = { url, _ in .picture(try Picture(contentsOf: url)) }
+    ) throws -> [String: Value] {
         func input(where isMeant: (String) -> Bool, in given: String) throws -> ModelDescription.Input {
             guard let found = wanted.first(where: { isMeant($0.name) }) ?? (wanted.count == 1 ? wanted[0] : nil) else {
                 throw ModelError("Name the input of \(given), as in --inputs NAME=FILE: \(wanted.map(\.name)).")
@@ -107,7 +110,7 @@ public struct Arguments: Sendable {
             let url = try Arguments.url(of: given)
             guard ["npy", "npz"].contains(url.pathExtension.lowercased()) else {
                 let name = try input(where: { given.hasPrefix("\($0)=") }, in: given).name
-                found[name] = .picture(try Picture(contentsOf: url))
+                found[name] = try read(url, name)
                 continue
             }
             for (name, array) in try SavedArray.all(in: url) {

@@ -82,6 +82,7 @@ public struct ModelDescription: Decodable, Sendable {
     let calls: [String]
     let generate: Generate?
     let timestamps: Timestamps?
+    let stream: StreamSchedule?
     let memories: [String: Memory]
     let input: End?
     let output: End?
@@ -94,7 +95,7 @@ public struct ModelDescription: Decodable, Sendable {
 
     private enum CodingKeys: CodingKey {
         case fingerprint, isMultifunction, computeUnits, parts, functions, calls, generate, timestamps, memories
-        case input, output, recommended, chatEndTokens, tokenizer
+        case input, output, recommended, chatEndTokens, tokenizer, stream
     }
 
     public init(json: Data) throws {

@@ -28,6 +28,8 @@ final class Interpreter {
                 features[input.feature] = try checked(given, for: input)
             } else if let memory = description.memories[input.name] {
                 features[input.feature] = .tensor(memories[input.name, default: HostMemory(memory)].tensor(for: input))
+            } else if input.name == description.stream?.padding {
+                features[input.feature] = .tensor(Tensor(integers: [0], shape: [1]))
             } else {
                 throw ModelError("The input '\(input.name)' is missing.")
             }

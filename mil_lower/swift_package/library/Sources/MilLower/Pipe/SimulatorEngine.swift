@@ -50,7 +50,7 @@ final class SimulatorEngine: Engine, TextTokenizer {
     func id(of token: String) throws -> Int? { try server.ask(.init(op: "id", text: token)).reply.ids?.first }
 }
 
-/// The average of a file's channels, at `rate` Hz.
+/// The average of a file's channels, at `rate` Hz, or for 0 at the file's own.
 public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
     try Server.shared.get().ask(.init(op: "audio", text: url.path, ids: [rate])).values.tensor("audio").floats
 }

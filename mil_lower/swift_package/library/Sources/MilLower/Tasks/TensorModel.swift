@@ -1,6 +1,7 @@
 /// Any package, called on tensors and pictures under the source model's names. Their types are the package's.
 public final class TensorModel: ModelTask {
     public let model: Model
+    let streamer = Streamer()
 
     public init(_ model: Model) { self.model = model }
 
@@ -11,10 +12,13 @@ public final class TensorModel: ModelTask {
         }
     }
 
-    /// Sets any state to zeros.
-    public func reset() async throws { try await model.perform { [model] in try model.interpreter.resetState() } }
+    /// Sets any state to zeros, and drops any clip that is under way.
+    public func reset() async throws {
+        try await model.perform { [model, streamer] in try streamer.reset(model.interpreter) }
+    }
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
+        if let clip = try clip(in: arguments) { return try await process(clip).mapValues(Value.tensor) }
         let function = arguments.function ?? model.description.firstFunction
         let inputs = try arguments.values(for: model.description.functions[function]?.inputs ?? [])
         return try await predict(inputs, function: function)

@@ -1,0 +1,178 @@
+"""`convert(stream=...)`, and what `verify`, `pipeline` and `run` make of such a package."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+from click.testing import CliRunner
+
+import mil_lower
+import mil_lower.graph
+from mil_lower.cli.group import cli
+from mil_lower.graph.streaming import layouts
+from mil_lower.samples.recordings import speech
+from tests.support import parse
+
+RNG = np.random.default_rng(0)
+# It looks ahead, halves the rate and doubles it again.
+FILTER = parse(
+    """(float[1, 1, t] x) => (float[1, 1, u] y) {
+        a = Conv<pads = [3, 3], strides = [2]>(x, down, bias)  b = Tanh(a)
+        y = ConvTranspose<pads = [1, 1], strides = [2]>(b, up)
+    }""",
+    down=RNG.normal(size=(4, 1, 7)).astype("float32"),
+    bias=RNG.normal(size=4).astype("float32"),
+    up=RNG.normal(size=(4, 1, 4)).astype("float32"),
+)
+# It is written for streaming: each frame is added to half of the last one's result.
+ECHO = parse("""(float[1, 100] x, float[1, 100] past) => (float[1, 100] y, float[1, 1] peak, float[1, 100] present)
+    <float half = {0.5}, int64[1] one = {1}> {
+    faded = Mul(past, half)  y = Add(x, faded)  present = Identity(y)  peak = ReduceMax(x, one)
+}""")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_runs():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mil_lower.samples.stream_probes._MOST_CALLS", 36)
+        yield
+
+
+@pytest.fixture(scope="module")
+def summary(tmp_path_factory):
+    path = tmp_path_factory.mktemp("stream") / "m.mlpackage"
+    return mil_lower.convert(FILTER, path, stream={"t": 160}, sample_rate=16000)
+
+
+def whole(samples):
+    return onnxruntime.InferenceSession(FILTER.SerializeToString()).run(None, {"x": samples.reshape(1, 1, -1)})[0]
+
+
+def run(*arguments, status=0):
+    done = CliRunner().invoke(cli, ["run", *map(str, arguments), "--json"])
+    assert done.exit_code == status, done.output
+    return json.loads(done.stdout)
+
+
+def test_the_summary_gives_the_delay_and_one_state(summary):
+    # Sample 1 is made from frame 1, whose window ends at sample 5. That comes with sample 4, in a chunk of even size.
+    assert summary.to_dict()["stream"] == {"chunk": 160, "steps": {"y": 160}, "delay": {"y": 3}, "padding": "padding"}
+    assert [state.name for state in summary.states] == ["stream_memory"] and summary.precision == "fp16"
+    assert "3 late (0.1875 ms)" in str(summary) and "ONNX Runtime on whole clips" in str(summary)
+
+
+def test_predict_keeps_the_memories(summary):
+    model, samples = mil_lower.load(summary.package), speech(800)
+    got = np.concatenate([model.predict({"x": part[None, None]})["y"] for part in np.split(samples, 5)], -1)
+    assert not got[..., :3].any()
+    np.testing.assert_allclose(got[..., 3:], whole(samples)[..., :-3], atol=0.01)
+
+
+@pytest.mark.parametrize("length", [1, 159, 480, 777])
+def test_pieces_of_any_size_give_the_whole_clips_result(summary, length):
+    pipeline, samples = mil_lower.pipeline(summary.package), speech(length)
+    np.testing.assert_allclose(pipeline(samples)["y"], whole(samples), atol=0.01)
+    parts = [part["y"] for part in pipeline.stream(np.split(samples, [0, 1, 170, 171, 600]))]
+    np.testing.assert_array_equal(np.concatenate(parts, -1), pipeline(samples)["y"])
+
+
+def test_a_session_takes_a_buffer_that_is_filled_again(summary):
+    pipeline, samples, buffer = mil_lower.pipeline(summary.package), speech(400), np.zeros((1, 1, 100), "float32")
+    session, parts = pipeline.open(), []
+    for piece in np.split(samples, 4):
+        buffer[...] = piece
+        parts.append(session.push(buffer)["y"])
+    assert [part.shape[-1] for part in parts] == [0, 157, 0, 160]
+    np.testing.assert_allclose(np.concatenate([*parts, session.flush()["y"]], -1), whole(samples), atol=0.01)
+    with pytest.raises(mil_lower.Error, match="has been flushed"):
+        session.push(buffer)
+
+
+@pytest.mark.parametrize(
+    ("clip", "message"),
+    [
+        (np.zeros((2, 3, 9)), r"expected \[1, 1, any\]"),
+        (np.zeros(0), "has no steps"),
+        (np.array([np.nan]), "NaN"),
+        ({"z": np.zeros(9)}, "no input 'z'"),
+        ("missing.wav", "no such file"),
+    ],
+)
+def test_bad_clips(summary, clip, message):
+    with pytest.raises(mil_lower.Error, match=message):
+        mil_lower.pipeline(summary.package)(clip)
+
+
+def test_run_reads_and_writes_whole_files(summary, tmp_path):
+    soundfile.write(tmp_path / "in.wav", samples := speech(5000), 16000, "FLOAT")
+    brief = run(summary.package, "--inputs", tmp_path / "in.wav", "-o", tmp_path / "out.wav")["outputs"]["y"]
+    written, rate = soundfile.read(tmp_path / "out.wav")
+    assert (rate, brief["shape"], brief["max"]) == (16000, [1, 1, 5000], written.max())
+    np.testing.assert_allclose(written, whole(samples)[0, 0], atol=0.01)
+    np.save(tmp_path / "in.npy", samples[None, None])
+    run(summary.package, "--inputs", tmp_path / "in.npy", "-o", tmp_path / "out.npz")
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["y"][0, 0], written)
+    soundfile.write(tmp_path / "slow.flac", np.stack([samples] * 2, 1), 8000)
+    assert np.shape(run(summary.package, "--inputs", tmp_path / "slow.flac")["answer"]["y"]) == (1, 1, 10000)
+
+
+def test_a_model_that_keeps_its_own_state_is_run_on_every_frame(tmp_path):
+    package = mil_lower.convert(ECHO, tmp_path / "m.mlpackage", state={"past": "present"}, precision="fp32").package
+    soundfile.write(tmp_path / "in.wav", samples := speech(250), 16000, "FLOAT")
+    a, b, c = np.pad(samples, (0, 50)).reshape(3, 100)
+    answer = run(package, "--inputs", tmp_path / "in.wav")["answer"]
+    np.testing.assert_allclose(answer["y"][0], [*a, *(b + a / 2), *(c + b / 2 + a / 4)[:50]], atol=1e-6)
+    np.testing.assert_allclose(answer["peak"], [[[frame.max()]] for frame in (a, b, c)])
+
+
+def test_the_app_can_hold_the_memory(tmp_path):
+    made = mil_lower.convert(FILTER, tmp_path / "m.mlpackage", stream={"t": 8}, cache="io", precision="fp32")
+    assert not made.states and [one.name for one in made.inputs] == ["x", "padding", "stream_memory"]
+    np.testing.assert_allclose(mil_lower.pipeline(made.package)(speech(99))["y"], whole(speech(99)), atol=1e-5)
+
+
+def test_a_stream_that_forgets_its_start_or_its_end_fails_against_the_whole_clip(tmp_path, monkeypatch):
+    """The fault is in the pass, so the streamed graph has it too."""
+    masked = layouts.Call.masked
+    for side in ("start", "end"):
+
+        def faulty(call, x, start, end, fill=0, side=side):
+            return masked(call, x, **{"start": start, "end": end, side: False}, fill=fill)
+
+        monkeypatch.setattr(layouts.Call, "masked", faulty)
+        made = mil_lower.convert(FILTER, tmp_path / f"{side}.mlpackage", stream={"t": 8}, precision="fp16")
+        assert not mil_lower.verify(FILTER, made.package).passed
+
+
+def test_verify_takes_a_recording(summary, tmp_path):
+    soundfile.write(tmp_path / "in.wav", speech(9000), 16000)
+    found = mil_lower.verify(FILTER, summary.package, inputs=tmp_path / "in.wav", kit=tmp_path / "kit")
+    assert found.passed and "Of sample 1, the first 5,760 of 9,000 steps were used." in found.notes
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stream": {"t": 7}}, "Conv 'a'.* multiple of 2, such as --stream t=6 or --stream t=8"),
+        ({"stream": {"time": 8}}, "no dim 'time'.*--shape"),
+        ({"stream": {"t": 0}}, "expected a size"),
+        ({"stream": {"t": "ten"}}, "expected a size"),
+        ({"stream": 160}, "must map"),
+        ({"stream": {"t": 8, "u": 8}}, "only one dim"),
+        ({"stream": {"t": 8}, "dims": {"t": 64}}, "give a range"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    with pytest.raises(mil_lower.Error, match=message):
+        mil_lower.convert(FILTER, tmp_path / "m.mlpackage", **options)
+
+
+def test_a_running_sum_keeps_what_is_far_below_its_last_digit(tmp_path):
+    """As after hours of audio, each chunk adds less than half of what fp32 can tell apart in the total."""
+    graph = mil_lower.graph.Graph()
+    graph.output("y", mil_lower.graph.cumsum(graph.input("x", "float32", (1, "t")), 1))
+    x = np.concatenate([np.full(8, 2.0**14), np.full(1600, 2.0**-11)]).astype("float32")
+    package = mil_lower.convert(graph, tmp_path / "m.mlpackage", stream={"t": 8}).package
+    assert mil_lower.pipeline(package)(x)["y"][0, -1] == pytest.approx(x.sum(dtype=float), abs=2**-6)
