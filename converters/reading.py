@@ -58,7 +58,8 @@ def _read_checkpoint(files: Files, request: Request) -> Source:
 
     if (task := read_task(files, request)) is None:
         read = _read_encoder_decoder if (files.read_json(CONFIG) or {}).get("is_encoder_decoder") else _read_decoder
-        return with_tokenizer_files(read(files, request), files)
+        source = read(files, request)
+        return source if source.tokenizer_files else with_tokenizer_files(source, files)
     require_extra(f"a checkpoint for {task.name}", "torch", "transformers")
     from mil_lower.converters.hub.model import read_for_task
 
@@ -78,7 +79,7 @@ def _read_decoder(files: Files, request: Request) -> Source:
     from mil_lower.converters.checkpoint.facts import read_settings
     from mil_lower.converters.checkpoint.model import read_checkpoint
 
-    settings = read_settings(files, request)
+    settings = read_settings(files)
     try:
         read_config(settings)
     except UnsupportedError as error:
@@ -86,9 +87,9 @@ def _read_decoder(files: Files, request: Request) -> Source:
     else:
         return read_checkpoint(files, request)
     require_extra(f"{refusal}. Such a checkpoint", "torch", "transformers")
-    from mil_lower.converters.hub.families.decoders import read_causal
+    from mil_lower.converters.hub.generating import read_generator
 
-    return read_causal(files, request)
+    return read_generator(files, request)
 
 
 def read_source(model: Any, request: Request) -> Source:

@@ -12,6 +12,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.interpreter import Interpreter, Types
+from mil_lower.workflow.picture import Picture
 from mil_lower.workflow.rows import longest
 from mil_lower.workflow.stages import POSITION, Generate, Reader
 from mil_lower.workflow.text import Text
@@ -83,7 +84,9 @@ def trial_steps(workflow: Workflow, graphs: Mapping[str, Graph], tokens: int) ->
     for call in workflow.calls:
         for name, value in graphs[call.function].inputs.items():
             length = longest(value.type) - longest(value.type) // 2
-            if isinstance(medium := workflow.inputs.get(name), Text | Audio):
+            if isinstance(medium := workflow.inputs.get(name), Picture):
+                given[name] = rng.uniform(-1, 1, value.shape).astype(value.dtype)
+            elif isinstance(medium, Text | Audio):
                 is_text = isinstance(medium, Text)
                 given[name] = (
                     ids(getattr(medium, "vocab_size", 0), length) if is_text else rng.uniform(-0.1, 0.1, length)

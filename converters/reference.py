@@ -37,6 +37,8 @@ class Step:
     state: Mapping[str, Array] = field(default_factory=dict)  # To set beforehand.
     skips_from: int = 0  # If not 0, a cache's slots from this one on are first given copies of the earlier ones.
     after_end: int = 0  # For a stream, the steps that have been given after the clip's end, with those of this call.
+    # By input, the row of the earlier output of that name that each of its rows is, or -1. Both are [1, rows, width].
+    picks: Mapping[str, Array] = field(default_factory=dict)
 
 
 def digest_of(steps: Sequence[Step]) -> bytes:

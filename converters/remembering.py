@@ -60,7 +60,7 @@ class ReaderGraph:
         with located(Origin("input", POSITION)):
             self.start = as_dim(self.position, 0, stage.last_position(function))
         # The padding of a last chunk needs slots too.
-        self._slots = stage.functions[0].reach or dims.ceil_div(stage.context + stage.chunk - 1, _ROUND) * _ROUND
+        self._slots = stage.functions[0].reach or dims.ceil_div(stage.context + stage.widest - 1, _ROUND) * _ROUND
         self.seen = int(function.reach or self._slots)  # How many it attends over.
 
     def append(self, role: str, layer: int, new: Value) -> Value:

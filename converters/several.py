@@ -36,7 +36,8 @@ def as_member(name: str, source: Source) -> Source:
     def renamed(stage: Call | Generate) -> Call | Generate:
         if isinstance(stage, Call):
             return replace(stage, function=new[stage.function])
-        return replace(stage, functions=[replace(reader, name=new[reader.name]) for reader in stage.functions])
+        sight = stage.sight and replace(stage.sight, encoder=new[stage.sight.encoder])
+        return replace(stage, functions=[replace(one, name=new[one.name]) for one in stage.functions], sight=sight)
 
     graphs = {new[own]: copy(graph) for own, graph in source.functions.items()}
     for function, graph in graphs.items():

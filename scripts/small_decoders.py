@@ -50,7 +50,7 @@ _MORE: dict[str, dict[str, Any]] = {  # Where the sizes above do not fit togethe
 }
 
 
-def small_settings(default: Any) -> dict[str, Any]:
+def small_settings(default: Any, parts: bool = True) -> dict[str, Any]:
     """Arguments for a config like this one, but small. It has a layer of each kind."""
     given = default.to_dict()
     names = given.keys() | default.attribute_map.keys()
@@ -62,7 +62,7 @@ def small_settings(default: Any) -> dict[str, Any]:
     layers = max([2, *map(len, patterns.values())])
     found |= {name: layers for name in ("num_hidden_layers",) if name in found}
     found |= {name: list(itertools.islice(itertools.cycle(kinds), layers)) for name, kinds in patterns.items()}
-    for name in default.sub_configs:
+    for name in default.sub_configs if parts else ():
         if (part := getattr(default, name)) is not None:
             found[name] = type(part)(**small_settings(part))
     found |= {name: value for name, value in {"eos_token_id": None, "is_decoder": True}.items() if name in names}

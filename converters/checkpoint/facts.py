@@ -24,9 +24,8 @@ CHUNK = 64  # Tokens in one call of prefill.
 _SHORTEST_REACH = 256  # Rule N17.
 
 
-def read_settings(files: Files, request: Request) -> dict[str, Any]:
-    """config.json, unless the checkpoint or the options are such that no route can take them."""
-    request.refuse_shapes()
+def read_settings(files: Files) -> dict[str, Any]:
+    """config.json, unless the checkpoint is such that no route can take it."""
     if (settings := files.read_json(CONFIG)) is None:
         if other := other_format(files.folder):
             raise InvalidError(f"it is {other}")

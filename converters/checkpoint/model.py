@@ -29,7 +29,8 @@ from mil_lower.graph.function import Graph
 
 def read_checkpoint(model: str | Path | Files, request: Request) -> Source:
     files = model if isinstance(model, Files) else Files.of(model)
-    config = read_config(read_settings(files, request))
+    request.refuse_shapes()
+    config = read_config(read_settings(files))
     if tuned := TunedTensors(files, config.tied) if isinstance(files, TunedFiles) else None:
         config = replace(config, vocab_size=tuned.vocab_size or config.vocab_size)
     stage = decoder_stage(

@@ -56,6 +56,7 @@ def tokenizer_files(files: Files, loaded: Any = None) -> dict[str, bytes]:
     arguments: list[str]
     if loaded is not None:
         kept, arguments = _from_loaded(loaded, files, config)
+        template = own.encode() if isinstance(own := loaded.chat_template, str) else template
     elif (files.folder / TOKENIZER).is_file():
         kept, arguments = {TOKENIZER: _with_added_tokens((files.folder / TOKENIZER).read_bytes(), config)}, []
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from mil_lower.converters.checkpoint.files import CONFIG, GENERATION_CONFIG, Fil
 from mil_lower.converters.checkpoint.generation import generation_notes, generation_settings, read_rules
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.hub.caching.caches import remembering
-from mil_lower.converters.hub.caching.encoder_forward import DecoderForward, EncoderForward
+from mil_lower.converters.hub.caching.encoder_forward import DecoderForward, EncoderForward, encoded_by
 from mil_lower.converters.hub.families.table import ENCODERS
 from mil_lower.converters.hub.loading import blaming, load_config, quietly
 from mil_lower.converters.hub.recipe import Encoder
@@ -20,7 +21,7 @@ from mil_lower.converters.hub.reference import TransformersReference, check_trac
 from mil_lower.converters.hub.streaming import stream_model
 from mil_lower.converters.hub.tasks import GENERATION
 from mil_lower.converters.remembering import SOURCE, ReaderGraph, memories_of, memory_name, recall, replace_memory
-from mil_lower.converters.source import Presets, Request, Source
+from mil_lower.converters.source import Request, Source
 from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph import ops
 from mil_lower.graph.core import Origin, Value, located
@@ -41,12 +42,11 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
         config._attn_implementation = "eager"  # Every model has it, and the graph's passes recognise it.
         if (family := next(filter(None, (read(files, config, request) for read in ENCODERS)), None)) is None:
             raise UnsupportedError(
-                f"the encoder-decoders that convert are Whisper, Moonshine and those from text to text, and "
-                f"'{config.model_type}' is none: {_BY_HAND}"
+                f"the encoder-decoders that convert read a text, a recording or a picture, and "
+                f"'{config.model_type}' reads more than one, or another kind: {_BY_HAND}"
             )
         request.refuse_shapes(family.dims)
-        model, _ = stream_model(files, config, family.model_class, GENERATION)
-        family.prepare(model)
+        model = family.prepare(stream_model(files, config, family.model_class, GENERATION)[0])
         stages = family.stages(Call(_ENCODE), _generate(model, settings, family.context))
         stage = Workflow(stages).generate
         assert stage is not None
@@ -64,11 +64,13 @@ def read_encoder_decoder(files: Files, request: Request) -> Source:
             check_tracing(reference, workflow)
         except Error as error:
             raise UnsupportedError(
-                f"{type(model).__name__} cannot be converted with a cache: {error}\nTo do without one, {_BY_HAND}"
+                f"{family.model_class.__name__} cannot be converted with a cache: {error}\n"
+                f"To do without one, {_BY_HAND}"
             ) from error
     answer = f"up to {stage.context} tokens (--context), starting with token {stage.start[0]}"
     notes = [f"Call encode on {family.reads}. Then decode {answer}.", *generation_notes(settings, family.not_applied)]
-    return Source(graphs, lambda: reference, workflow=workflow, presets=Presets(notes=notes))
+    presets = replace(family.presets, notes=[*notes, *family.presets.notes])
+    return Source(graphs, lambda: reference, workflow=workflow, presets=presets)
 
 
 def _generate(model: Any, settings: Settings, context: int) -> Generate:
@@ -87,7 +89,7 @@ def _generate(model: Any, settings: Settings, context: int) -> Generate:
 
 def _encode(model: Any, family: Encoder, inputs: Mapping[str, Array]) -> dict[str, Any]:
     given = family.process(inputs)
-    encoded = model.get_encoder()(given["source"], attention_mask=given.get("mask"))
+    encoded = encoded_by(model, given["source"], given.get("mask"))
     return {"encoder_outputs": encoded} | ({"attention_mask": given["mask"]} if "mask" in given else {})
 
 

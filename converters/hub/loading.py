@@ -22,7 +22,7 @@ from mil_lower.converters.hub.tuning import apply_adapter
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
 # What tokenizers and processors are read from.
-_SMALL_FILES = ["*token*.json", "*processor_config.json", "vocab.*", "merges.txt", "*.model", "bpe.codes"]
+SMALL_FILES = ["*token*.json", "*processor_config.json", "vocab.*", "merges.txt", "*.model", "bpe.codes"]
 _ONLY_FOR_TRAINING = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 _LONGEST_REASON = 300
 
@@ -73,7 +73,7 @@ def load_model(files: Files, task: Task) -> Any:
     loader = _loader(config, task)
     renamed = replace_timm_backbone(config)
     shard_paths(files)
-    files.fetch(_SMALL_FILES)
+    files.fetch(SMALL_FILES)
     with blaming("transformers cannot load it"):
         model, report = loader.from_pretrained(files.folder, config=config, key_mapping=renamed, **LOADING)
     mismatched, missing = gaps_after_tuning(model, files, report)

@@ -107,9 +107,11 @@ class PictureProcessor:
 
     def image_settings(self) -> dict[str, Any]:
         """The colour order, and the mean and std with which the result is (pixel / 255 − mean) / std."""
-        black, white = self._black_and_white
-        std = 1 / (white - black)
-        return {"order": self._order, "scale": 1 / 255, "mean": _rounded(-black * std), "std": _rounded(std)}
+        return image_settings(self._order, *self._black_and_white)
+
+    @property
+    def warning(self) -> str:
+        return f"Warning: {self.name} frames a picture in a way of its own. The nearest framing was recorded."
 
     def framing(self) -> Framing:
         def process(grey: Image.Image) -> Array:
@@ -120,6 +122,12 @@ class PictureProcessor:
         if fill and picture.fit != "keep":
             picture = replace(picture, fill=fill[:: -1 if self._order == "BGR" else 1])
         return Framing(picture, is_exact)
+
+
+def image_settings(order: str, black: Array, white: Array) -> dict[str, Any]:
+    """From what the processor makes of those two, in each channel."""
+    std = 1 / (white - black)
+    return {"order": order, "scale": 1 / 255, "mean": _rounded(-black * std), "std": _rounded(std)}
 
 
 def _rounded(numbers: Array) -> list[float]:

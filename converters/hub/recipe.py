@@ -80,7 +80,8 @@ class Encoder:
     stages: Callable[[Call, Generate], list[Stage]] = lambda encode, generate: [encode, generate]
     dims: Sequence[str] = ()  # That the user may set.
     not_applied: Sequence[str] = ()  # Of the checkpoint's generation settings.
-    prepare: Callable[[Any], None] = lambda model: None  # Is given the loaded model, before anything else is.
+    presets: Presets = field(default_factory=Presets)
+    prepare: Callable[[Any], Any] = lambda model: model  # From the loaded model to the one that is traced.
 
 
 TaskFamily: TypeAlias = Callable[[Any, Task, Files, Request], Recipe]  # From a loaded model.

@@ -1,4 +1,4 @@
-"""Checkpoints that read pictures or sound beside text, of which only the text model can be converted."""
+"""Checkpoints that read pictures or sound beside text. Some convert with their pictures, and all as a text model."""
 
 from __future__ import annotations
 
@@ -12,15 +12,27 @@ from mil_lower.converters.source import Request
 from mil_lower.graph.errors import UnsupportedError
 
 _MEDIA = re.compile("pixel_values|input_features|input_values")  # transformers' names for such inputs.
+TEXT_ALONE = "Pass --task {} to convert its text model alone"
+
+
+def sees(config: Any, request: Request) -> bool:
+    """Whether it is to be converted with its pictures. Its package tells that, if one exists."""
+    if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return False
+    return "pixel_values" in request.input_types if request.verifying else _wants_all(request) and _has_senses(config)
 
 
 def refuse_other_senses(config: Any, request: Request, task: str) -> None:
     """Refuse such a checkpoint, unless the user named a task, or it is read to verify a package that exists."""
-    if request.task in (None, "automatic-speech-recognition") and not request.verifying and _has_senses(config):
+    if _wants_all(request) and not request.verifying and _has_senses(config):
         raise UnsupportedError(
             f"'{config.model_type}' is a multimodal model, and a package of it could read only text: no pictures, "
-            f"video or sound. Pass --task {task} to convert its text model alone"
+            f"video or sound. {TEXT_ALONE.format(task)}"
         )
+
+
+def _wants_all(request: Request) -> bool:
+    return request.task in (None, "automatic-speech-recognition", "image-text-to-text", "image-to-text")
 
 
 def _has_senses(config: Any) -> bool:

@@ -58,6 +58,7 @@ GENERATION = "text-generation"
 _ALIASES = {"sentiment-analysis": TEXT_CLASSES.name, "ner": TOKEN_CLASSES.name}  # As transformers' pipelines have.
 _ALIASES |= {"zero-shot-classification": TEXT_CLASSES.name, "text-to-speech": SPEECH.name}
 _ALIASES |= dict.fromkeys(("text2text-generation", "translation", "summarization"), GENERATION)
+_ALIASES |= dict.fromkeys(("image-to-text", "image-text-to-text"), GENERATION)
 _GENERATES = re.compile("CausalLM|LMHead|ConditionalGeneration|EncoderDecoderModel|MTModel")
 
 

@@ -33,7 +33,8 @@ class Tracer:
 
     def __init__(self, module: torch.nn.Module, varying: Mapping[str, int] | None = None) -> None:
         self._module, self._varying = module, varying or {}
-        self._programs: list[tuple[ExportedProgram, ExportedProgram]] = []  # As exported, and without its writes.
+        # Each with the names of its inputs: as exported, and without its writes.
+        self._programs: list[tuple[list[str], ExportedProgram, ExportedProgram]] = []
         self._decompositions = Decompositions()
 
     def __call__(self, inputs: Mapping[str, Value], rules: ImportRules | None = None) -> dict[str, Value]:
@@ -51,8 +52,8 @@ class Tracer:
         return {name: as_value(result) for name, result in sort_results(program, results)[0].items()}
 
     def _program(self, inputs: Mapping[str, Value]) -> ExportedProgram:
-        for exported, functional in self._programs:
-            if guards.holds_for(exported, inputs):
+        for names, exported, functional in self._programs:
+            if names == list(inputs) and guards.holds_for(exported, inputs):
                 return functional
         blanks = {name: torch.zeros(value.shape, dtype=torch_dtype(value.dtype)) for name, value in inputs.items()}
         shapes = {name: list(value.shape) for name, value in inputs.items()}
@@ -65,5 +66,5 @@ class Tracer:
             functional = without_shared_writes(exported)
         if changed := changed_buffers(functional):
             raise UnsupportedError(f"it keeps state in the buffer '{user_path(next(iter(changed)))}'")
-        self._programs.append((exported, functional))
+        self._programs.append((list(inputs), exported, functional))
         return functional

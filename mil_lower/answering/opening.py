@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from mil_lower.answering import pictures, recordings, texts
+from mil_lower.answering.describing import Captioner, PictureChat
 from mil_lower.answering.recognizing import Recognizer
 from mil_lower.answering.speaking import Speaker
 from mil_lower.answering.streaming import StreamPipeline, stream_of
@@ -24,7 +25,7 @@ from mil_lower.workflow.voice import Speech
 # By the medium of a workflow's input, and then the meaning of its first output.
 _TASKS: dict[type, dict[type, type[Task[Any, Any]]]] = {
     Text: {**texts.TASKS, TokenScores: TextWriter, Speech: Speaker},
-    Picture: pictures.TASKS,
+    Picture: {**pictures.TASKS, TokenScores: Captioner},
     Audio: {**recordings.TASKS, TokenScores: Transcriber, Subwords: Recognizer},
 }
 
@@ -58,6 +59,8 @@ def stream_pipeline(model: Model, function: str | None = None) -> StreamPipeline
 def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
     """None if the workflow is not one of a task."""
     workflow, signature = record_of(model.package, function).workflow, signature_of(model.package, function)
+    if workflow.sight:
+        return PictureChat(model, function)
     media, meaning = list(workflow.inputs.values()), next(iter(workflow.outputs.values()), None)
     # A text fills its mask and its token types too. Any other input would be left without a value.
     is_filled = (

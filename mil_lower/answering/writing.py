@@ -12,7 +12,7 @@ from mil_lower.answering.options import count
 from mil_lower.answering.task import Task, text_of
 from mil_lower.converters.checkpoint.generation import read_rules
 from mil_lower.converters.checkpoint.settings import Settings
-from mil_lower.generation.chat import Conversation
+from mil_lower.generation.chat import Conversation, continued
 from mil_lower.generation.sampling import Sampler, Sampling, stored_settings
 from mil_lower.generation.writer import Answer, Writer
 from mil_lower.graph.errors import InvalidError
@@ -55,7 +55,7 @@ class TextWriter(Task[Text, TokenScores]):
     """The memories last from call to call, so the next turn of a chat costs only its new tokens."""
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
-        return self.answer(inputs, **self.checked(options)) if _is_chat(inputs) else super().__call__(inputs, **options)
+        return self.answer(inputs, **self.checked(options)) if is_chat(inputs) else super().__call__(inputs, **options)
 
     def answer(
         self, prompt: Any, *, return_full_text: bool = True, streamer: Any = None, **options: Any
@@ -74,10 +74,10 @@ class TextWriter(Task[Text, TokenScores]):
             streamer.end()
         if not return_full_text or self.workflow.calls:
             return [{"generated_text": text}]
-        if not _is_chat(prompt):
+        if not is_chat(prompt):
             return [{"generated_text": prompt + text}]
         if _continues(prompt, options.get("continue_final_message")):
-            return [{"generated_text": [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + text}]}]
+            return [{"generated_text": [*prompt[:-1], continued(prompt[-1], text)]}]
         return [{"generated_text": [*prompt, {"role": "assistant", "content": text}]}]
 
     def stream(self, prompt: Any, **options: Any) -> Iterator[str]:
@@ -97,24 +97,31 @@ class TextWriter(Task[Text, TokenScores]):
         language: str | None = None,
         stop_sequence: Any = None,
         continue_final_message: bool | None = None,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool | None = None,
         tools: Any = None,
         documents: Any = None,
         **options: Any,
     ) -> tuple[Writer, Iterator[str]]:
         writer = writer_for(self, {"stop_strings": stop_sequence} | options)
+        sight = self.workflow.sight
         if language is not None and not self.workflow.calls:
             raise InvalidError("language is for translators such as NLLB, and this model continues its prompt")
         if isinstance(prompt, str):
-            self._check_room(ids := self.tokenizer.encode(prompt, add_special_tokens), options)
+            usual = sight.text_gets_special_tokens if sight else True
+            ids = self.ids_of(prompt, usual if add_special_tokens is None else add_special_tokens)
+            self._check_room(ids, options)
             return writer, writer.reply(ids, language, _MOST_NEW_TOKENS)
-        if not _is_chat(prompt) or self.workflow.calls:
+        if not is_chat(prompt) or self.workflow.calls:
             chat = "" if self.workflow.calls else ", or a list of messages that each have a role and a content"
             raise InvalidError(f"the prompt must be a text{chat}, not {type(prompt).__name__}")
-        conversation, continues = Conversation(self.tokenizer), _continues(prompt, continue_final_message)
-        ids = conversation.ids_of(prompt, continues, tools=tools, documents=documents)
+        conversation, continues = Conversation(self.tokenizer, sight=sight), _continues(prompt, continue_final_message)
+        text = conversation.text_of(prompt, continues, tools=tools, documents=documents)
+        ids = self.ids_of(text, conversation.gets_special_tokens)
         self._check_room(ids, options)
         return writer, writer.message(ids, conversation.end_tokens, _MOST_NEW_TOKENS, continues)
+
+    def ids_of(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens)
 
     def _check_room(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         """The call's `max_length` counts the tokens that the answer starts from."""
@@ -123,7 +130,7 @@ class TextWriter(Task[Text, TokenScores]):
             raise InvalidError(f"max_length is {most}, which the first {len(start)} tokens fill: pass max_new_tokens")
 
 
-def _is_chat(inputs: Any) -> bool:
+def is_chat(inputs: Any) -> bool:
     return isinstance(inputs, list | tuple) and bool(inputs) and all(isinstance(one, Mapping) for one in inputs)
 
 

@@ -114,7 +114,7 @@ def generate(
     # With --ids, the package's own tokenizer is still needed to find stop strings.
     is_needed = as_text or (stage.rules.stop_strings and TOKENIZER_CONFIG in saved.tokenizer_files(record.name))
     found = find_tokenizer(saved, tokenizer, function) if is_needed else None
-    conversation = Conversation(found, system) if found and chat else None
+    conversation = Conversation(found, system, stage.sight) if found and chat else None
     if found and prompt is not None and not chat:
         ids = found.encode(prompt)
 
@@ -141,7 +141,10 @@ def generate(
 def _check_flags(workflow: Workflow, prompts: int, audio: str | None, language: str | None, chat: bool) -> None:
     from mil_lower.graph.errors import InvalidError
     from mil_lower.workflow.audio import Audio
+    from mil_lower.workflow.picture import Picture
 
+    if workflow.calls and workflow.media(Picture):
+        raise InvalidError("this package reads a picture: call it with `mil-lower run --inputs FILE`")
     hears = bool(workflow.media(Audio))
     if chat and workflow.calls:
         wanted = "--audio FILE" if hears else "--prompt TEXT"

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mil_lower.compression.budget import LADDER, Candidate, allot
 from mil_lower.compression.calibration import calibrate
 from mil_lower.compression.coding import encode, snr_of
-from mil_lower.compression.data import DataSource, Model, Samples
+from mil_lower.compression.data import DataSource, Model, Samples, TextAndPictures
 from mil_lower.compression.layers import Layer
 from mil_lower.compression.measuring import LossMeter
 from mil_lower.compression.moments import Moments
@@ -166,6 +166,11 @@ class Compressor:
 
 def _data_source_for(model: Model, graphs: Mapping[str, Graph], widest: int) -> DataSource:
     source, workflow = model.source, model.workflow
-    if workflow.generate and reads_only_tokens(workflow, graphs):
-        return Text(source, workflow, workflow.generate, graphs, model.tokens, widest)
-    return Samples(source, graphs, model.signatures, model.samples)
+    samples = Samples(source, graphs, model.signatures, model.samples)
+    if not workflow.generate or not reads_only_tokens(workflow, graphs):
+        return samples
+    text = Text(source, workflow, workflow.generate, graphs, model.tokens, widest)
+    if not workflow.sight:
+        return text
+    pictures = [steps for steps in model.samples if steps[0].function == workflow.sight.encoder]
+    return TextAndPictures(text, replace(samples, given=pictures))

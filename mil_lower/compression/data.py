@@ -134,3 +134,25 @@ class Samples:
             if name in graph.inputs
         )
         return load_of(graph, {symbol: size for sizes in solved for symbol, size in sizes.items()})
+
+
+@dataclass
+class TextAndPictures:
+    """For a language model that sees. Its decoder is measured on text, and its encoder by its own output."""
+
+    text: DataSource
+    pictures: Samples
+
+    def calibration(self, bits: int) -> Data:
+        return self._with(self.text.calibration(bits), self.pictures.calibration(bits), None)
+
+    @cached_property
+    def held_out(self) -> Data:
+        return self._with(self.text.held_out, self.pictures.held_out, 1)
+
+    def trial(self, most_work: float) -> Sequence[Run]:
+        return [*self.text.trial(most_work / 2), *(run[:1] for run in self.pictures.trial(most_work / 2))]
+
+    def _with(self, text: Data, pictures: Data, calls: int | None) -> Data:
+        runs = [*text.runs, *(run[:calls] for run in pictures.runs)]
+        return Data(runs, f"{text.description}, and {pictures.description}", text.chats)

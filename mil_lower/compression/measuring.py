@@ -36,7 +36,7 @@ class LossMeter:
                 for feed in run:
                     got, want = coded.run(feed), exact.run(feed)
                     self._add(tallies, feed, got, want, slice(-data.chats or None))
-                    if data.chats:
+                    if data.chats and feed.following is not None:
                         self._add(on_chats, feed, got, want, slice(-data.chats, None))
                     del got, want
                     advance(1)

@@ -60,6 +60,10 @@ class Writer:
         self.interpreter.run(dict.fromkeys(workflow.inputs, ids))
         yield from self._write(Answer(ids), opening(workflow, None), [], rules)
 
+    def continuation(self, ids: list[int]) -> Iterator[str]:
+        """The text that follows these first tokens of an answer, once the encoder has run."""
+        return self._write(Answer(ids), ids, ids, self.rules)
+
     def turn(self, conversation: Conversation, question: str) -> Iterator[str]:
         """A conversation that nears the end of the context forgets its oldest turns."""
         stage = self.interpreter.stage

@@ -45,14 +45,15 @@ def lay_out(graphs: Mapping[str, Graph], workflow: Workflow, cache: str | None) 
         memories[name] = replace(
             memory, output=outputs[roles[name]] if cache == "io" or roles[name] == RECURRENT else None
         )
-        slots = dims.ceil_div(windows.get(name, stage.context) + stage.chunk - 1, ALIGNMENT) * ALIGNMENT
+        slots = dims.ceil_div(windows.get(name, stage.context) + stage.widest - 1, ALIGNMENT) * ALIGNMENT
         if (room := slots + 2 * _margin(stage)) <= stage.context - stage.chunk:
             rings[name], memories[name] = slots, replace(memory, shape=list(with_dim(tuple(memory.shape), 2, room)))
     laid_out = replace(workflow, memories=memories)
     if rings:
         ring = Ring(min(rings.values()), min(slots - windows[name] + 1 for name, slots in rings.items()))
         laid_out = laid_out.with_stages(lambda one: replace(one, ring=ring) if isinstance(one, Generate) else one)
-    return {name: after_pass("lay_out", _Layout(g, laid_out, rings).graph) for name, g in graphs.items()}, laid_out
+    new = {name: _Layout(graph, laid_out, rings).graph for name, graph in graphs.items() if graph.states}
+    return graphs | {name: after_pass("lay_out", graph) for name, graph in new.items()}, laid_out
 
 
 def passed_slots(stage: Generate, function: str) -> int:
@@ -67,7 +68,7 @@ def padded(x: Value, shape: Shape) -> Value:
 
 def _margin(stage: Generate) -> int:
     """The spare slots on each side of a ring. A chunk that wraps around is written twice, and spills into them."""
-    return stage.chunk if stage.chunk > 1 else 0
+    return stage.widest if stage.widest > 1 else 0
 
 
 class _Layout:

@@ -26,7 +26,7 @@ from mil_lower.samples.recordings import encoded
 from mil_lower.samples.speech_probes import has_speech_loop
 from mil_lower.samples.spool import Spool, Spooled
 from mil_lower.samples.stream_probes import StreamProber
-from mil_lower.samples.token_samples import given_run, given_speech, is_text
+from mil_lower.samples.token_samples import given_run, given_speech, is_picture, is_text
 from mil_lower.workflow.rows import longest
 from mil_lower.workflow.text import Text
 
@@ -49,16 +49,19 @@ def read_given(inputs: Any, source: Source, signatures: Mapping[str, Signature],
     samples, several = list(inputs) if isinstance(inputs, list | tuple) else [inputs], True
     if len(samples) == 1 and isinstance(folder := samples[0], str | os.PathLike) and os.path.isdir(folder):
         samples, notes = _in_folder(Path(folder), source, signatures)
-    elif not samples or not all(isinstance(one, Mapping) or is_text(one) for one in samples):
+    elif not samples or not all(
+        isinstance(one, Mapping) or is_text(one) or (source.workflow.generate and is_picture(one)) for one in samples
+    ):
         samples, several = [inputs], False
     else:
         several = isinstance(inputs, list | tuple)
     if stage := source.workflow.generate:
         runs, tokens = list[Sequence[Step]](), spool.hold(list[Array]())
         for number, sample in enumerate(samples, 1):
-            run, ids = given_run(sample, f"sample {number}", source, stage)
+            run, ids = given_run(sample, f"sample {number}", source, stage, signatures)
             runs.append(spool.hold(run))
-            tokens.append(ids)
+            if ids.size:
+                tokens.append(ids)
         return Given(runs, tokens, notes)
     if stream := source.workflow.stream:
         prober, signature = StreamProber(source, signatures), clip_signature(next(iter(signatures.values())), stream)
@@ -103,7 +106,7 @@ def _in_folder(folder: Path, source: Source, signatures: Mapping[str, Signature]
     pictures, audio = ([p for p in files if p.suffix.lower() in kind] for kind in (PICTURE_SUFFIXES, AUDIO_SUFFIXES))
     takes_pictures = any(port.image for signature in signatures.values() for port in signature.inputs)
     if source.workflow.media(Text):
-        media = [*filter(is_text, files), *(pictures if takes_pictures and not source.workflow.generate else ())]
+        media = [*filter(is_text, files), *(pictures if takes_pictures else ())]
     else:
         media = pictures if takes_pictures or not audio else audio
     arrays = [path for path in files if path.suffix.lower() in _ARRAY_SUFFIXES]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from mil_lower.graph.types import Array
 from mil_lower.samples.audio import read_recording
@@ -25,6 +25,13 @@ def photo(height: int, width: int, channels: int, excerpt: Excerpt | None = None
         part = image.crop((left, 0, right, image.height))
         fitted = ImageOps.fit(part.convert("L" if channels == 1 else "RGB"), (width, height))
     return np.atleast_3d(np.asarray(fitted))
+
+
+def printed() -> Image.Image:
+    """A line of black text on white. Much of such a picture is one colour, unlike a photo."""
+    line = Image.new("RGB", (640, 96), "white")
+    ImageDraw.Draw(line).text((16, 20), "Invoice 4071: 12 pears, $8.35", fill="black", font_size=44)
+    return line
 
 
 def speech(samples: int, rate: int | None = None, excerpt: Excerpt | None = None, start: int | None = None) -> Array:

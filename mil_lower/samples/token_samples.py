@@ -8,21 +8,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from mil_lower.converters.recording import Recorder, probe_length
 from mil_lower.converters.reference import Step
 from mil_lower.converters.source import Source
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.types import Array
+from mil_lower.package.manifest import Signature
+from mil_lower.package.pixels import flatten
 from mil_lower.samples.audio import AUDIO_SUFFIXES, read_recording
-from mil_lower.samples.files import read_inputs, read_text
+from mil_lower.samples.files import read_inputs, read_text, require_file
 from mil_lower.samples.generating import Style
+from mil_lower.samples.picture_prompts import picture_tensor, prompt_steps
+from mil_lower.samples.pictures import PICTURE_SUFFIXES, open_picture
 from mil_lower.samples.recordings import encoded
 from mil_lower.samples.speech_probes import recorded
 from mil_lower.samples.token_probes import sequence_of
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Medium
+from mil_lower.workflow.picture import Picture
 from mil_lower.workflow.rows import check_tokens, longest
+from mil_lower.workflow.sight import PIXELS
 from mil_lower.workflow.stages import Generate
 from mil_lower.workflow.text import Text
 from mil_lower.workflow.voice import Speech
@@ -34,10 +41,20 @@ def is_text(sample: Any) -> bool:
     return isinstance(sample, str | os.PathLike) and Path(sample).suffix.lower() in _TEXT_SUFFIXES
 
 
-def given_run(sample: Any, label: str, source: Source, stage: Generate) -> tuple[list[Step], Array]:
+def given_run(
+    sample: Any, label: str, source: Source, stage: Generate, signatures: Mapping[str, Signature]
+) -> tuple[list[Step], Array]:
     """The calls for a sample, and all its tokens. Of a text file, the calls read only the start."""
     workflow, given, count = source.workflow, dict[str, Array](), probe_length(stage)
-    ((name, medium),) = workflow.inputs.items()
+    name, medium = next(iter(workflow.inputs.items()))
+    if workflow.media(Picture) and (image := _picture(sample)) is not None:
+        text, no_text = sequence_of(source, stage, Style(), count).tolist(), np.zeros(0, int)
+        if stage.sight:
+            return prompt_steps(image, text, label, source, signatures), no_text
+        given[name] = picture_tensor(image, source, signatures)
+        return Recorder(workflow, source.functions, label, given).sequence(text), no_text
+    if isinstance(medium, Picture):
+        raise InvalidError("a sample of this model is a picture: a file, or a PIL image")
     mask = medium.mask if isinstance(medium, Text) else None
     optional = [other for other in (mask, _ANSWER) if other and workflow.calls]
     arrays = _read(sample, name, medium, source)
@@ -68,6 +85,22 @@ def given_speech(sample: Any, label: str, source: Source) -> list[Step]:
     if name not in (arrays := _read(sample, name, medium, source)):
         raise InvalidError(f"a sample of this model has {name}. It has {', '.join(arrays) or 'nothing'}")
     return recorded(source, label, _row(name, arrays[name], "f" if isinstance(medium, Audio) else "iu"))
+
+
+def is_picture(sample: Any) -> bool:
+    is_path = isinstance(sample, str | os.PathLike)
+    return Path(sample).suffix.lower() in PICTURE_SUFFIXES if is_path else isinstance(sample, Image.Image)
+
+
+def _picture(sample: Any) -> Image.Image | None:
+    sample = sample[0] if isinstance(sample, list | tuple) and len(sample) == 1 else sample
+    if not is_picture(sample := sample.get(PIXELS) if isinstance(sample, Mapping) else sample):
+        return None
+    if isinstance(sample, Image.Image):
+        return flatten(sample)
+    with about(path := Path(os.fspath(sample).removeprefix(f"{PIXELS}=")).expanduser()):
+        require_file(path)
+        return open_picture(path)
 
 
 def _read(sample: Any, name: str, medium: Medium, source: Source) -> dict[str, Array]:

@@ -62,7 +62,8 @@ def describe(
         "input": _first(workflow.inputs),
         "output": _first(workflow.outputs),
         "recommended": asdict(recommended) | {"seed": None, "repetition_penalty": 1},
-        "chat_end_tokens": _chat_end_tokens(tokenizer),
+        "chat_end_tokens": _chat_end_tokens(tokenizer, workflow),
+        "has_chat_template": tokenizer and tokenizer.chat_template is not None,
         "tokenizer": tokenizer and tokenizer_facts(tokenizer),
     }
     if task and isinstance(task.medium, Audio):
@@ -128,7 +129,7 @@ def _chat_wording(task: TextEmbedder) -> dict[str, Any]:
     return {"chat": [task.as_chat(prompt, mark).split(mark) for prompt in ("", mark)], "strips": strips}
 
 
-def _chat_end_tokens(tokenizer: Tokenizer | None) -> list[int]:
+def _chat_end_tokens(tokenizer: Tokenizer | None, workflow: Workflow) -> list[int]:
     with suppress(InvalidError):  # There is no template, or it fails.
-        return Conversation(tokenizer).end_tokens if tokenizer else []
+        return Conversation(tokenizer, sight=workflow.sight).end_tokens if tokenizer else []
     return []

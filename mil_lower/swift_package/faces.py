@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from mil_lower.answering import (
     depths,
+    describing,
     detecting,
     enlarging,
     entities,
@@ -53,10 +54,17 @@ _STREAMING = Face(
 )
 _CONTINUING = _writing("LanguageModel", '"Some text"')
 _CHATTING = _writing("LanguageModel", 'chat: [ChatMessage(.user, "Name a river.")]')
+_PHOTO = "try Picture(contentsOf: photoURL)"
 _HEARD = "--inputs talk.wav"
 _FACES: dict[type, Face] = {
     writing.TextWriter: _writing("TextToTextModel", '"Some text"'),
     transcribing.Transcriber: _printing("SpeechModel", "transcribe(recordingURL)", _HEARD)._replace(generates=True),
+    describing.Captioner: _writing("ImageToTextModel", _PHOTO)._replace(
+        arguments="--inputs photo.jpg", generates=False
+    ),
+    describing.PictureChat: _writing(
+        "LanguageModel", f'chat: [ChatMessage(.user, "What is this?", pictures: [{_PHOTO}])]'
+    )._replace(arguments='--inputs photo.jpg --text "What is this?"'),
     text_vectors.TextEmbedder: _printing("TextEmbedder", 'embed("Some text")'),
     text_vectors.FeatureExtractor: _printing("TextFeatureExtractor", 'features(of: "Some text")'),
     text_classes.TextClassifier: _printing("TextClassifier", 'classify("Some text")'),
@@ -85,6 +93,6 @@ CLASSES = list(dict.fromkeys(face.name for face in EXAMPLES))
 
 
 def face_of(task: Task[Any, Any] | None, chats: bool, streams: bool = False) -> Face:
-    if task and not task.workflow.calls:
+    if task and task.workflow.generate and not task.workflow.calls and not (chats and task.workflow.sight):
         return _CHATTING if chats else _CONTINUING
     return _FACES[type(task)] if task else _STREAMING if streams else TENSORS

@@ -20,6 +20,7 @@ from mil_lower.generation.text import Tokenizer, find_tokenizer
 from mil_lower.graph.errors import Error, InvalidError, about
 from mil_lower.package.manifest import KEY
 from mil_lower.package.reading import SavedPackage, read_package
+from mil_lower.package.signatures import record_of
 from mil_lower.samples.audio import read_recording
 from mil_lower.samples.pictures import open_picture
 from mil_lower.simulator import Simulator, State
@@ -75,9 +76,12 @@ class _Server:
         match request:
             case {"op": "encode", "text": text, "flag": add_special_tokens}:
                 return {"ids": self._tokenizer.encode(text, add_special_tokens)}
-            case {"op": "chat", "texts": texts}:
-                messages = [{"role": role, "content": text} for role, text in zip(texts[::2], texts[1::2], strict=True)]
-                return {"ids": Conversation(self._tokenizer).ids_of(messages)}
+            case {"op": "chat", "texts": texts, "ids": counts}:
+                messages = list(map(_message, texts[::2], texts[1::2], counts))
+                conversation = Conversation(
+                    self._tokenizer, sight=record_of(self._package, self._function).workflow.sight
+                )
+                return {"ids": self._tokenizer.encode(conversation.text_of(messages), add_special_tokens=False)}
             case {"op": "decode", "ids": ids, "flag": skip_special_tokens}:
                 return {"text": self._tokenizer.decode(ids, skip_special_tokens)}
             case {"op": "tokens", "ids": ids}:
@@ -89,6 +93,11 @@ class _Server:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return find_tokenizer(self._package, function=self._function)
+
+
+def _message(role: str, text: str, pictures: int) -> Json:
+    parts = [{"type": "image"}] * pictures + ([{"type": "text", "text": text}] if text else [])
+    return {"role": role, "content": parts if pictures else text}
 
 
 def _read(header: Json, stream: IO[bytes]) -> Any:

@@ -25,6 +25,7 @@ from mil_lower.simulator import Call, Simulator, UndefinedError
 from mil_lower.simulator.execution import Observer
 from mil_lower.workflow.data import Memory
 from mil_lower.workflow.memories import HostMemories, with_copies
+from mil_lower.workflow.sight import FEATURES
 from mil_lower.workflow.streams import until_end
 
 
@@ -104,8 +105,9 @@ class Subject:
         """The package reads the memories and the outputs that it wrote itself, as it will in an app."""
         signature, memories = self._stored[step.function], self._memories
         if not step.continues or memory.held is None:
-            memory.held, memory.taken = HostMemories(memories), {}
-            memory.state = self.engine(runtime, step.function).make_state() if signature.states else None
+            memory.held, memory.taken, memory.state = HostMemories(memories), {}, None
+        if signature.states and memory.state is None:
+            memory.state = self.engine(runtime, step.function).make_state()
         for port in (port for port in signature.states if port.name in step.state):
             memory.state.write_state(port.feature, pack(port, step.state[port.name]))
         for name in (name for name in memories if step.skips_from and memories[name].appends):
@@ -120,6 +122,9 @@ class Subject:
         takes = self._takes.get(step.function, ())
         # What is not finite has failed already, and would hide how the later call does.
         own = {name: x for name, x in memory.taken.items() if name in takes and np.isfinite(x).all()}
+        for name, rows in step.picks.items():
+            if np.isfinite(made := memory.taken.get(name, np.array(np.nan))).all():
+                own[name] = np.where(rows[:, None] < 0, 0, made[:, rows])
         return pack_inputs(signature, {**step.inputs, **own, **memory.passed})
 
     def _results(self, step: Step, memory: _Memory, found: Mapping[str, Any]) -> dict[str, Array]:
@@ -145,7 +150,9 @@ class Subject:
 
     @cached_property
     def _takes(self) -> dict[str, list[str]]:
-        return {call.function: call.takes for call in self.record.workflow.calls}
+        workflow = self.record.workflow
+        looks = {workflow.generate.look.name: [FEATURES]} if workflow.generate and workflow.sight else {}
+        return {call.function: call.takes for call in workflow.calls} | looks
 
     @cached_property
     def _memories(self) -> Mapping[str, Memory]:

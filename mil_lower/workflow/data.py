@@ -14,6 +14,7 @@ from mil_lower.workflow.maps import Depth
 from mil_lower.workflow.meanings import ClassScores, Embedding, TokenScores, Values
 from mil_lower.workflow.picture import Picture, PictureMeaning
 from mil_lower.workflow.segments import Segments
+from mil_lower.workflow.sight import Sight
 from mil_lower.workflow.stages import IDS, POSITION, Call, Generate, Stage, Windows
 from mil_lower.workflow.text import Text, TextMeaning
 
@@ -68,7 +69,12 @@ class Workflow:
 
     @property
     def functions(self) -> list[str]:
-        return [call.function for call in self.calls] + [f.name for f in getattr(self.generate, "functions", ())]
+        readers = [function.name for function in getattr(self.generate, "functions", ())]
+        return [*(call.function for call in self.calls), *readers, *([self.sight.encoder] if self.sight else [])]
+
+    @property
+    def sight(self) -> Sight | None:
+        return self.generate.sight if self.generate else None
 
     @property
     def _inner(self) -> list[Call | Generate]:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from PIL import Image
 
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 from mil_lower.graph.types import Array, Type
 from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.picture import Picture
 from mil_lower.workflow.rules import Limits, TokenRules
+from mil_lower.workflow.sight import FEATURES, PIXELS, Encoded, Shown, first_difference
 from mil_lower.workflow.stages import LOGITS, Generate, Reader
 from mil_lower.workflow.text import Text
 
@@ -19,6 +22,7 @@ Types: TypeAlias = Mapping[str, Mapping[str, Type]]  # By function, those of its
 Choose: TypeAlias = Callable[[Array, Sequence[int]], int]  # The next token, from its scores and the tokens so far.
 
 _FEW = 4  # Tokens. Up to this many at the start of an answer are read one at a time.
+_UNKNOWN = -2  # In place of a held token whose picture has gone. It equals none, so it is read again.
 
 
 def likeliest(scores: Array, ids: Sequence[int]) -> int:
@@ -33,6 +37,7 @@ class Interpreter:
         self._written = 0  # The slots that calls have reached since position 0, with padding.
         self._given: Mapping[str, Any] = {}  # To the last `run`.
         self.held: list[int] = []  # The tokens that the memories hold.
+        self._shown: Sequence[Shown] = ()
 
     @property
     def stage(self) -> Generate:
@@ -64,6 +69,19 @@ class Interpreter:
         self._given, self.held = given, []
         return outputs
 
+    def see(self, image: Image.Image) -> Encoded:
+        """Encodes a picture, for a model that takes pictures in its prompt."""
+        sight, framing = self.stage.sight, self.workflow.media(Picture)[PIXELS]
+        assert sight is not None
+        calls, grid = sight.calls(image, framing, framing.input_size(image.size, self.input_type(PIXELS)))
+        return sight.encoded([self._engine(sight.encoder, inputs)[FEATURES] for inputs in calls], grid)
+
+    def show(self, shown: Sequence[Shown]) -> None:
+        """Sets the pictures of the prompt that is read next."""
+        if (at := first_difference(self._shown, shown)) is not None and at < len(self.held):
+            self.held[at] = _UNKNOWN
+        self._shown = shown
+
     def read(self, ids: Sequence[int], end: int, function: Reader | None = None) -> Mapping[str, Any]:
         """Brings the memories to `ids[:end]`, by `function` or the cheapest ones. Returns the last call's outputs.
 
@@ -78,16 +96,30 @@ class Interpreter:
             # The few tokens that an answer starts from are not worth loading another function for (rule N29).
             is_few = stage.start and end - at <= _FEW
             reader = function or stage.cheapest(at, 1 if is_few else stage.chunk, logits=False)
-            real = ids[at : min(at + reader.tokens, end)]
-            padded = real if stage.recurrent else ids[at : at + reader.tokens]
-            outputs = self._engine(reader.name, stage.inputs(reader, padded, at))
-            self.held += real
+            reader, stop, others = self._with_pictures(reader, at, end)
+            padded = ids[at:stop] if stage.recurrent else ids[at : at + reader.tokens]
+            outputs = self._engine(reader.name, stage.inputs(reader, padded, at) | others)
+            self.held += ids[at:stop]
             self._written = max(self._written if at else 0, at + reader.tokens)
         return outputs
+
+    def _with_pictures(self, reader: Reader, at: int, end: int) -> tuple[Reader, int, dict[str, Array]]:
+        """The function that reads on from `at`, where its real tokens stop, and its inputs beside the tokens."""
+        stage, shown, stop = self.stage, self._shown, min(at + reader.tokens, end)
+        if (sight := stage.sight) is None:
+            return reader, stop, {}
+        furthest, others = sight.stop(shown, at, min(at + stage.look.tokens, end)), {}
+        stop = min(stop, furthest)
+        if any(at <= place < stop for one in shown if one.places[-1] >= at for place in one.places):
+            reader, stop = stage.look, furthest
+            others = sight.features(shown, at, stop, self.types[reader.name][FEATURES].shape)
+        return reader, stop, others | sight.positions(shown, at, reader.tokens)
 
     def scores(self, ids: Sequence[int]) -> Array:
         """The logits of the token after `ids`. The tokens before the last need none (rule N18)."""
         position = len(ids) - 1
+        if any(position in one.places[-1:] for one in self._shown):
+            raise InvalidError("the prompt ends with a picture: put some text after it")
         self.read(ids, position)
         logits: Array = self.read(ids, len(ids), self.stage.cheapest(position, 1, logits=True))[LOGITS][0, 0]
         if not np.isfinite(logits).all():
@@ -109,7 +141,7 @@ class Interpreter:
 
         `end_tokens` and `rules` take the place of the stage's own.
         """
-        stage, ids, given = self.stage, list(prompt), self._given
+        stage, ids, given, shown = self.stage, list(prompt), self._given, self._shown
         stage.check_prompt(ids)
         ends = stage.end_tokens if end_tokens is None else end_tokens
         encoded = [int(token) for name in self.workflow.media(Text) for token in given.get(name, ())]
@@ -118,6 +150,7 @@ class Interpreter:
         while len(ids) < limits.most_tokens:
             if self._given is not given:  # While this generator was paused, the encoder read another input.
                 self.run(given)
+            self.show(shown)
             ids.append(token := choose(limits.apply(self.scores(ids), ids), ids))
             yield token
             if token in ends:

@@ -13,6 +13,7 @@ from mil_lower.graph.types import INT32, Array
 from mil_lower.workflow.doubts import Thresholds
 from mil_lower.workflow.rows import check_tokens
 from mil_lower.workflow.rules import TokenRules
+from mil_lower.workflow.sight import Sight
 
 IDS, POSITION, LOGITS = "input_ids", "position", "logits"  # Of each function of a `Generate`.
 ENCODED = "encoded"  # The frames that an encoder gives for a `Transduce`.
@@ -36,6 +37,7 @@ class Reader:
     tokens: int
     logits: bool = True
     reach: int | None = None  # If set, position + tokens may not exceed it.
+    looks: bool = False  # It takes the features of pictures too.
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,27 @@ class Generate:
     start: list[int] = field(default_factory=list)  # The tokens to start from. With none, it continues the user's text.
     languages: dict[str, int] = field(default_factory=dict)  # By code, the tokens of which one must come second.
     language: str | None = None  # If the checkpoint was tuned for one.
+    sight: Sight | None = None  # If the prompt may have pictures.
 
     def __post_init__(self) -> None:
         sizes = [self.context, *(n for f in self.functions for n in (f.tokens, f.reach) if n is not None)]
         if min(sizes) < 1 or [f.logits for f in self.functions[:2]] != [True, True] or self.functions[1].tokens != 1:
             raise ValueError("the functions that generate are not a prefill and a decode of sizes from 1")
+        if sum(function.looks for function in self.functions) != (self.sight is not None):
+            raise ValueError("a model that sees has one function that looks, and any other has none")
 
     @property
     def chunk(self) -> int:
         return self.functions[0].tokens
+
+    @property
+    def widest(self) -> int:
+        """The most tokens in a call."""
+        return max(function.tokens for function in self.functions)
+
+    @property
+    def look(self) -> Reader:
+        return next(function for function in self.functions if function.looks)
 
     def stray_tokens(self) -> list[int]:
         """The ids that it names and that are outside the vocabulary."""
@@ -88,7 +102,7 @@ class Generate:
 
     def by_cost(self, tokens: int, logits: bool) -> list[Reader]:
         """The functions that take this many tokens, and give logits if those are needed. The cheapest is first."""
-        able = [f for f in self.functions if f.tokens == tokens and f.logits >= logits]
+        able = [f for f in self.functions if f.tokens == tokens and f.logits >= logits and not f.looks]
         return sorted(able, key=lambda function: (function.logits, function.reach or self.context))
 
     def cheapest(self, position: int, tokens: int, logits: bool) -> Reader:

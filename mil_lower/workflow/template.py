@@ -17,7 +17,16 @@ from jinja2.utils import Namespace
 
 from mil_lower.graph.errors import InvalidError
 
-Message = dict[str, str]  # A "role" and its "content".
+Message = Mapping[str, Any]  # A "role" and its "content": a text, or a list of parts.
+
+
+def in_parts(message: Message) -> Message:
+    """As the template of a model that sees takes it. The template is told of a picture, and does not get it."""
+    content = message.get("content") or []
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, Mapping) for part in parts):
+        raise InvalidError(f"a message's content is a text or a list of parts, not {content!r}")
+    return {**message, "content": [part if part.get("type") == "text" else {"type": "image"} for part in parts]}
 
 
 class ChatTemplate:

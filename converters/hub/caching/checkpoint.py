@@ -11,7 +11,7 @@ import transformers
 from mil_lower.converters.checkpoint.files import CONFIG, Files
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.hub.loading import load_config
-from mil_lower.converters.hub.senses import refuse_other_senses
+from mil_lower.converters.hub.senses import refuse_other_senses, sees
 from mil_lower.converters.hub.streaming import stream_model
 from mil_lower.converters.hub.tasks import GENERATION
 from mil_lower.converters.source import Request
@@ -36,8 +36,12 @@ class Checkpoint:
                 "or run pip install --upgrade transformers"
             )
         self.config = load_config(files, ignores_own_code=True)
-        self.model_class = _model_class(self.config)
-        refuse_other_senses(self.config, request, GENERATION)
+        self.sees = sees(self.config, request)
+        if self.sees:
+            self.model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(self.config)]
+        else:
+            self.model_class = _model_class(self.config)
+            refuse_other_senses(self.config, request, GENERATION)
         if self.model_class.config_class is type(self.config.get_text_config()):
             self.config = self.config.get_text_config()
         self.config._attn_implementation = "eager"  # Every model has it, and the graph's passes recognise it.

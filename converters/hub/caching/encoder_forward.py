@@ -36,9 +36,13 @@ class _TracedCache(cache_utils.Cache):
         return self._slots, 0
 
 
+def encoded_by(model: Any, source: Tensor, mask: Tensor | None) -> Any:
+    return model.get_encoder()(source, **({} if mask is None else {"attention_mask": mask}))
+
+
 class EncoderForward(Wrapper):
     def forward(self, source: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
-        return {"encoded": self._model.get_encoder()(source, attention_mask=mask)[0]}
+        return {"encoded": encoded_by(self._model, source, mask)[0]}
 
 
 class DecoderForward(Wrapper):

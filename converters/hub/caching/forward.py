@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeAlias
 from unittest import mock
 
 from torch import Tensor
@@ -16,6 +16,9 @@ from mil_lower.converters.hub.caching.caches import Piece, TracedCache
 from mil_lower.converters.hub.caching.experts import mix_experts
 from mil_lower.converters.hub.caching.scans import Scans
 from mil_lower.converters.hub.wrapping import Wrapper
+
+# Within it, the model gets these inputs of a function beside its tokens, which start at that position.
+Showing: TypeAlias = Callable[[Mapping[str, Tensor], Tensor | int], AbstractContextManager[None]]
 
 
 def logits_of(model: Any, cache: Any, input_ids: Tensor, **others: Tensor) -> Tensor:
@@ -27,19 +30,22 @@ def logits_of(model: Any, cache: Any, input_ids: Tensor, **others: Tensor) -> Te
 
 
 class Forward(Wrapper):
-    def __init__(self, model: Any, pieces: Sequence[Piece], newest_last: bool) -> None:
+    def __init__(self, model: Any, pieces: Sequence[Piece], newest_last: bool, showing: Showing | None = None) -> None:
         super().__init__(model)
-        self._pieces, self._newest_last = pieces, newest_last
+        self._pieces, self._newest_last, self._showing = pieces, newest_last, showing
 
     def forward(
-        self, input_ids: Tensor, position: Tensor, position_ids: Tensor, slots: Tensor, real: Tensor, **states: Tensor
+        self, input_ids: Tensor, position: Tensor, places: Tensor, slots: Tensor, real: Tensor, **others: Tensor
     ) -> dict[str, Tensor]:
-        """`slots` has a 1 for each slot that is attended over. The outputs are the logits and the new `states`."""
-        pieces = {piece: states[str(piece)] for piece in self._pieces}
+        """`slots` has a 1 for each slot that is attended over. `others` are the states, and what shows a picture.
+
+        The outputs are the logits and the new states.
+        """
+        pieces = {piece: others[str(piece)] for piece in self._pieces}
         filled = slots.shape[1] - input_ids.shape[1] if self._newest_last else position
         cache = TracedCache(self._model.config, filled, slots.shape[1], real, pieces)
-        with _exportable(self._model, cache.scans):
-            logits = logits_of(self._model, cache, input_ids, position_ids=position_ids, attention_mask=slots)
+        with _exportable(self._model, cache.scans), self._showing(others, position) if self._showing else nullcontext():
+            logits = logits_of(self._model, cache, input_ids, position_ids=places, attention_mask=slots)
         return {"logits": logits} | {str(piece): tensor for piece, tensor in cache.pieces.items()}
 
 

@@ -41,7 +41,7 @@ class _Padding(nn.Module):
         counts = (real_lengths(audio, self.least) - self.frames.span) // self.frames.step + 1
         return {"mask": is_real(counts, self.frames.count(audio.shape[1])).long()}
 
-    def hook(self, model: Any) -> None:
+    def hook(self, model: Any) -> Any:
         encoder, span, step = model.get_encoder(), 1, 1
         for conv in (module for module in encoder.modules() if isinstance(module, nn.Conv1d)):
             span, step = span + (first_span(conv) - 1) * step, step * conv.stride[0]
@@ -59,6 +59,7 @@ class _Padding(nn.Module):
             raise UnsupportedError(f"padding cannot be hidden from the encoder of {type(model).__name__}")
         encoder.register_forward_pre_hook(self._mask_samples, with_kwargs=True)
         model.base_model.register_forward_pre_hook(self._mask_frames, with_kwargs=True)
+        return model
 
     def _mask_samples(self, encoder: Any, given: tuple[Tensor], named: dict[str, Any]) -> Any:
         audio, mask, self._given = given[0], named["attention_mask"], None

@@ -93,9 +93,7 @@ def picture_recipe(
     found = Recipe(module, inputs, sizes, Workflow(inputs={"pixel_values": picture}, outputs=dict(outputs)))
     found.presets.images["pixel_values"] = settings
     if not is_exact:
-        found.presets.notes.append(
-            f"Warning: {processor.name} frames a picture in a way of its own. The nearest framing was recorded."
-        )
+        found.presets.notes.append(processor.warning)
     return found
 
 

@@ -6,6 +6,7 @@ from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.families import (
     depths,
     moonshine,
+    picture_to_text,
     pictures,
     poses,
     segmenters,
@@ -37,4 +38,4 @@ BY_TASK: dict[tasks.Task, TaskFamily] = {
     tasks.SPEECH: voices.recipe,
 }
 # Models that encode their input, and then generate tokens. The first that takes a checkpoint reads it.
-ENCODERS: list[EncoderFamily] = [whisper.encoder, moonshine.encoder, text_to_text.encoder]
+ENCODERS: list[EncoderFamily] = [whisper.encoder, moonshine.encoder, text_to_text.encoder, picture_to_text.encoder]

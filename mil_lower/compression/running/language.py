@@ -18,6 +18,7 @@ from mil_lower.progress import progress
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.interpreter import Interpreter
 from mil_lower.workflow.rules import TokenRules
+from mil_lower.workflow.sight import POSITIONS
 from mil_lower.workflow.stages import IDS, LOGITS, POSITION
 from mil_lower.workflow.windows import opening
 
@@ -28,7 +29,8 @@ _LONGEST_ANSWER = 64
 
 def reads_only_tokens(workflow: Workflow, graphs: Mapping[str, Graph]) -> bool:
     """Whether `scoring_calls` and `sample_text` can run the model on many rows at once."""
-    return not workflow.calls and all(can_batch(graphs[name], [POSITION]) for name in workflow.functions)
+    readers = [one.name for one in getattr(workflow.generate, "functions", ()) if not one.looks]
+    return not workflow.calls and all(can_batch(graphs[name], [POSITION, POSITIONS]) for name in readers)
 
 
 def scoring_calls(workflow: Workflow, graphs: Mapping[str, Graph], rows: Array) -> Run:

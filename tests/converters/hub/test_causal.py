@@ -119,9 +119,6 @@ def test_keys_keep_their_bias_where_the_softmax_has_a_sink(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "loader"),
     [
-        ("gemma3", "AutoModelForCausalLM"),
-        ("fuyu", "AutoModelForCausalLM"),  # It has no vision model, and projects patches itself.
-        ("qwen3_5", "AutoModelForImageTextToText"),
         ("qwen2_audio", "AutoModelForSeq2SeqLM"),
         ("t5gemma2", "AutoModelForSeq2SeqLM"),
         ("gemma3", "AutoModelForSequenceClassification"),

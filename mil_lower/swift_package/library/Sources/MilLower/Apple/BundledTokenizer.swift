@@ -8,13 +8,16 @@ import Tokenizers
 private struct BundledTokenizer: TextTokenizer {
     let inner: any Tokenizer
     let facts: TokenizerFacts
+    let sees: Bool
 
     func encode(_ text: String, addSpecialTokens: Bool) -> [Int] {
         inner.encode(text: text, addSpecialTokens: addSpecialTokens)
     }
 
     func encode(chat: [ChatMessage]) throws -> [Int] {
-        try inner.applyChatTemplate(messages: chat.map { ["role": $0.role.rawValue, "content": $0.content] })
+        func content(of message: ChatMessage) -> any Sendable { sees ? message.parts : message.content }
+        return try inner.applyChatTemplate(
+            messages: chat.map { ["role": $0.role.rawValue, "content": content(of: $0)] })
     }
 
     func decode(_ ids: [Int], skipSpecialTokens: Bool) -> String {
@@ -44,7 +47,7 @@ func bundledTokenizer(_ description: ModelDescription, in folder: URL) async thr
     #if TOKENIZERS
     if let facts = description.tokenizer, facts.isPortable {
         let inner = try await AutoTokenizer.from(modelFolder: folder.appendingPathComponent("Tokenizer"))
-        return BundledTokenizer(inner: inner, facts: facts)
+        return BundledTokenizer(inner: inner, facts: facts, sees: description.generate?.sight != nil)
     }
     #endif
     return nil

@@ -94,6 +94,12 @@ public struct Arguments: Sendable {
         return try Arguments.url(of: inputs[0])
     }
 
+    /// Any pictures, and the one text or an empty one.
+    func picturesAndText() throws -> ([Picture], String) {
+        guard texts.count <= 1 else { throw ModelError("This package reads one text, not \(texts.count).") }
+        return (try inputs.map { try Picture(contentsOf: Arguments.url(of: $0)) }, texts.first ?? "")
+    }
+
     /// From an .npz file with an array for each input, or for one input an .npy file or a file for `read`.
     func values(
         for wanted: [ModelDescription.Input],

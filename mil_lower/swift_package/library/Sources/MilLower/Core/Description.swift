@@ -89,13 +89,14 @@ public struct ModelDescription: Decodable, Sendable {
     let recommended: Sampling
     /// With which the chat template closes an answer.
     let chatEndTokens: [Int]
+    let hasChatTemplate: Bool?
     let tokenizer: TokenizerFacts?
 
     private var data = Data()
 
     private enum CodingKeys: CodingKey {
         case fingerprint, isMultifunction, computeUnits, parts, functions, calls, generate, timestamps, memories
-        case input, output, recommended, chatEndTokens, tokenizer, stream
+        case input, output, recommended, chatEndTokens, hasChatTemplate, tokenizer, stream
     }
 
     public init(json: Data) throws {

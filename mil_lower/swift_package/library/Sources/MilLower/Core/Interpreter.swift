@@ -3,6 +3,8 @@ final class Interpreter {
     let description: ModelDescription
     /// The tokens that the memories hold.
     var held: [Int] = []
+    /// The pictures among them, and among those that are read next.
+    var shown: [Sight.Shown] = []
     /// The slots that calls have reached since position 0, with padding.
     private(set) var written = 0
     /// Asked before each call.

@@ -7,9 +7,16 @@ public struct ChatMessage: Sendable {
 
     public var role: Role
     public var content: String
+    /// For a model that sees. They come before the text.
+    public var pictures: [Picture]
 
-    public init(_ role: Role, _ content: String) {
-        (self.role, self.content) = (role, content)
+    public init(_ role: Role, _ content: String, pictures: [Picture] = []) {
+        (self.role, self.content, self.pictures) = (role, content, pictures)
+    }
+
+    /// As the chat template of a model that sees takes the content.
+    var parts: [[String: String]] {
+        pictures.map { _ in ["type": "image"] } + (content.isEmpty ? [] : [["type": "text", "text": content]])
     }
 }
 

@@ -7,6 +7,8 @@ struct Generate: Decodable, Sendable {
         let logits: Bool
         /// If all its tokens, with padding, must lie within the first so many.
         let reach: Int?
+        /// It takes the features of pictures too.
+        let looks: Bool?
     }
 
     /// Layers with a sliding window keep only their newest rows, which limits how far a call can go back.
@@ -29,11 +31,12 @@ struct Generate: Decodable, Sendable {
     /// By code, the tokens of which one must come second.
     let languages: [String: Int]
     let language: String?
+    let sight: Sight?
 
     /// Of the functions that take this many tokens at this position, and give logits if those are needed.
     func cheapest(at position: Int, tokens: Int, logits: Bool) -> Reader {
         let able = functions.filter {
-            $0.tokens == tokens && ($0.logits || !logits) && position + tokens <= $0.reach ?? .max
+            $0.tokens == tokens && ($0.logits || !logits) && position + tokens <= $0.reach ?? .max && $0.looks != true
         }
         func cost(_ reader: Reader) -> (Int, Int) { (reader.logits ? 1 : 0, reader.reach ?? context) }
         return able.min { cost($0) < cost($1) } ?? functions[1]
@@ -82,15 +85,27 @@ extension Interpreter {
         while !rest.isEmpty {
             // The few tokens that an answer starts from are not worth loading another function for.
             let size = stage.start.isEmpty ? stage.functions[0].tokens : 1
-            let reader = stage.cheapest(at: held.count, tokens: size, logits: false)
-            _ = try read(rest.prefix(reader.tokens), by: reader, of: stage)
-            rest = rest.dropFirst(reader.tokens)
+            var reader = stage.cheapest(at: held.count, tokens: size, logits: false)
+            var count = min(reader.tokens, rest.count)
+            if let sight = stage.sight, let look = stage.functions.first(where: { $0.looks == true }) {
+                let at = held.count
+                let furthest = sight.stop(shown, from: at, to: at + min(look.tokens, rest.count))
+                count = min(count, furthest - at)
+                if shown.contains(where: { $0.places.contains(where: (at..<at + count).contains) }) {
+                    (reader, count) = (look, furthest - at)
+                }
+            }
+            _ = try read(rest.prefix(count), by: reader, of: stage)
+            rest = rest.dropFirst(count)
         }
     }
 
     /// Adds one token, and returns the logits of the next.
     func decode(_ token: Int) throws -> [Float] {
         let stage = try check([token])
+        guard !shown.contains(where: { $0.places.last == held.count }) else {
+            throw ModelError("The prompt ends with a picture. Put some text after it.")
+        }
         let reader = stage.cheapest(at: held.count, tokens: 1, logits: true)
         let logits = try read([token], by: reader, of: stage).tensor("logits").floats
         guard logits.count >= stage.vocabSize, logits.allSatisfy(\.isFinite) else {
@@ -138,10 +153,15 @@ extension Interpreter {
             try append(earlier[...])
         }
         let padded = ids + repeatElement(stage.recurrent ? -1 : ids[ids.startIndex], count: reader.tokens - ids.count)
-        let inputs: [String: Value] = [
+        var inputs: [String: Value] = [
             "input_ids": .tensor(Tensor(integers: Array(padded), shape: [1, reader.tokens])),
             "position": .tensor(Tensor(integers: [held.count], shape: [1])),
         ]
+        if let sight = stage.sight {
+            inputs.merge(sight.positions(shown, from: held.count, tokens: reader.tokens)) { $1 }
+            let range = held.count..<held.count + ids.count
+            inputs.merge(reader.looks == true ? sight.features(shown, in: range, tokens: reader.tokens) : [:]) { $1 }
+        }
         let outputs = try call(reader.name, inputs)
         held += ids
         return outputs

@@ -1,12 +1,12 @@
-/// A model that continues a text, or chats.
+/// A model that continues a text, or chats. Some take pictures too.
 ///
 /// Streams take turns. The methods that block must not be called from two threads, or while a stream is running.
 public final class LanguageModel: ModelTask {
     public let model: Model
-    private let stage: Generate
+    private let (stage, prompts): (Generate, Prompts)
 
     public init(_ model: Model) throws {
-        (self.model, stage) = (model, try model.interpreter.stage)
+        (self.model, stage, prompts) = (model, try model.interpreter.stage, Prompts(model))
     }
 
     /// The tokens that are in the cache.
@@ -15,10 +15,11 @@ public final class LanguageModel: ModelTask {
     // MARK: Text
 
     /// The text that follows `prompt`, piece by piece. `maxTokens` is by default the checkpoint's limit, or else 64.
-    public func stream(_ prompt: String, maxTokens: Int? = nil, sampling: Sampling = .greedy) -> AsyncThrowingStream<
-        String, Error
-    > {
-        stream(prompt, maxTokens: maxTokens, otherwise: 64, sampling: sampling)
+    /// For each of any `pictures`, the prompt has the model's marker, such as "<image>".
+    public func stream(_ prompt: String, pictures: [Picture] = [], maxTokens: Int? = nil, sampling: Sampling = .greedy)
+        -> AsyncThrowingStream<String, Error>
+    {
+        stream(prompt, pictures: pictures, maxTokens: maxTokens, otherwise: 64, sampling: sampling)
     }
 
     /// The assistant's next message. Pass the whole conversation each time: only its new tokens are computed.
@@ -26,27 +27,45 @@ public final class LanguageModel: ModelTask {
         chat messages: [ChatMessage], maxTokens: Int? = nil, sampling: Sampling = .greedy
     ) -> AsyncThrowingStream<String, Error> {
         model.stream { [self] emit in
-            let (ids, ends) = (try model.tokenizer.encode(chat: messages), model.description.chatEndTokens)
+            let (ids, ends) = (try prompts.ids(of: messages), model.description.chatEndTokens)
             try model.write(after: [], emit: emit) {
-                try generate(after: ids, maxTokens: maxTokens, sampling: sampling, endTokens: ends, receive: $0)
+                try model.generate(
+                    after: ids, source: ids, rules: stage.rules, maxTokens: maxTokens, sampling: sampling,
+                    alsoEnding: ends, receive: $0)
             }
         }
     }
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
-        let prompt = try arguments.texts(atMost: 1)[0]
-        let pieces = stream(prompt, maxTokens: arguments.maxTokens, otherwise: Generated.mostTokens, sampling: .greedy)
-        return [Generated(generatedText: try await pieces.reduce(prompt, +))]
+        let most = arguments.maxTokens
+        guard let marker = stage.sight?.marker else {
+            let prompt = try arguments.texts(atMost: 1)[0]
+            let pieces = stream(
+                prompt, pictures: [], maxTokens: most, otherwise: Generated.mostTokens, sampling: .greedy)
+            return [Generated(generatedText: try await pieces.reduce(prompt, +))]
+        }
+        let (pictures, text) = try arguments.picturesAndText()
+        let prompt = text.contains(marker) ? text : String(repeating: marker, count: pictures.count) + text
+        let pieces =
+            model.description.hasChatTemplate == true && !text.contains(marker)
+            ? stream(
+                chat: [ChatMessage(.user, text, pictures: pictures)],
+                maxTokens: most ?? stage.rules.maxNewTokens ?? Generated.mostTokens)
+            : stream(prompt, pictures: pictures, maxTokens: most, otherwise: Generated.mostTokens, sampling: .greedy)
+        return [Generated(generatedText: try await pieces.reduce("", +))]
     }
 
-    private func stream(_ prompt: String, maxTokens: Int?, otherwise: Int, sampling: Sampling) -> AsyncThrowingStream<
-        String, Error
-    > {
+    private func stream(_ prompt: String, pictures: [Picture], maxTokens: Int?, otherwise: Int, sampling: Sampling)
+        -> AsyncThrowingStream<
+            String, Error
+        >
+    {
         model.stream { [self] emit in
-            let ids = try model.tokenizer.encode(prompt, addSpecialTokens: true)
+            let ids = try prompts.ids(of: prompt, pictures: pictures)
             let most = maxTokens ?? stage.rules.mostNewTokens(promptLength: ids.count) ?? otherwise
             try model.write(after: ids, emit: emit) {
-                try generate(after: ids, maxTokens: most, sampling: sampling, receive: $0)
+                try model.generate(
+                    after: ids, source: ids, rules: stage.rules, maxTokens: most, sampling: sampling, receive: $0)
             }
         }
     }
@@ -59,6 +78,7 @@ public final class LanguageModel: ModelTask {
         after prompt: [Int], maxTokens: Int? = nil, sampling: Sampling = .greedy, endTokens: [Int] = [],
         receive: (Int) throws -> Void
     ) throws {
+        model.interpreter.show([])
         try model.generate(
             after: prompt, source: prompt, rules: stage.rules, maxTokens: maxTokens, sampling: sampling,
             alsoEnding: endTokens, receive: receive)
@@ -72,5 +92,8 @@ public final class LanguageModel: ModelTask {
 
     /// Keeps only the first `count` tokens. Recurrent state cannot go back, so such a model then keeps none.
     /// One with a sliding window may have to read them again.
-    public func rewind(to count: Int) { model.interpreter.rewind(to: count) }
+    public func rewind(to count: Int) {
+        model.interpreter.rewind(to: count)
+        model.interpreter.show(model.interpreter.shown.filter { $0.places.last! < tokens.count })
+    }
 }

@@ -38,7 +38,8 @@ final class SimulatorEngine: Engine, TextTokenizer {
     }
 
     func encode(chat: [ChatMessage]) throws -> [Int] {
-        try server.ask(.init(op: "chat", texts: chat.flatMap { [$0.role.rawValue, $0.content] })).reply.ids ?? []
+        let texts = chat.flatMap { [$0.role.rawValue, $0.content] }
+        return try server.ask(.init(op: "chat", ids: chat.map(\.pictures.count), texts: texts)).reply.ids ?? []
     }
 
     func decode(_ ids: [Int], skipSpecialTokens: Bool) throws -> String {
