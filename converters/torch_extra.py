@@ -8,11 +8,13 @@ from pathlib import Path
 
 from mil_lower.graph.errors import UnsupportedError
 
+_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
+
 
 def is_torch_model(model: object) -> bool:
-    """A module, an exported program, or the path of a .pt2 file."""
+    """A module, an exported program, or the path of a file that holds one."""
     if isinstance(model, str | Path):
-        return Path(model).suffix.lower() == ".pt2" and not Path(model).is_dir()
+        return Path(model).suffix.lower() in _SUFFIXES and not Path(model).is_dir()
     torch = sys.modules.get("torch")  # Whoever holds a module has loaded it.
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 

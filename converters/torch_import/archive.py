@@ -12,10 +12,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
-from torch.export.pt2_archive import _package, constants
+from torch.export.pt2_archive import constants
 
+from mil_lower.converters.torch_import import private
 from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.formulas import is_formula
 from mil_lower.converters.torch_import.origins import brief
@@ -25,7 +25,6 @@ _MODEL = "model"  # The name under which `torch.export.save` stores a program.
 _NAME = re.compile(r"[\w.\-]*")
 _OP = re.compile(r"torch\.ops\.(higher_order\.[a-z]\w*|(?!__)\w+\.\w+\.(?!__)\w+)")
 _FILE_OPS = re.compile(r"torch\.ops\.aten\.(from_file|save)\b")
-_SIZE_OPS = frozenset(f"{op.__module__}.{op.__name__}" for op in serialize._SYM_OPS)
 _SHOWN_METADATA = ("stack_trace", "nn_module_stack")
 _TEXTS = ("as_string", "as_strings", "torch_version", "guards_code", *_SHOWN_METADATA)  # These never become code.
 
@@ -35,7 +34,7 @@ def load_program(path: Path) -> ExportedProgram:
         raise InvalidError("there is no such file")
     try:
         with quietly():
-            return _load(_package.PT2ArchiveReader(str(path)))
+            return _load(private.open_archive(str(path)))
     except (Error, MemoryError):
         raise
     except Exception as error:  # PyTorch's errors have no common base.
@@ -56,18 +55,14 @@ def _load(reader: Any) -> ExportedProgram:
     if {f"{constants.WEIGHTS_DIR}{_MODEL}.pt", f"{constants.CONSTANTS_DIR}{_MODEL}.pt"} & set(files):
         raise _unsafe("its weights are pickled")
     for listing in (constants.WEIGHTS_CONFIG_FILENAME_FORMAT, constants.CONSTANTS_CONFIG_FILENAME_FORMAT):
-        for name, payload in _package._load_payload_config(reader, listing.format(_MODEL)).config.items():
+        for name, payload in private.archive_payloads(reader, listing.format(_MODEL)).items():
             raw = (constants.WEIGHT_FILENAME_PREFIX, constants.TENSOR_CONSTANT_FILENAME_PREFIX)
             if payload.use_pickle or not payload.path_name.startswith(raw):
                 raise _unsafe(f"{name!r} is a pickled object")
             _checked(name)
     description = _checked(json.loads(reader.read_bytes(constants.MODELS_FILENAME_FORMAT.format(_MODEL))))
     guards, description["guards_code"] = description.get("guards_code", []), []
-    program = serialize.ExportedProgramDeserializer().deserialize(
-        serialize._dict_to_dataclass(schema.ExportedProgram, description),
-        _package._load_state_dict(reader, _MODEL),
-        _package._load_constants(reader, _MODEL),
-    )
+    program = private.archive_program(reader, _MODEL, description)
     program.graph_module.meta["saved_guards"] = guards  # PyTorch would run them if they stayed in their place.
     return program
 
@@ -90,7 +85,7 @@ def _is_harmless(text: str, key: str) -> bool:
     if key == "expr_str":
         return is_formula(text)
     if key in ("target", "as_operator"):
-        return text in _SIZE_OPS or bool(_OP.fullmatch(text) and not _FILE_OPS.match(text))
+        return text in private.SIZE_OPS or bool(_OP.fullmatch(text) and not _FILE_OPS.match(text))
     if key in ("in_spec", "out_spec"):
         return not text or _is_plain_tree(json.loads(text)[1], key == "in_spec")
     return bool(_NAME.fullmatch(text))

@@ -12,16 +12,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from mil_lower.converters.torch_import.conditions import Sizes, declared_ranges
 from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.opaque import Opaque
+from mil_lower.converters.torch_import.origins import user_path
+from mil_lower.converters.torch_import.private import memory_of, pytree
 from mil_lower.converters.torch_import.snapshot import ABSENT, Change, Snapshot
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.converters.torch_import.trials import STYLES, Trials, is_close
-from mil_lower.converters.torch_import.writes import is_dense, memory_of, undoing_writes
+from mil_lower.converters.torch_import.writes import is_dense, undoing_writes
 from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.types import Array
 
@@ -40,6 +41,17 @@ def check_writes(flat: Flat, arrays: Arrays) -> set[str]:
         _refuse(plain[:1])
     assigned = {change.path for change in changes if mode.held.is_buffer_write(change)}
     return assigned | {paths[key] for key in written if key in mode.registered}
+
+
+def check_weights(flat: Flat, paths: Sequence[str], arrays: Arrays) -> None:
+    """Refuse writes into these weights, unless a second call leaves them and the results as the first did."""
+    with _sandbox(flat):
+        first, second = (
+            (_call(flat, arrays) or {}) | {path: array_of(flat.get_parameter(path)).copy() for path in paths}
+            for _ in range(2)
+        )
+    if not all(is_close(first[name], second[name], tolerance=1e-6) for name in first):
+        raise UnsupportedError(f"it changes '{user_path(paths[0])}' in each call: register that tensor as a buffer")
 
 
 def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> None:

@@ -14,9 +14,8 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
+from mil_lower.converters.torch_import import private
 from mil_lower.converters.torch_import.decisions import Decision
 from mil_lower.converters.torch_import.formulas import is_formula
 from mil_lower.converters.torch_import.origins import show_frame, user_frame
@@ -43,12 +42,13 @@ class Condition:
     source: str  # In Python, with s0, s1 and so on for the symbols.
     line: str = ""  # In the user's code.
     is_own: bool = False  # The module's code decided by it. Otherwise PyTorch assumed it.
+    is_branch: bool = False  # It has just one other side, unlike the count of a loop.
 
     @cached_property
     def holds(self) -> Callable[..., bool]:
         """The condition as a function of the symbols, evaluated as PyTorch evaluates guards."""
         names = ", ".join(f"s{index}" for index in range(len(self.symbols)))
-        function = eval(f"lambda {names}: {self.source}", dict(SYMPY_INTERP))
+        function = eval(f"lambda {names}: {self.source}", dict(private.GUARD_NAMES))
 
         def safely(*sizes: int) -> bool:
             try:
@@ -71,7 +71,7 @@ class Condition:
 
 def above_one(symbol: Symbol) -> Condition:
     """The condition that a size exceeds 1. PyTorch assumes it of every flexible size, without a guard."""
-    return Condition((symbol,), "s0 > 1")
+    return Condition((symbol,), "s0 > 1", is_branch=True)
 
 
 def conditions_of(
@@ -81,17 +81,20 @@ def conditions_of(
     ours: dict[str, Dim] = {}
     for shape, recorded in zip(shapes, recorded_inputs(program).values(), strict=True):
         for size, theirs in zip(shape, recorded.shape, strict=True):
-            if isinstance(theirs, torch.SymInt) and theirs.node._expr.is_Symbol:
-                ours[theirs.node._expr.name] = size
-    noted = [(PythonPrinter().doprint(condition), line, is_own) for condition, line, is_own in decisions]
-    noted.sort(key=lambda decision: not decision[2])
+            if isinstance(theirs, torch.SymInt) and (symbol := private.first_formula_of(theirs)).is_Symbol:
+                ours[symbol.name] = size
+    noted = [decision._replace(condition=private.as_python(decision.condition)) for decision in decisions]
+    noted.sort(key=lambda decision: not decision.is_own)
     found: dict[tuple[Any, str], Condition] = {}
-    for source, line, is_own in [*noted, *((source, line, False) for source, line in _guards(program))]:
+    for source, line, is_own, is_branch in [
+        *noted,
+        *(Decision(source, line, False) for source, line in _guards(program)),
+    ]:
         if (theirs := _SYMBOL.findall(source)) and all(name in ours for name in theirs):
             symbols = tuple(dims.symbols(tuple(ours[name] for name in theirs)))
             parts = {name: _as_source(ours[name], symbols) for name in theirs}
-            source = _SYMBOL.sub(lambda name, parts=parts: parts[name[0]], source)
-            found.setdefault((symbols, source), Condition(symbols, source, line, is_own))
+            source = _SYMBOL.sub(lambda name, parts=parts: parts[name[0]], source)  # type: ignore[misc]
+            found.setdefault((symbols, source), Condition(symbols, source, line, is_own, is_branch))
     return list(found.values())
 
 
@@ -105,22 +108,21 @@ def _as_source(size: Dim, symbols: Sequence[Symbol]) -> str:
 def _guards(program: ExportedProgram) -> Iterator[tuple[str, str]]:
     """Each guard as Python source over PyTorch's symbols, and where it arose."""
     recorded = recorded_inputs(program)
-    modes = [getattr(tensor, "fake_mode", None) for tensor in recorded.values()]
-    guards = next((list(mode.shape_env.guards) for mode in modes if mode and mode.shape_env), [])
-    for guard in sorted(guards, key=lambda guard: not _line(guard)):
-        yield PythonPrinter().doprint(guard.expr), _line(guard)
+    guards = next(filter(None, map(private.guards_of, recorded.values())), [])
+    for formula, place in sorted(guards, key=lambda guard: not _line(guard[1])):
+        yield private.as_python(formula), _line(place)
 
     def size(found: re.Match[str]) -> str:
         tensor = recorded.get("_".join(re.findall(r"\w+", found[1])).lower())
         return f"({tensor.shape[int(found[2])]})" if tensor is not None and int(found[2]) < tensor.ndim else found[0]
 
-    for saved in program._guards_code or program.graph_module.meta.get("saved_guards", ()):
+    for saved in private.saved_guards(program) or program.graph_module.meta.get("saved_guards", ()):
         if is_formula(source := _SAVED_SIZE.sub(size, saved)):
             yield source, ""
 
 
-def _line(guard: Any) -> str:
-    frames = [(file, int(line)) for file, line in _SOURCE_LINE.findall(str(guard.sloc))]
+def _line(place: str) -> str:
+    frames = [(file, int(line)) for file, line in _SOURCE_LINE.findall(place)]
     return show_frame(
         user_frame([frame for frame in frames if not frame[0].lstrip("(").startswith(("_", "fx/", "utils/"))])
     )

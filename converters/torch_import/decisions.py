@@ -7,62 +7,76 @@ takes every flexible size to be above 1.
 from __future__ import annotations
 
 import itertools
-import sys
-import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import sympy
 import torch
-from torch.fx.experimental import sym_node
 
-from mil_lower.converters.torch_import import examples
-from mil_lower.converters.torch_import.origins import show_frame, user_frame
+from mil_lower.converters.torch_import.frames import callers, user_place
+from mil_lower.converters.torch_import.origins import is_users, show_frame
+from mil_lower.converters.torch_import.private import Sizes, formula_of
 
-_BETWEEN = (torch.__file__, sym_node.__file__, __file__)  # What runs between `if n > 8:` and the answer.
+_EXPORTS = itertools.count()  # Each export has the same names for its sizes, and must not find another's entries.
 
 
 class Decision(NamedTuple):
     condition: Any  # What held, in SymPy, over PyTorch's symbols.
     line: str  # In the user's code.
     is_own: bool  # That line asked. Otherwise PyTorch did, in an op that the line called.
+    is_branch: bool = False  # It asked for a yes or a no, and not for the number.
 
 
 @contextmanager
-def noting_decisions(tensors: Sequence[torch.Tensor]) -> Iterator[list[Decision]]:
-    decisions: list[Decision] = []
-    flexible = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
-    if not flexible:
-        yield decisions
-        return
-    sizes = flexible[0].node.shape_env
-    evaluate = sizes.evaluate_sym_node
+def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
+    sizes, usual_hash, export = Sizes(), torch.SymInt.__hash__, next(_EXPORTS)
 
-    def noting(node: Any, *args: Any, **kwargs: Any) -> Any:
-        asked, count = node.expr, len(sizes.guards)  # Evaluating it may replace its symbols.
-        answer = evaluate(node, *args, **kwargs)
-        if asked.free_symbols and (line := _line(itertools.islice(_callers(), 1))):
-            held = (asked if answer else ~asked) if node.pytype is bool else sympy.Eq(asked, answer)
-            decisions.append(Decision(held, line, True))
-        decisions.extend(Decision(guard.expr, _line(_callers()), False) for guard in sizes.guards[count:])
+    def noting(asked: Any, kind: type, ask: Callable[[], Any]) -> Any:
+        count, answer = sizes.guard_count(), ask()
+        if asked.free_symbols and _asker():
+            held = (asked if answer else ~asked) if kind is bool else sympy.Eq(asked, answer)
+            decisions.append(Decision(held, show_frame(user_place()), True, kind is bool))
+        decisions.extend(Decision(guard, show_frame(user_place()), False) for guard in sizes.guards(count))
         return answer
 
-    sizes.evaluate_sym_node = noting
-    try:
-        yield decisions
-    finally:
-        del sizes.evaluate_sym_node
+    def as_key(size: torch.SymInt) -> int:
+        """A flexible size finds only what was stored under itself, so it is taken to differ from the other keys."""
+        if (frame := _asker()) is None:
+            return usual_hash(size)
+        if not (formula := formula_of(size)).free_symbols:
+            return hash(int(formula))
+        line = show_frame(user_place())
+        decisions.extend(Decision(sympy.Ne(formula, key), line, True, True) for key in _keys_near(frame))
+        return hash((formula, export))
+
+    with sizes.answering(noting), patch.object(torch.SymInt, "__hash__", as_key):
+        yield
 
 
-def _callers() -> Iterator[tuple[str, int]]:
-    """The file and line of each frame, from the one that asked about a size out to the module's `forward`."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if (file := frame.f_code.co_filename) == examples.__file__:
-            return
-        if file not in _BETWEEN:
-            yield file, line
+def _asker() -> FrameType | None:
+    frame = next(callers(), None)
+    return frame if frame and is_users(frame.f_code.co_filename) else None
 
 
-def _line(callers: Iterable[tuple[str, int]]) -> str:
-    return show_frame(user_frame(list(callers)[::-1]))
+def _keys_near(frame: FrameType) -> list[int]:
+    """The integers in the keys of the dicts and sets that the frame's code can name."""
+    names = frame.f_code.co_names
+    near = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
+    for _ in range(2):  # As far as `self.config.sizes`.
+        near += [getattr(item, name, None) for item in near if _has_fields(item) for name in names]
+    keys = [key for item in near if isinstance(item, Mapping | Set) for key in item]
+    return sorted(set(_integers(tuple(keys))))
+
+
+def _has_fields(item: Any) -> bool:
+    return hasattr(item, "__dict__") and not isinstance(item, torch.Tensor | torch.SymInt) and item is not torch
+
+
+def _integers(key: Any) -> Iterator[int]:
+    if type(key) is int:
+        yield key
+    for part in key if isinstance(key, tuple) else ():
+        yield from _integers(part)

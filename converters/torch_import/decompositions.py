@@ -5,21 +5,15 @@ Only the one node is traced. `ExportedProgram.run_decompositions` would trace th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
+from mil_lower.converters.torch_import import private
+from mil_lower.converters.torch_import.private import OpOverload, pytree
 from mil_lower.converters.torch_import.tensors import constant_of, tensor_of
 from mil_lower.graph.constants import known
 from mil_lower.graph.core import Value
@@ -27,7 +21,7 @@ from mil_lower.graph.core import Value
 
 def computed_now(op: Any, node: fx.Node, operands: Sequence[Any]) -> Any:
     """The results as constants, if the op is ATen's, draws nothing at random and reads only constants. Else None."""
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
         return None
     if torch.Tag.nondeterministic_seeded in op.tags or op.is_view:
         return None
@@ -57,12 +51,12 @@ class Decompositions:
 
     def trace(self, op: Any, node: fx.Node) -> fx.GraphModule | None:
         """A graph without mutation that computes the node from other ops, if PyTorch has one."""
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, OpOverload):
             return None
         key = repr((op, fx.node.map_arg((node.args, node.kwargs), lambda source: _describe(source.meta["val"]))))
         if key not in self._traced:
             self._traced[key] = None
-            for formula in _formulas(op):
+            for formula in private.formulas_of(op):
                 with suppress(Exception):  # A formula may decline, or need to know what depends on data.
                     body = _trace(formula, node, [source.meta["val"] for source in self.inputs(node)])
                     if not body.graph.find_nodes(op="call_function", target=op):
@@ -77,21 +71,6 @@ def _describe(item: Any) -> Any:
     return repr(item)
 
 
-@cache
-def _core_table() -> dict[Any, Callable[..., Any]]:
-    return _core_aten_decompositions_post_autograd()
-
-
-def _formulas(op: Any) -> Iterator[Callable[..., Any]]:
-    """PyTorch's formulas for the op. Those that lead to its core set of ops come first."""
-    if op in _core_table():
-        yield _core_table()[op]
-    if op._can_decompose():
-        yield op.decompose
-    if op in decomposition_table:
-        yield decomposition_table[op]
-
-
 def _trace(formula: Callable[..., Any], node: fx.Node, examples: list[Any]) -> fx.GraphModule:
     def call(*inputs: Any) -> list[Any]:
         supply = iter(inputs)
@@ -102,10 +81,7 @@ def _trace(formula: Callable[..., Any], node: fx.Node, examples: list[Any]) -> f
             raise NotImplementedError
         return pytree.tree_leaves(found)
 
-    mode = detect_fake_mode([examples, node.meta.get("val")]) or FakeTensorMode()
-    with mode, enable_python_dispatcher(), torch.no_grad():
-        inputs = [item.detach() if isinstance(item, torch.Tensor) else item for item in examples]
-        return make_fx(dispatch_functionalize(call, FunctionalTensorMode()))(*inputs)
+    return private.functional_graph(call, examples, node.meta.get("val"))
 
 
 def _mutable(item: Any) -> Any:

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
 from mil_lower.converters.refusals import MISSING, Refusals, Refused, require_present
 from mil_lower.converters.torch_import.decompositions import Decompositions, computed_now
 from mil_lower.converters.torch_import.mutation import functional_form
 from mil_lower.converters.torch_import.origins import op_name, origin_of, short_name
+from mil_lower.converters.torch_import.private import OpOverload, pytree, schema_of
 from mil_lower.converters.torch_import.registry import CUSTOM, ImportRules
 from mil_lower.converters.torch_import.results import conform, first_dtype
 from mil_lower.converters.torch_import.rules.table import RULES
@@ -100,7 +100,7 @@ class Importer:
             require_present(operands)
             args, kwargs = fx.node.map_aggregate(_by_schema(op, args, kwargs), _plain)
             args = [Subgraph(item, self, origin) if isinstance(item, fx.GraphModule) else item for item in args]
-            found = rule(args, kwargs, {"node": node, "result": first_dtype(node.meta.get("val"))})
+            found = rule(args, kwargs, {"node": node, "built": values, "result": first_dtype(node.meta.get("val"))})
             if found is not NotImplemented:
                 return found
         if (found := computed_now(op, node, operands)) is not None:
@@ -136,10 +136,10 @@ def _results(graph: fx.Graph, values: dict[fx.Node, Any]) -> list[Any]:
 
 def _by_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Every argument of the schema: by position, unless it can only be given by name."""
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         return args, kwargs
     by_position, by_name = [], {}
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(schema_of(op).arguments):
         given = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         if op.namespace == "aten" and argument.name in _STORAGE_ARGUMENTS:
             continue

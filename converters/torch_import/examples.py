@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ import torch
 from mil_lower.converters.source import Request
 from mil_lower.converters.torch_import.structure import is_tensor, take_apart
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
+from mil_lower.graph import dims
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.types import Array
+from mil_lower.graph.function import Graph
+from mil_lower.graph.types import FLOAT32, Array
 
 
 def is_several(inputs: Any) -> bool:
@@ -41,13 +44,18 @@ class Call:
         return module(*[arguments.pop(name) for name in self.by_position], **arguments)
 
 
-def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call:
+def example_call(module: torch.nn.Module, inputs: Any, request: Request, is_script: bool = False) -> Call:
     """The call to trace, made from the first sample, or else from the types that a package records."""
     if request.input_types and (inputs is None or is_files(inputs)):
         inputs = {name: filler(type.dtype, type.shape) for name, type in request.input_types.items()}
         if any(name not in inputs and name not in request.bindings.fix for name in _required(module)):
             inputs = None  # Flat names do not tell how nested arguments are put together.
     if inputs is None or is_files(inputs):
+        inputs = (inputs and _from_arrays(module, inputs)) or (_from_shapes(module, request) if is_script else None)
+    if inputs is None and is_script:
+        flags = " ".join(f"--shape {name}=1x..." for name in _required(module))
+        raise InvalidError(f"a TorchScript model has no shapes: pass {flags} for floats, or --inputs sample.npz")
+    if inputs is None:
         names = ", ".join(f"'{name}': ..." for name in _required(module)) or "'x': ..."
         raise InvalidError(f"a module is traced on sample tensors: pass inputs={{{names}}}")
     arguments = _arguments(module, inputs[0] if is_several(inputs) else inputs)
@@ -66,6 +74,33 @@ def example_call(module: torch.nn.Module, inputs: Any, request: Request) -> Call
     if len(tensors) < len(nested.tensors):
         raise InvalidError("two of the nested inputs would have the same name: rename one")
     return Call(tensors, nested.build, by_position)
+
+
+def _from_arrays(module: torch.nn.Module, files: Any) -> dict[str, Array] | None:
+    """The first sample, if it is in NumPy's files."""
+    first = files[0] if isinstance(files, list) else files
+    named = dict(first) if isinstance(first, Mapping) else {next(iter(_required(module)), ""): first}
+    found: dict[str, Array] = {}
+    for name, path in named.items():
+        if not os.fspath(path).endswith((".npy", ".npz")):
+            return None
+        try:
+            loaded = np.load(path)
+            found |= {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            raise InvalidError(f"{path} cannot be read: {error}") from None
+    return found
+
+
+def _from_shapes(module: torch.nn.Module, request: Request) -> dict[str, Array] | None:
+    """Floats of the shapes that were asked for, with each flexible dim at its first listed size or its largest."""
+    if any(name not in {**request.bindings.shapes, **request.bindings.fix} for name in _required(module)):
+        return None
+    declared = dict.fromkeys(request.bindings.shapes, (FLOAT32, None))
+    values, _ = replace(request.bindings, fix={}).declare(Graph(), declared)
+    symbols = dims.symbols(tuple(value.shape for value in values.values()))
+    sizes = {s: s.choices[0] if s.choices else s.high if s.high < dims.UNBOUNDED else 2 for s in symbols}
+    return {name: filler(FLOAT32, dims.substitute(value.shape, sizes)) for name, value in values.items()}
 
 
 def as_samples(inputs: Any, names: Sequence[str], module: torch.nn.Module | None = None) -> Any:

@@ -2,27 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from mil_lower.converters.torch_import.decisions import Decision, noting_decisions
 from mil_lower.converters.torch_import.eval_mode import EvalMode
 from mil_lower.converters.torch_import.examples import Call
 from mil_lower.converters.torch_import.failures import quietly, reported
-from mil_lower.converters.torch_import.origins import WRAPPED
+from mil_lower.converters.torch_import.masks import Maker, Masks
+from mil_lower.converters.torch_import.origins import WRAPPED, brief
+from mil_lower.converters.torch_import.private import export_patches
+from mil_lower.converters.torch_import.questions import (
+    Again,
+    Interview,
+    Lessons,
+    Question,
+    Site,
+    Way,
+    settle,
+)
+from mil_lower.converters.torch_import.scripts import following_script_functions
 from mil_lower.converters.torch_import.snapshot import Snapshot
 from mil_lower.converters.torch_import.stand_ins import StandIns
-from mil_lower.converters.torch_import.structure import named_outputs
+from mil_lower.converters.torch_import.structure import WITNESS, named_outputs
+from mil_lower.converters.torch_import.tape import Tape
 from mil_lower.graph import dims
 from mil_lower.graph.dims import Shape, Symbol
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+
+
+class Shortcut(NamedTuple):
+    """A question about a count, whose other side the trace leaves out. The names are those of witnesses."""
+
+    site: Site
+    question: Question
+    conditions: list[str]
+    masks: dict[Maker, list[str]]  # All that each maker made. An input is its own maker, by its name.
+    earlier: dict[Maker, list[str]]
+    has_twins: bool  # Whether the module makes one of the masks more than once.
 
 
 class Trace(NamedTuple):
@@ -30,35 +54,106 @@ class Trace(NamedTuple):
     sizes: dict[Symbol, int]  # Of the flexible dims, as they were traced.
     decisions: list[Decision]
     assigns: bool  # Whether the module changed an attribute that is not a buffer.
+    shortcuts: list[Shortcut]
+    settled: set[str]  # The buffers whose numbers chose its way.
+
+
+class _Outlined(BaseException):
+    """Ends an export of which only the outline is needed."""
 
 
 @dataclass
-class _Notes:
-    """What is recorded during an export. PyTorch restores a module's attributes and lists, but not this object."""
+class _Export:
+    """One run of `torch.export`. PyTorch restores a module's attributes and lists, but not this object."""
 
-    decisions: list[Decision] = field(default_factory=list)
+    interview: Interview
+    lessons: Lessons
+    stored: Mapping[str, torch.Tensor]
+    decisions: list[Decision]
+    is_needed: bool
+    may_drop: bool
     assigns: bool = False
+    outline: Any = None
+    settled: set[str] = field(default_factory=set)
+    shortcuts: list[Shortcut] = field(default_factory=list)
+
+    def run(self, flat: Flat, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        module, inputs = getattr(flat, WRAPPED), dict(zip(flat.call.tensors, tensors, strict=True))
+        fakes = inputs | _registered(module)
+        tape = Tape((path, fakes[path], real) for path, real in self.stored.items())
+        makers: dict[Any, Maker] = {tape.recorder.node_of(tensor): name for name, tensor in inputs.items()}
+        made: dict[Maker, list[torch.Tensor]] = defaultdict(list, {name: [t] for name, t in inputs.items()})
+
+        def note(maker: Maker, mask: torch.Tensor) -> torch.Tensor:
+            makers.setdefault(tape.recorder.node_of(mask), maker)
+            made[maker].append(mask)
+            return mask
+
+        flat.follow_aliases()
+        before = Snapshot(module)
+        is_flexible = any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape)
+        with (
+            self.lessons.numbers.replaced(),
+            noting_decisions(self.decisions) if is_flexible else nullcontext(),
+            tape.sizes.answering(partial(self.interview.answer, tape)),
+            following_script_functions(),
+            StandIns(),
+            Masks(note) if self.may_drop else nullcontext(),
+        ):
+            outputs = _output_tensors(flat.call.on(module, tensors))
+        outputs = before.write_assigned_buffers(outputs)
+        self.assigns = bool(before.changes() or flat.mode.written_counters())
+        before.restore()
+        self.settled = tape.paths_read()
+        if self.settled and (changing := self.settled & tape.paths_written()):
+            self.lessons.changing |= changing
+            raise Again
+        self.outline = tape.outline(outputs) if self.interview.questions else None
+        if not self.is_needed:
+            raise _Outlined
+
+        def witness(item: Any) -> str:
+            outputs[name := f"{WITNESS}{len(outputs)}"] = _output_tensor("", item)
+            return name
+
+        def witnesses(nodes: Sequence[Any]) -> dict[Maker, list[str]]:
+            found = dict.fromkeys(makers[node] for node in nodes if node in makers)
+            return {maker: list(map(witness, made[maker])) for maker in found}
+
+        for site, question in self.interview.questions.items():
+            if question.is_shortcut and self.may_drop:
+                masks = [node for count in question.counts for node in count.masks]
+                earlier = witnesses([node for count in question.counts for node in count.earlier])
+                twins, conditions = tape.twins(masks, makers), list(map(witness, question.conditions))
+                self.shortcuts.append(
+                    Shortcut(site, question, conditions, witnesses(masks + twins), earlier, bool(twins))
+                )
+        return outputs
 
 
 class Flat(torch.nn.Module):
-    """A module as a function from a row of tensors to tensors by name. Call it within `mode.entered()`."""
+    """A module as a function from a row of tensors to tensors by name. Call it within `mode.entered()`.
 
-    def __init__(self, module: torch.nn.Module, call: Call) -> None:
+    `fixed` has the inputs that are constants.
+    """
+
+    def __init__(self, module: torch.nn.Module, call: Call, fixed: Mapping[str, torch.Tensor] | None = None) -> None:
         super().__init__()
         self.add_module(WRAPPED, module)
-        self.call, self.mode, self.notes, self.training = call, EvalMode(module), _Notes(), False
+        self.call, self.mode, self.lessons, self.training = call, EvalMode(module), Lessons(), False
+        self.follow_aliases = partial(self.mode.follow, self.mode.aliases())
+        # An export would take tensors in an attribute for the module's own.
+        self.fixed: Callable[[], dict[str, torch.Tensor]] = lambda: dict(fixed or {})
+        self.export: _Export | None = None
 
     def forward(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        module = getattr(self, WRAPPED)
-        if not torch.compiler.is_exporting():
-            return _output_tensors(self.call.on(module, tensors))
-        before = Snapshot(module)
-        with StandIns(), noting_decisions(tensors) as self.notes.decisions:
-            outputs = _output_tensors(self.call.on(module, tensors))
-        outputs = before.write_assigned_buffers(outputs)
-        self.notes.assigns = bool(before.changes() or self.mode.written_counters())
-        before.restore()
-        return outputs
+        if self.export is not None:
+            return self.export.run(self, tensors)
+        return _output_tensors(self.call.on(getattr(self, WRAPPED), tensors))
+
+
+def _registered(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
 
 def _output_tensors(result: Any) -> dict[str, torch.Tensor]:
@@ -94,24 +189,41 @@ def traced_sizes(call: Call, shapes: Mapping[str, Shape]) -> dict[Symbol, int]:
     return sizes
 
 
-def _lenient_solver() -> AbstractContextManager[object]:
-    """PyTorch solves its guards only to word advice, and trips on an equality that holds for every size."""
-    solve = DimConstraints.solve
+def export(
+    flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int] | None = None, may_drop: bool = True
+) -> Trace:
+    """Flexible axes are left to PyTorch to reason about. `guards.py` then checks what it assumed of them.
 
-    def lenient(constraints: DimConstraints) -> None:
-        with suppress(AssertionError):
-            solve(constraints)
-
-    return patch.object(DimConstraints, "solve", lenient)
-
-
-def export(flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int] | None = None) -> Trace:
-    """Flexible axes are left to PyTorch to reason about. `guards.py` then checks what it assumed of them."""
+    With `may_drop`, the trace may leave out shortcuts, which the caller must check.
+    """
     sizes = sizes or traced_sizes(flat.call, shapes)
     blanks = {name: t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()}
     axes = tuple([Dim.STATIC if isinstance(n, int) else Dim.AUTO for n in shapes[name]] for name in blanks)
-    with flat.mode.entered(), reported("PyTorch cannot export the module"), quietly(), _lenient_solver():
-        program = torch.export.export(
-            flat, tuple(blanks.values()), dynamic_shapes=(axes,) if sizes else None, strict=False
-        )
-    return Trace(program, sizes, flat.notes.decisions, flat.notes.assigns)
+    flexible = (axes,) if any(Dim.AUTO in some for some in axes) else None
+    decisions: list[Decision] = []
+
+    def attempt(given: Mapping[Site, bool], is_needed: bool) -> Way:
+        interview = Interview(given, flat.lessons)
+        with flat.mode.entered(), quietly(), export_patches():
+            stored = flat.fixed() | _registered(flat.mode.module)
+            flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop)
+            try:
+                program = torch.export.export(flat, tuple(blanks.values()), dynamic_shapes=flexible, strict=False)
+            except _Outlined:
+                return Way(interview, run.outline)
+            except Exception as error:
+                return Way(interview, brief(error), error=error, is_rejected=interview.is_check(error))
+            finally:
+                flat.export = None
+        return Way(interview, run.outline, Trace(program, sizes, decisions, run.assigns, run.shortcuts, run.settled))
+
+    while True:
+        try:
+            way = settle(attempt, may_drop)
+        except Again:
+            decisions.clear()
+            continue
+        if way.error is not None:
+            with reported("PyTorch cannot export the module"):
+                raise way.error
+        return way.result

@@ -10,14 +10,25 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-
 from mil_lower.converters.torch_import.origins import brief, user_frame
+from mil_lower.converters.torch_import.private import GuardOnDataDependentSymNode
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 
-_BRANCH_ADVICE = (
-    "Python's control flow cannot depend on a tensor's numbers: use torch.where, torch.cond or torch._check"
+_NEEDS_NUMBER = "Python needs a data-dependent number"
+_NUMBER_ADVICE = (
+    "A loop's count or an op's setting cannot come from a tensor's numbers: compute with the whole tensor and a mask, "
+    "or use torch.while_loop"
 )
+_ADVICE = {  # By a part of PyTorch's message.
+    ".numpy() is not supported": "An export cannot follow a tensor into NumPy: compute this with PyTorch's ops",
+    "Cannot access data pointer": "An export cannot follow a tensor into compiled code: make that a custom op, and "
+    "register an importer for it",
+}
+
+
+def quoted(frame: tuple[str, int]) -> str:
+    """A line of a message that shows a line of source."""
+    return f"  {frame[0]}:{frame[1]}: {linecache.getline(*frame).strip()}".rstrip(": ")
 
 
 @contextmanager
@@ -41,10 +52,13 @@ def reported(failure: str) -> Iterator[None]:
     except (Error, MemoryError):
         raise
     except Exception as error:
-        lines = [f"{failure}: {brief(error)}"]
+        is_branch = isinstance(error, GuardOnDataDependentSymNode)
+        lines = [f"{failure}: {_NEEDS_NUMBER if is_branch else brief(error)}"]
         frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
         if frame := user_frame([frame for frame in frames if not frame[0].endswith("contextlib.py")]):
-            lines.append(f"  {frame[0]}:{frame[1]}: {linecache.getline(*frame).strip()}".rstrip(": "))
-        if isinstance(error, GuardOnDataDependentSymNode):
-            raise UnsupportedError("\n".join([*lines, _BRANCH_ADVICE])) from error
+            lines.append(quoted(frame))
+        if is_branch:
+            raise UnsupportedError("\n".join([*lines, _NUMBER_ADVICE])) from error
+        if advice := next((advice for sign, advice in _ADVICE.items() if sign in str(error)), None):
+            raise UnsupportedError("\n".join([*lines, advice])) from error
         raise InvalidError("\n".join(lines)) from error

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import re
 
-from torch.utils._sympy import functions
+from mil_lower.converters.torch_import.private import SIZE_FUNCTIONS
 
 _SYMBOL = re.compile(r"(s|u|zf|zuf)\d+")
 _SYMPY = "Symbol Integer Float Rational Add Mul Pow Abs floor ceiling Max Min And Or Not Piecewise ExprCondPair"
 _RELATIONS = "Eq Ne Lt Le Gt Ge Equality Unequality StrictLessThan LessThan StrictGreaterThan GreaterThan"
 _PYTHON = "min max abs round math.floor math.ceil math.trunc torch.sym_float torch.sym_max torch.sym_min"
-_FUNCTIONS = frozenset([*f"{_SYMPY} {_RELATIONS} {_PYTHON}".split(), *functions.__all__])
+_FUNCTIONS = frozenset([*f"{_SYMPY} {_RELATIONS} {_PYTHON}".split(), *SIZE_FUNCTIONS])
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?")
 
 

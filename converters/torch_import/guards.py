@@ -11,7 +11,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch.export import ExportedProgram
 
 from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
@@ -25,11 +24,13 @@ from mil_lower.converters.torch_import.conditions import (
     points,
 )
 from mil_lower.converters.torch_import.exporting import Flat, Trace, export
+from mil_lower.converters.torch_import.private import fixed_size
 from mil_lower.converters.torch_import.program import recorded_inputs
 from mil_lower.converters.torch_import.trials import STYLES, Trials
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.dim_flags import dim_flag
+from mil_lower.graph.dims import Shape
 from mil_lower.graph.errors import Error, UnsupportedError
 
 _MOST_TRACES = 12  # Of other sides. A loop over a flexible dim has one for each of its sizes.
@@ -42,28 +43,44 @@ class Breach(NamedTuple):
     sizes: Sizes
 
 
-def check_not_fixed(trace: Trace, inputs: Mapping[str, Value]) -> None:
-    """Refuse a dim that the module turned into a number."""
-    for (name, value), recorded in zip(inputs.items(), recorded_inputs(trace.program).values(), strict=True):
-        for axis, (ours, theirs) in enumerate(zip(value.shape, recorded.shape, strict=True)):
-            if (fixed := _fixed(theirs)) is not None and not dims.is_static(ours):
-                conditions = conditions_of(trace.program, [v.shape for v in inputs.values()], trace.decisions)
-                pins = [c for c in conditions if c.line and c.symbols == (ours,) and not c.holds(fixed + 1)]
-                raise UnsupportedError(
-                    f"dim '{ours}' cannot be flexible: the module fixes axis {axis} of '{name}' at {fixed}"
-                    f"{f' ({pins[-1].line})' if pins else ''}. Pass {dim_flag(str(ours), [fixed])}, or avoid ==, "
-                    "int(), len(), range() and Python loops on it"
-                )
+def pinned_dims(trace: Trace, shapes: Mapping[str, Shape]) -> Sizes:
+    """The dims that a branch such as `if n == 8` has fixed. Refuses one that was turned into a number otherwise."""
+    pins = {}
+    for (name, shape), recorded in zip(shapes.items(), recorded_inputs(trace.program).values(), strict=True):
+        for axis, (ours, theirs) in enumerate(zip(shape, recorded.shape, strict=True)):
+            if (fixed := fixed_size(theirs)) is not None and not dims.is_static(ours):
+                causes = _pinning(ours, fixed, conditions_of(trace.program, shapes.values(), trace.decisions))
+                if not (causes and causes[0].is_branch):
+                    raise _not_flexible(ours, f"axis {axis} of '{name}'", fixed, causes)
+                pins[ours] = fixed
+    return pins
 
 
-def check_trace(trace: Trace, flat: Flat, trials: Trials) -> None:
-    """Refuse the graph unless it agrees with the module at the sizes that the trace did not cover."""
-    _Search(trials, flat).check(conditions_of(trace.program, trials.shapes.values(), trace.decisions))
+def refuse_pins(pins: Sizes, conditions: Sequence[Condition], inputs: Mapping[str, Value]) -> None:
+    """For a trace that has no other side, because the module runs at no other size."""
+    for symbol, size in pins.items():
+        name, shape = next((name, value.shape) for name, value in inputs.items() if symbol in value.shape)
+        raise _not_flexible(symbol, f"axis {shape.index(symbol)} of '{name}'", size, _pinning(symbol, size, conditions))
+
+
+def _pinning(symbol: dims.Symbol, size: int, conditions: Sequence[Condition]) -> list[Condition]:
+    own = [c for c in conditions if c.line and c.symbols == (symbol,) and not c.holds(size + 1)]
+    return [condition for condition in own if not condition.holds(size - 1)] or own[::-1]
+
+
+def _not_flexible(symbol: dims.Symbol, axis: str, size: int, causes: Sequence[Condition]) -> UnsupportedError:
+    return UnsupportedError(
+        f"dim '{symbol}' cannot be flexible: the module fixes {axis} at {size}"
+        f"{f' ({causes[0].line})' if causes else ''}. Pass {dim_flag(str(symbol), [size])}, or keep that size out of "
+        "range(), Python loops, NumPy and an op's settings"
+    )
 
 
 def check_program(program: ExportedProgram, trials: Trials) -> None:
-    """Does what `check_trace` does, for the guards that arose while a program's ops were decomposed."""
-    _Search(trials, None).check(conditions_of(program, trials.shapes.values()))
+    """Refuse the graph unless it agrees with the program beyond the guards that arose while its ops were decomposed."""
+    search = Search(trials, None)
+    if breaches := search.breaches(conditions_of(program, trials.shapes.values())):
+        raise search.refusal(breaches)
 
 
 def check_exported_guards(program: ExportedProgram, inputs: Mapping[str, Value]) -> None:
@@ -91,14 +108,10 @@ def exported_sizes(program: ExportedProgram, inputs: Mapping[str, Value]) -> Siz
 def holds_for(program: ExportedProgram, inputs: Mapping[str, Value]) -> bool:
     """Whether the trace covers inputs of these fixed shapes."""
     for value, recorded in zip(inputs.values(), recorded_inputs(program).values(), strict=True):
-        for ours, fixed in zip(value.shape, map(_fixed, recorded.shape), strict=True):
+        for ours, fixed in zip(value.shape, map(fixed_size, recorded.shape), strict=True):
             if ours < 2 if fixed is None else ours != fixed:
                 return False
     return all(condition.holds() for condition in conditions_of(program, [value.shape for value in inputs.values()]))
-
-
-def _fixed(size: int | torch.SymInt) -> int | None:
-    return size if isinstance(size, int) else size.node.maybe_as_int()
 
 
 def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[int]], traced: Sizes) -> str:
@@ -109,30 +122,51 @@ def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[i
     return f"at {' and '.join(shown) or 'these sizes'}, because its trace assumes {condition}. {advice}"
 
 
-class _Search:
+class Search:
     """Looks for sizes at which the module computes something other than the graph."""
 
     def __init__(self, trials: Trials, flat: Flat | None) -> None:
-        self._trials, self._flat = trials, flat
+        self.trials, self._flat = trials, flat
         self._ranges = declared_ranges(trials.shapes.values())
         self._largest = {symbol: sizes[-1] for symbol, sizes in self._ranges.items()}
         self._agreed: dict[frozenset[object], int] = {}  # By sizes, on how many styles of input.
         self._traces_left = 0
 
-    def check(self, conditions: Sequence[Condition]) -> None:
-        """Goes on after the first breach, so that the ranges in the message avoid them all."""
+    def breaches(self, conditions: Sequence[Condition], region: Sequence[Condition] = ()) -> list[Breach]:
+        """Among the sizes in `region`. It goes on after the first, so that advice can avoid them all."""
         breaches: list[Breach] = []
         path: list[Condition] = []  # The module's own conditions so far. They come first.
         for condition in [*conditions, *map(above_one, self._ranges)] if self._ranges else ():
             self._traces_left = _MOST_TRACES
             given = path if condition.is_own else [breach.condition for breach in breaches]
-            if sizes := self._difference([*given, condition.negated()], conditions):
+            if sizes := self._difference([*region, *given, condition.negated()], conditions):
                 breaches.append(Breach(condition, sizes))
             path += [condition] if condition.is_own else []
-        if breaches:
-            raise UnsupportedError(
-                f"the module computes something else {_explain(breaches, self._ranges, self._trials.traced)}"
-            )
+        return breaches
+
+    def refusal(self, breaches: Sequence[Breach]) -> UnsupportedError:
+        explanation = _explain(breaches, self._ranges, self.trials.traced)
+        return UnsupportedError(f"the module computes something else {explanation}")
+
+    def sizes_beyond(self, breaches: Sequence[Breach], known: Sequence[Condition]) -> Sizes | None:
+        """Sizes at which the module goes the other way at as many of the harmful branches as it can, and only there."""
+        own, traced = [condition for condition in known if condition.is_own], self.trials.traced
+
+        def is_harmful(condition: Condition) -> bool:
+            sizes = next(points(self._ranges, self._narrowed([condition.negated()], own), traced), None)
+            return sizes is not None and self._differs(sizes, _STYLES_WHEN_LARGE)
+
+        harmful = [breach.condition for breach in breaches if len(breaches) == 1 or is_harmful(breach.condition)]
+        wishes = [*(c.negated() for c in harmful), *map(above_one, self._ranges), *(c for c in own if c not in harmful)]
+        found = points(self._ranges, self._narrowed(wishes[:1], wishes[1:]), traced)
+        return next(filter(self.trials.runs, itertools.islice(found, _MOST_FAILURES)), None)
+
+    def without_ones(self, sizes: Sizes, region: Sequence[Condition]) -> Sizes:
+        """Sizes in the region with as few ones as may be, since PyTorch fixes those."""
+        if 1 not in sizes.values():
+            return sizes
+        found = points(self._ranges, self._narrowed(region, list(map(above_one, self._ranges))), sizes)
+        return next(filter(self.trials.runs, itertools.islice(found, _MOST_FAILURES)), sizes)
 
     def _difference(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sizes | None:
         """Sizes that meet `side` and at which the graph is wrong. `known` are the conditions of the current trace."""
@@ -154,20 +188,20 @@ class _Search:
 
     def _ends(self, side: Sequence[Condition], known: Sequence[Condition]) -> Iterator[Sizes]:
         """The smallest and the largest sizes. For the module's own branch, also the largest of every dim."""
-        traced, is_own = self._trials.traced, side[-1].is_own
+        traced, is_own = self.trials.traced, side[-1].is_own
         for usual, largest in [(traced, False), (traced, True), (self._largest, True)][: 3 if is_own else 2]:
             if (sizes := next(points(self._ranges, side, usual, largest), None)) is None:
                 return
-            if is_own and not self._trials.runs(sizes):
+            if is_own and not self.trials.runs(sizes):
                 others = points(self._ranges, self._narrowed(side, known), usual, largest)
-                sizes = next(filter(self._trials.runs, itertools.islice(others, _MOST_FAILURES)), None)
+                sizes = next(filter(self.trials.runs, itertools.islice(others, _MOST_FAILURES)), None)
             if sizes:
                 yield sizes
 
     def _narrowed(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sequence[Condition]:
         """`side` plus the `known` conditions that can hold with it. The module may need them, as for a reshape."""
         for condition in known:
-            if any(points(self._ranges, [condition, *side], self._trials.traced)):
+            if any(points(self._ranges, [condition, *side], self.trials.traced)):
                 side = [condition, *side]
         return side
 
@@ -175,7 +209,7 @@ class _Search:
         """Whether the module and the graph differ at these sizes, on that many styles of input."""
         if self._agreed.get(key := frozenset(sizes.items()), 0) >= styles:
             return False
-        if (styles > 1 and self._has_other_state(sizes)) or self._trials.differs(sizes, styles):
+        if (styles > 1 and self._has_other_state(sizes)) or self.trials.differs(sizes, styles):
             return True
         self._agreed[key] = styles
         return False
@@ -183,15 +217,15 @@ class _Search:
     def _has_other_state(self, sizes: Sizes) -> bool:
         assert self._flat is not None
         try:
-            check_attributes(self._flat, self._trials, sizes)
+            check_attributes(self._flat, self.trials, sizes)
         except UnsupportedError:
             return True
-        return not check_writes(self._flat, self._trials.arrays(sizes, None)) <= self._trials.buffers.keys()
+        return not check_writes(self._flat, self.trials.arrays(sizes, None)) <= self.trials.buffers.keys()
 
     def _conditions_at(self, flat: Flat, sizes: Sizes) -> list[Condition]:
         """The conditions of a new trace at these sizes. PyTorch fixes a size of 1, which hides decisions on it."""
         ones = {symbol: 1 for symbol, size in sizes.items() if size == 1}
-        shapes = {name: dims.substitute(shape, ones) for name, shape in self._trials.shapes.items()}
+        shapes = {name: dims.substitute(shape, ones) for name, shape in self.trials.shapes.items()}
         if len(ones) == len(sizes):
             return []
         try:

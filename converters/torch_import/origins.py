@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 from collections.abc import Sequence
 
 import torch
 
+from mil_lower.converters.torch_import.private import HigherOrderOperator, OpOverload
 from mil_lower.graph.core import Origin
 
 WRAPPED = "wrapped_module"  # The attribute under which a module is exported. Paths are shown without it.
+GENERATED = "<TorchScript"  # Begins the name of code that we wrote. Each line's comment says where it is from.
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep, "<eval_with_key>")
+_TORCH, _OURS = (os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_LAYERS = tuple(
+    os.path.join(_TORCH, *folder.split("/"), "") for folder in ("nn/modules", "nn/utils", "distributions", "ao")
+)
 
 
 def op_name(target: object) -> str:
     """The op's name, such as "aten.add.Tensor", "higher_order.cond" or "python.mul"."""
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target)
-    namespace = "higher_order" if isinstance(target, torch._ops.HigherOrderOperator) else "python"
+    namespace = "higher_order" if isinstance(target, HigherOrderOperator) else "python"
     return f"{namespace}.{getattr(target, '__name__', target)}"
 
 
@@ -32,9 +38,29 @@ def user_path(path: str) -> str:
     return path.removeprefix(WRAPPED).lstrip(".")
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith((_TORCH, _OURS, "<eval_with_key>"))
+
+
+def is_model_code(file: str) -> bool:
+    """Also true of PyTorch's layers and distributions, but not of the code behind its ops."""
+    return is_users(file) or file.startswith(_LAYERS)
+
+
 def user_frame(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost file and line that is neither PyTorch's nor this front end's."""
-    return next((frame for frame in reversed(frames) if not frame[0].startswith(_LIBRARIES)), None)
+    return next(filter(None, (_original(*frame) for frame in reversed(frames) if is_users(frame[0]))), None)
+
+
+def _original(file: str, line: int) -> tuple[str, int] | None:
+    if not file.startswith(GENERATED):
+        return file, line
+    found = re.search(r"# (.+):(\d+)$", linecache.getline(file, line))
+    return found and (found[1], int(found[2]))
 
 
 def show_frame(frame: tuple[str, int] | None) -> str:

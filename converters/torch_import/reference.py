@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from mil_lower.converters.reference import Step, Watch, state_key
 from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.failures import reported
 from mil_lower.converters.torch_import.origins import user_path
-from mil_lower.converters.torch_import.program import arguments, changed_buffers, recorded_inputs, sort_results
+from mil_lower.converters.torch_import.program import arguments, changed_weights, recorded_inputs, sort_results
 from mil_lower.converters.torch_import.state import STARTED
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.graph.constants import known
@@ -27,6 +28,7 @@ from mil_lower.graph.types import Array
 Tensors = dict[str, torch.Tensor]
 
 _CANNOT_RUN = "PyTorch cannot run the model on these inputs"
+_ABSENT = np.zeros((0,) * 8)  # For an output that the module leaves out at some sizes. It equals no other.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -48,20 +50,25 @@ class _Eager:
     The module is as the user gave it between calls, since whoever asks for them may stop at any one.
     """
 
-    def __init__(self, flat: Flat, paths: Collection[str]) -> None:
+    def __init__(self, flat: Flat, paths: Collection[str], weights: Collection[str]) -> None:
         self._flat, mode = flat, flat.mode
         with mode.entered():
             self._ids = {path: id(flat.get_buffer(path)) for path in paths}
+            written = [flat.get_parameter(path) for path in weights]
         own = {key: mode.held.arrays[key][1] for key in mode.registered}
         self._wide = {key: tensor.detach().float() for key, tensor in own.items() if tensor.dtype in _HALVES}
+        self._wide |= {id(weight): _widened(weight.detach().clone()) for weight in written}
         self._places = mode.held.places({*self._wide, *self._ids.values()})
 
-    def run(self, tensors: Sequence[torch.Tensor], buffers: Tensors) -> Tensors:
+    def run(self, tensors: Sequence[torch.Tensor], buffers: Tensors, around: AbstractContextManager[Any]) -> Tensors:
         swapped = self._wide | {self._ids[path]: _widened(held) for path, held in buffers.items()}
         with self._flat.mode.entered():
             for container, key, tensor_id in self._places:
                 container[key] = swapped[tensor_id]
-            outputs = self._flat.forward(*map(_widened, tensors))
+            self._flat.follow_aliases()
+            inputs = list(map(_widened, tensors))
+            with around:
+                outputs = self._flat.forward(*inputs)
             buffers.update({path: self._flat.get_buffer(path).to(held.dtype) for path, held in buffers.items()})
         return outputs
 
@@ -75,6 +82,9 @@ class TorchReference:
     graph: Graph
     inputs: Mapping[str, Value]  # In the program's order, with those that are fixed or are state.
     pairs: Mapping[str, str]  # From an input to the output that feeds it.
+    buffers: Tensors  # Those that change, as they start.
+    shows_tensors: bool = True  # False if the program holds for only some sizes.
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext  # Each call of the module.
     name: str = "PyTorch"
     notes: Sequence[str] = ()
     independent: bool = True
@@ -82,8 +92,8 @@ class TorchReference:
     def run(
         self, steps: Sequence[Step], names: Collection[str] = (), watch: Watch | None = None
     ) -> Iterator[dict[str, Array]]:
-        paths = {user_path(path): path for path in self._buffers}
-        eager = None if self.module is None else _Eager(self.module, self._buffers)
+        paths = {user_path(path): path for path in self.buffers}
+        eager = None if self.module is None else _Eager(self.module, self.buffers, changed_weights(self.program))
         fixed = {name: known(value) for name, value in self.inputs.items() if value.is_known}
         buffers, fed_back = self._first_state()
         for step in steps:
@@ -94,28 +104,26 @@ class TorchReference:
                     buffers[paths[name]] = tensor_of(array, buffers[paths[name]].dtype)
             arrays = {**fixed, **fed_back, **step.state, **step.inputs}
             with reported(_CANNOT_RUN), torch.no_grad():
-                if eager and watch:
+                if eager and watch and self.shows_tensors:
                     self._run_program(arrays, {path: held.clone() for path, held in buffers.items()}, names, watch)
                 if eager:
-                    outputs = eager.run(self._tensors(arrays), buffers)
+                    outputs = eager.run(self._tensors(arrays), buffers, self.around())
                 else:
                     outputs = self._run_program(arrays, buffers, names, watch)
             found = {name: array_of(torch.as_tensor(item)).copy() for name, item in outputs.items()}
             fed_back = {past: found[present] for past, present in self.pairs.items()}
             states = fed_back | {name: array_of(buffers[path]).copy() for name, path in paths.items()}
             states |= {STARTED: np.ones(1, bool)} if STARTED in self.graph.states else {}
-            yield {name: found[name] for name in self.graph.outputs} | {state_key(k): v for k, v in states.items()}
-
-    @cached_property
-    def _buffers(self) -> Tensors:
-        return changed_buffers(self.program)
+            yield {name: found.get(name, _ABSENT) for name in self.graph.outputs} | {
+                state_key(k): v for k, v in states.items()
+            }
 
     @cached_property
     def _recorded(self) -> dict[str, Any]:
         return dict(zip(self.inputs, recorded_inputs(self.program).values(), strict=True))
 
     def _first_state(self) -> tuple[Tensors, dict[str, Array]]:
-        buffers = {path: buffer.detach().clone() for path, buffer in self._buffers.items()}
+        buffers = {path: buffer.detach().clone() for path, buffer in self.buffers.items()}
         return buffers, {name: np.zeros(self.inputs[name].shape, self.inputs[name].dtype) for name in self.pairs}
 
     def _tensors(self, arrays: Mapping[str, Any]) -> list[torch.Tensor]:

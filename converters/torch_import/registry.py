@@ -2,7 +2,7 @@
 
 A rule takes the op's arguments as its schema lists them, with defaults filled in and without those that only say where
 a tensor is stored. A tensor arrives as a Value, a SymInt as a dim, and a dtype as NumPy's. A rule may also take
-`result`, the dtype of its first result, or the FX `node`.
+`result`, the dtype of its first result, the FX `node`, or `built`, which has the results of the earlier nodes.
 
 A rule returns `NotImplemented` to leave a use of the op to PyTorch's decomposition, and None for a result that it does
 not compute. The driver casts each result to the dtype that PyTorch gives it.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mil_lower.converters.signatures import as_dims
+from mil_lower.converters.torch_import.private import formula_of, stated_bounds
 from mil_lower.converters.torch_import.tensors import dtype_of
 from mil_lower.graph import dims, limits, ops
 from mil_lower.graph.constants import as_dim
@@ -43,5 +44,5 @@ def _as_size(value: Value, recorded: torch.SymInt | int) -> Dim:
     (size,) = as_dims(value, "the size")
     if not dims.depends_on_data(size) or isinstance(recorded, int):
         return size
-    stated, (low, high) = recorded.node.shape_env.bound_sympy(recorded.node.expr), interval(value)
+    stated, (low, high) = stated_bounds(recorded, formula_of(recorded)), interval(value)
     return as_dim(value, int(max(stated.lower, low, -UNBOUNDED)), int(min(stated.upper, high, UNBOUNDED)))

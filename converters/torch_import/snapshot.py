@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-import sys
-from collections import UserDict, UserList, deque
-from collections.abc import Collection, Iterator, MutableMapping
+from collections import OrderedDict, UserDict, UserList, deque
+from collections.abc import Collection, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,9 +12,10 @@ import numpy as np
 import torch
 
 from mil_lower.converters.torch_import.origins import user_path
+from mil_lower.converters.torch_import.private import BUFFERS, REGISTERS, registers
+from mil_lower.converters.torch_import.surroundings import Fields, Surroundings, is_user_type
 
 ABSENT = object()
-_REGISTERS = ("_modules", "_parameters", "_buffers")  # Their entries are reached as attributes of the module.
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
@@ -27,30 +27,8 @@ class Change(NamedTuple):
     new: Any
 
 
-class _Fields(MutableMapping[str, Any]):
-    """Attributes that are in no dict that can be written: an object's slots, or a class's data."""
-
-    def __init__(self, owner: Any, names: list[str]) -> None:
-        self._owner, self._names = owner, names
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._owner, name)
-
-    def __setitem__(self, name: str, item: Any) -> None:
-        setattr(self._owner, name, item)
-
-    def __delitem__(self, name: str) -> None:
-        delattr(self._owner, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for name in self._names if hasattr(self._owner, name))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def clear(self) -> None:
-        for name in list(self):  # A class may go on inheriting what it no longer holds.
-            del self[name]
+def _now(container: Any) -> Any:
+    return container.now() if type(container) is Fields else container
 
 
 class _Held(NamedTuple):
@@ -61,54 +39,52 @@ class _Held(NamedTuple):
 
     @classmethod
     def of(cls, path: str, container: Any) -> _Held:
-        if isinstance(container, dict | _Fields):
-            return cls(path, container, tuple(container), tuple(container.values()))
+        if isinstance(now := _now(container), dict):
+            return cls(path, container, tuple(now), tuple(now.values()))
         return cls(path, container, tuple(range(len(container))), tuple(container))
 
     def is_intact(self) -> bool:
-        if len(container := self.container) != len(self.items):
+        if len(container := _now(self.container)) != len(self.items):
             return False
-        if isinstance(container, dict | _Fields):
-            return tuple(container) == self.keys and all(map(operator.is_, container.values(), self.items))
+        if isinstance(container, dict):
+            return all(map(operator.is_, (*container, *container.values()), (*self.keys, *self.items)))
         if isinstance(container, set):
             return container.issuperset(self.items)
         return all(map(operator.is_, container, self.items))
 
 
 class Snapshot:
-    """A record of a module's attributes, and of all the parts, lists, dicts and helper objects that they lead to."""
+    """A record of a module's attributes, of what its code names, and of all the containers that those lead to."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._held: list[_Held] = []
         self.arrays: dict[int, tuple[str, Any]] = {}  # By id: a path, and the tensor or NumPy array that is there.
-        self._classes: set[type] = set()
-        seen, waiting = set(), deque([("", module)])
-        while waiting:
-            path, item = waiting.popleft()
+        self._outside = Surroundings(module)
+        seen, waiting = {}, deque([("", module)])
+        while waiting or self._outside.found:
+            queue = waiting or self._outside.found  # The module's own paths come first.
+            path, item = queue.popleft()
             if isinstance(item, torch.Tensor | np.ndarray):
                 self.arrays.setdefault(id(item), (user_path(path), item))
-            elif id(item) not in seen:
-                seen.add(id(item))
-                waiting += ((inner, part) for inner, part in self._visit(path, item) if type(part) not in _ATOMS)
-        self._buffers = {id(part._buffers) for part in module.modules()}
+            elif id(item) not in seen and (queue is waiting or self._outside.includes(item)):
+                seen[id(item)] = item
+                queue += ((inner, part) for inner, part in self._visit(path, item) if type(part) not in _ATOMS)
+        self._buffers = {id(registers(part)[BUFFERS]) for part in module.modules()}
         self._filled = [held for held in self._held if held.items]
         self._empty = [held.container for held in self._held if not held.items]
 
     def _visit(self, path: str, item: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(item, dict | _Fields | list | deque | set | tuple):
+        if type(item) is Fields or isinstance(item, list | deque | set | tuple) or _is_plain_dict(item):
             held = _Held.of(path, item)
             self._held += [] if isinstance(item, tuple) else [held]
             for key, part in zip(held.keys, held.items, strict=True):
-                yield path if isinstance(key, str) and key in _REGISTERS else _inside(path, key), part
-        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or _is_user_type(type(item)):
+                yield path if isinstance(key, str) and key in REGISTERS else _inside(path, key), part
+        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or is_user_type(type(item)):
             yield path, getattr(item, "__dict__", None)
-            for kind in filter(_is_user_type, type(item).__mro__):
-                members = {name: member for name, member in vars(kind).items() if not name.startswith("__")}
-                if slots := [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]:
-                    yield path, _Fields(item, slots)
-                if isinstance(item, torch.nn.Module) and kind not in self._classes:
-                    self._classes.add(kind)
-                    yield path, _Fields(kind, [name for name, m in members.items() if not hasattr(m, "__get__")])
+            for kind in filter(is_user_type, type(item).__mro__):
+                if slots := _slots(kind):
+                    yield path, Fields(item, slots)
+        self._outside.visit(path, item)
 
     def _changed(self) -> list[_Held]:
         """The containers that have changed. Most are empty tables of hooks, which are checked together."""
@@ -119,16 +95,21 @@ class Snapshot:
         found = []
         for held in self._changed():
             now = _Held.of(held.path, held.container)
-            before, after = (dict(zip(one.keys, one.items, strict=True)) for one in (held, now))
-            for key in before | after:
-                if (old := before.get(key, ABSENT)) is not (new := after.get(key, ABSENT)):
+            before, after = (dict(zip(map(_identity, one.keys), one.items, strict=True)) for one in (held, now))
+            for name, key in {_identity(key): key for key in (*held.keys, *now.keys)}.items():
+                if (old := before.get(name, ABSENT)) is not (new := after.get(name, ABSENT)):
                     found.append(Change(user_path(_inside(held.path, key)), held.container, key, old, new))
         return found
 
     def restore(self) -> None:
+        for memo in self._outside.memos:
+            memo.restore()
         for _, container, keys, items in self._changed():
+            if isinstance(container, Fields):
+                container.restore(dict(zip(keys, items, strict=True)))
+                continue
             container.clear()
-            if isinstance(container, dict | _Fields):
+            if isinstance(container, dict):
                 for key, item in zip(keys, items, strict=True):  # A Counter's `update` would count the pairs.
                     container[key] = item
             else:
@@ -157,15 +138,23 @@ class Snapshot:
         return outputs
 
 
+def _identity(key: object) -> object:
+    """A key may hold a symbolic size, which cannot be hashed or compared here."""
+    return key if type(key) in _ATOMS else (id(key),)
+
+
 def _inside(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def _is_user_type(kind: type) -> bool:
-    """Whether objects of this type hold the module's state. Functions, classes, loggers and threads do not."""
-    library = str(kind.__module__).partition(".")[0]
-    is_foreign = library in sys.stdlib_module_names or library in ("torch", "sympy")
-    return not (is_foreign or issubclass(kind, type | _Fields))
+def _is_plain_dict(item: Any) -> bool:
+    """A dict with a `values` of its own may load them when it is asked."""
+    return isinstance(item, dict) and type(item).values in (dict.values, OrderedDict.values)
+
+
+def _slots(kind: type) -> list[str]:
+    members = vars(kind) if "__slots__" in vars(kind) else {}
+    return [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]
 
 
 def _type(tensor: torch.Tensor) -> tuple[Any, str]:

@@ -1,20 +1,26 @@
-"""Ops that take the place of PyTorch's during an export, because its own would fix a flexible length.
+"""Ops that take the place of PyTorch's during an export, because its own would fix a flexible size or fail.
 
-`torch.istft`, `torch.linspace` and `max_pool1d` take a length as a plain int, and a recurrent layer finds its result's
-shape by running every step.
+`torch.istft`, `torch.linspace` and pools take a size as a plain int, and a recurrent layer finds its result's shape by
+running every step.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mil_lower.converters.torch_import.packing import Packing
+from mil_lower.converters.torch_import.private import ASSERT, PACK, PAD, pytree
+
 _LIBRARY = torch.library.Library("mil_lower", "FRAGMENT")
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_POOL = re.compile(r"(avg|max)_pool([123])d")
 
 
 def _define(schema: str, compute: Callable[..., Any], infer: Callable[..., Any]) -> None:
@@ -31,11 +37,21 @@ def _istft_type(z: Tensor, n_fft: int, hop: int | None, *rest: Any) -> Tensor:
 
 
 def _recurrent(kind: str, x: Tensor, states: list[Tensor], *rest: Any) -> list[Tensor]:
-    return list(getattr(torch, kind)(x, states if kind == "lstm" else states[0], *rest))
+    *settings, batch_first, lengths = rest
+    layer, first = getattr(torch, kind), states if kind == "lstm" else states[0]
+    if lengths is None:
+        return list(layer(x, first, *settings, batch_first))
+    data, batch_sizes = PACK(x, lengths, False)
+    output, *last = layer(data, batch_sizes, first, *settings)
+    return [PAD(output, batch_sizes, False, 0, len(x))[0], *last]
+
+
+def _observed_quantize(x: Tensor, *rest: Any) -> Tensor:
+    return torch.fused_moving_avg_obs_fake_quant(x, *(held.clone() for held in rest[:6]), *rest[6:])
 
 
 def _recurrent_type(kind: str, x: Tensor, states: list[Tensor], *rest: Any) -> list[Tensor]:
-    bidirectional = rest[-2]
+    bidirectional = rest[-3]
     output = x.new_empty((*x.shape[:2], states[0].shape[2] * (2 if bidirectional else 1)))
     return [output, *(state.new_empty(state.shape) for state in states)]
 
@@ -48,9 +64,15 @@ _define(
 )
 _define(
     "recurrent(str kind, Tensor x, Tensor[] states, Tensor[] params, bool has_biases, int num_layers, float dropout, "
-    "bool train, bool bidirectional, bool batch_first) -> Tensor[]",
+    "bool train, bool bidirectional, bool batch_first, Tensor? lengths) -> Tensor[]",
     _recurrent,
     _recurrent_type,
+)
+_define(
+    "observed_quantize(Tensor x, Tensor observes, Tensor quantizes, Tensor least, Tensor most, Tensor scale, "
+    "Tensor zero, float averaging, int low, int high, int axis, bool per_row=False, bool symmetric=False) -> Tensor",
+    _observed_quantize,
+    lambda x, *rest: torch.empty_like(x),
 )
 
 
@@ -89,20 +111,92 @@ def _max_pool1d(
     return torch.max_pool2d(input.unsqueeze(-2), *pairs, *rest, **flags).squeeze(-2)
 
 
+def _truth(tensor: Tensor) -> bool:
+    """Asked here, so that the question is seen to come from the module's code and not from an op's."""
+    return bool((tensor if tensor.dtype == torch.bool else tensor != 0).item())
+
+
+def _is_symbolic(item: Any) -> bool:
+    return any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in pytree.tree_leaves(item))
+
+
+def _pool(func: Any, kind: str, rank: int, input: Tensor, kernel_size: Any, *rest: Any, **named: Any) -> Tensor:
+    """Where the kernel is flexible and spans its whole axis, that axis is reduced first."""
+    names = ["stride", "padding", *(["dilation"] if kind == "max" else []), "ceil_mode"]
+    names += ["return_indices"] if kind == "max" else ["count_include_pad", "divisor_override"]
+    given = dict(zip(names, rest, strict=False)) | named
+
+    def per_axis(sizes: Any) -> list[Any]:
+        return listed * rank if len(listed := _as_list(sizes)) == 1 else listed
+
+    kernel, stride = per_axis(kernel_size), given.get("stride")
+    strides = list(kernel) if stride is None or (isinstance(stride, Sequence) and not stride) else per_axis(stride)
+    pads, dilations = per_axis(given.get("padding", 0)), per_axis(given.get("dilation", 1))
+    for axis in range(-rank, 0):
+        is_plain = (pads[axis], dilations[axis]) == (0, 1) and not given.get("divisor_override")
+        if is_plain and _is_symbolic(kernel[axis]) and kernel[axis] == input.shape[axis]:
+            input = input.mean(axis, keepdim=True) if kind == "avg" else input.amax(axis, keepdim=True)
+            kernel[axis] = strides[axis] = 1
+    if all(isinstance(n, int) and n == 1 for n in (*kernel, *strides)) and not any(pads):
+        return input
+    return func(input, kernel, **given | {"stride": strides})
+
+
 class StandIns(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._packing = Packing()
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.istft:
-            return _istft(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():  # In the body of a `torch.cond`.
+            return func(*args, **kwargs)
+        return (self._stand_in(func, args, kwargs) or func)(*args, **kwargs)
+
+    def _stand_in(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, packing = getattr(func, "__name__", ""), self._packing
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+            packing.forget(next(iter(args), None))
         if func is torch.linspace and isinstance(args[2] if len(args) > 2 else kwargs.get("steps"), torch.SymInt):
-            return _linspace(*args, **kwargs)
-        kind = getattr(func, "__name__", "")
-        if kind == "max_pool1d" and args and isinstance(args[0].shape[-1], torch.SymInt):
-            return _max_pool1d(*args, **kwargs)
-        # The form for packed sequences has a list as its fourth argument.
-        if kind in _LAYERS and func is getattr(torch, kind) and len(args) == 9 and isinstance(args[3], bool):
-            states = list(args[1]) if kind == "lstm" else [args[1]]
-            return tuple(torch.ops.mil_lower.recurrent(kind, args[0], states, *args[2:]))
-        return func(*args, **kwargs)
+            return _linspace
+        if func is torch.as_tensor and args and _is_symbolic(args[0]):
+            return torch.tensor
+        if func == Tensor.data.__set__ and str(args[0].shape) == str(args[1].shape):
+            return Tensor.copy_
+        if name == "__getitem__" and type(args[1]) is int and args[1] == 0 and packing.batch_of(args[0]) is not None:
+            return lambda batch_sizes, _: packing.batch_of(batch_sizes)
+        if name in _LAYERS and func is getattr(torch, name) and len(args) == 9:
+            return partial(self._recur, name)
+        if (pool := _POOL.fullmatch(name)) and _is_symbolic(_as_list(args[1] if args[1:] else kwargs["kernel_size"])):
+            return partial(_pool, func, pool[1], int(pool[2]))
+        if name == "max_pool1d" and args and isinstance(args[0].shape[-1], torch.SymInt):
+            return _max_pool1d
+        if func is PACK or func is PAD:
+            return packing.pack if func is PACK else packing.pad
+        return _ALWAYS.get(func)
+
+    def _recur(self, kind: str, *args: Any) -> Any:
+        is_packed = not isinstance(args[3], bool)
+        states = args[1 + is_packed]
+        states = list(states) if kind == "lstm" else [states]
+        if is_packed:
+            return self._packing.recur(kind, args[0], args[1], states, *args[3:])
+        return tuple(torch.ops.mil_lower.recurrent(kind, args[0], states, *args[2:], None))
+
+
+def _as_list(item: Any) -> list[Any]:
+    return list(item) if isinstance(item, Sequence) else [item]
+
+
+_ALWAYS: dict[Any, Callable[..., Any]] = {
+    torch.istft: _istft,
+    torch.fused_moving_avg_obs_fake_quant: torch.ops.mil_lower.observed_quantize,
+    Tensor.__format__: lambda tensor, _: "tensor",  # In the message of a check.
+    ASSERT: lambda condition, message: ASSERT(_truth(condition), message),
+    Tensor.data.__get__: Tensor.detach,
+    **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], _truth),
+    **dict.fromkeys([Tensor.equal, torch.equal], lambda a, b: a.shape == b.shape and _truth((a == b).all())),
+    **dict.fromkeys([Tensor.allclose, torch.allclose], lambda *a, **k: _truth(torch.isclose(*a, **k).all())),
+}

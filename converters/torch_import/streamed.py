@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from mil_lower.converters.torch_import.private import NO_TORCH_FUNCTION, pytree, schema_of, wrapper_tensor
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.rows import Rows
 from mil_lower.graph.types import FLOAT32
@@ -25,12 +25,12 @@ class Streamed(torch.Tensor):
     load_range: Callable[[int, int], torch.Tensor] | None = None  # As a `Weight`'s.
     transpose_of: Streamed | None = None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def like(cls, blank: torch.Tensor, key: Hashable, load: Callable[[], torch.Tensor]) -> Streamed:
         """With the shape, strides and dtype of a tensor on the meta device."""
-        tensor = torch.Tensor._make_wrapper_subclass(cls, blank.shape, blank.stride(), dtype=blank.dtype, device="cpu")
+        tensor = wrapper_tensor(cls, blank.shape, blank.stride(), dtype=blank.dtype, device="cpu")
         tensor.key, tensor.load = key, load
         return tensor
 
@@ -48,7 +48,7 @@ class Streamed(torch.Tensor):
             return same
         if (found := _by_rows(op, *args)) is not None:
             return found
-        if op._schema.is_mutable and isinstance(args[0], Streamed):
+        if schema_of(op).is_mutable and isinstance(args[0], Streamed):
             raise UnsupportedError(f"the model changes its own weights, with {op}")
         leaves, tree = pytree.tree_flatten((args, kwargs or {}))
 
@@ -93,7 +93,7 @@ def _can_wait(op: Any, arguments: list[Any]) -> bool:
     """Whether the types of the results follow without the numbers, and the numbers from the files alone."""
     return (
         all(isinstance(item, Streamed) for item in arguments if isinstance(item, torch.Tensor))
-        and all("Tensor" in str(result.type) for result in op._schema.returns)
+        and all("Tensor" in str(result.type) for result in schema_of(op).returns)
         and not {torch.Tag.dynamic_output_shape, torch.Tag.nondeterministic_seeded} & set(op.tags)
         and "_like" not in str(op)  # Ops such as `zeros_like` and `new_zeros` make a tensor to be written into.
         and ".new_" not in str(op)

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from mil_lower.converters.torch_import.private import pytree
 from mil_lower.graph.errors import InvalidError, UnsupportedError
+
+WITNESS = "mil_lower_witness_"  # Begins the name of an output that is exported only to be looked at.
 
 
 class Parts(NamedTuple):

@@ -16,7 +16,13 @@ from mil_lower.converters.torch_import.exporting import Flat, export
 from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.mutation import without_shared_writes
 from mil_lower.converters.torch_import.origins import user_path
-from mil_lower.converters.torch_import.program import arguments, changed_buffers, sort_results, stored_tensor
+from mil_lower.converters.torch_import.program import (
+    arguments,
+    changed_buffers,
+    changed_weights,
+    sort_results,
+    stored_tensor,
+)
 from mil_lower.converters.torch_import.registry import ImportRules
 from mil_lower.converters.torch_import.tensors import constant_of, torch_dtype
 from mil_lower.graph import dims
@@ -61,10 +67,11 @@ class Tracer:
             if shapes[name][axis] > 1:
                 shapes[name][axis] = dims.dim(name, 2, dims.UNBOUNDED)
         call = example_call(self._module, blanks, Request())
-        exported = export(Flat(self._module, call), {name: tuple(shape) for name, shape in shapes.items()}).program
+        flexible = {name: tuple(shape) for name, shape in shapes.items()}
+        exported = export(Flat(self._module, call), flexible, may_drop=False).program
         with reported("PyTorch cannot rewrite the model without its writes into tensors"), quietly():
             functional = without_shared_writes(exported)
-        if changed := changed_buffers(functional):
-            raise UnsupportedError(f"it keeps state in the buffer '{user_path(next(iter(changed)))}'")
+        if changed := [*changed_buffers(functional), *changed_weights(functional)]:
+            raise UnsupportedError(f"it keeps state in '{user_path(changed[0])}'")
         self._programs.append((list(inputs), exported, functional))
         return functional

@@ -14,7 +14,6 @@ from mil_lower.converters.reference import GraphReference, Reference, Step
 from mil_lower.converters.torch_import.conditions import Sizes
 from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.origins import user_path
-from mil_lower.converters.torch_import.program import changed_buffers
 from mil_lower.converters.torch_import.reference import TorchReference
 from mil_lower.converters.torch_import.tensors import array_of
 from mil_lower.converters.torch_import.writes import undoing_writes
@@ -38,6 +37,7 @@ class Style(NamedTuple):
     gain: float = 0  # Of the noise in floats.
     integers: int = 0  # They are drawn from below this.
     is_positive: bool = False
+    is_uniform: bool = False  # All rows are the same.
 
 
 STYLES = (
@@ -58,10 +58,10 @@ class Trials:
     def __init__(self, source: TorchReference, sample: Mapping[str, Array], traced: Sizes) -> None:
         self.source, self.sample, self.traced = source, sample, traced
         self.shapes = {name: value.shape for name, value in source.inputs.items()}
-        self.buffers = {user_path(path): array_of(held) for path, held in changed_buffers(source.program).items()}
+        self.buffers = {user_path(path): array_of(held) for path, held in source.buffers.items()}
         self._graph = GraphReference({SOLE_FUNCTION: source.graph})
         self._program = replace(source, module=None)
-        self._is_random = not all(node.op.pure for node in nested(source.graph.nodes))
+        self.is_random = not all(node.op.pure for node in nested(source.graph.nodes))
 
     def arrays(self, sizes: Sizes, style: Style | None, seed: int = 0) -> dict[str, Array]:
         """An array for every input of the module. Without a style they are the sample, cut or repeated."""
@@ -69,11 +69,13 @@ class Trials:
         for name, value in self.source.inputs.items():
             array = _resized(self.sample[name], dims.substitute(value.shape, sizes))
             found[name] = np.asarray(known(value)) if value.is_known else _filled(name, array, style, rng)
+            if style and style.is_uniform and array.ndim and not value.is_known:
+                found[name] = _resized(found[name][(slice(1),) * (array.ndim - (array.dtype.kind == "f"))], array.shape)
         return found
 
     def runs(self, sizes: Sizes) -> bool:
         """Whether the module has a result at these sizes."""
-        return any(self._wanted(self._steps(sizes, style)[:1]) for style in (None, STYLES[1]))
+        return any(self._wanted(self.steps(sizes, style)[:1]) for style in (None, STYLES[1]))
 
     def differs(self, sizes: Sizes, styles: int) -> bool:
         """Whether the module computes something else than the graph. Where it has no result, none can be wrong.
@@ -82,7 +84,7 @@ class Trials:
         The traced program draws the same random numbers as the module, and shows its buffers. Only the graph shows how
         ops were decomposed, and it runs where the program insists on a memory layout.
         """
-        uses_program = self.source.module is not None and (styles > 1 or self._is_random)
+        uses_program = self.source.module is not None and (styles > 1 or self.is_random)
         has_run_graph = False
         for style in (*STYLES, None):
             verdict = self._differs_from(self._program, sizes, style) if uses_program else None
@@ -101,26 +103,32 @@ class Trials:
 
     def _compare(self, ours: Reference, sizes: Sizes, style: Style | None) -> bool | None:
         is_graph = ours is self._graph  # It holds its state in a layout of its own, which only later calls show.
-        steps = self._steps(sizes, style, set_state=not is_graph)
+        steps = self.steps(sizes, style, set_state=not is_graph)
         if (want := self._wanted(steps)) is None:
             return None
-        if (got := _run(ours, steps)) is None:
-            return True if is_graph or self._is_random else None
+        if (got := attempt(ours, steps)) is None:
+            return True if is_graph or self.is_random else None
         places = [(i, name) for i in range(len(steps)) for name in (self.source.graph.outputs if is_graph else want[i])]
-        if is_graph and self._is_random:
+        if is_graph and self.is_random:
             return any(got[i][name].shape != want[i][name].shape for i, name in places)
         if all(is_close(got[i][name], want[i][name]) for i, name in places):
             return False
         # Another order of sums rounds otherwise, and some models make much of that.
-        nudged = self._wanted([_nudged(step) for step in steps]) or want
-        return not all(is_close(got[i][name], want[i][name], nudged[i][name]) for i, name in places)
+        near = self._wanted([nudged(step) for step in steps]) or want
+        return not all(is_close(got[i][name], want[i][name], near[i][name]) for i, name in places)
+
+    def results(self, reference: TorchReference, steps: Sequence[Step]) -> Results:
+        """The module's results. Its writes are undone, since at other sizes it may write into other tensors."""
+        with undoing_writes(reference.module.mode.held) if reference.module is not None else nullcontext():
+            return _seeded(reference, steps)
 
     def _wanted(self, steps: Sequence[Step]) -> Results | None:
-        """The module's results. Its writes are undone, since at other sizes it may write into other tensors."""
-        with undoing_writes(self.source.module.mode.held) if self.source.module is not None else nullcontext():
-            return _run(self.source, steps)
+        try:
+            return self.results(self.source, steps)
+        except Error:
+            return None
 
-    def _steps(self, sizes: Sizes, style: Style | None, set_state: bool = True) -> list[Step]:
+    def steps(self, sizes: Sizes, style: Style | None, set_state: bool = True) -> list[Step]:
         graph, state = self.source.graph, {}
         if set_state and style and style != STYLES[0]:
             state = {name: _filled(name, held, style, np.random.default_rng(0)) for name, held in self.buffers.items()}
@@ -131,11 +139,15 @@ class Trials:
         ]
 
 
-def _run(reference: Reference, steps: Sequence[Step]) -> Results | None:
+def _seeded(reference: Reference, steps: Sequence[Step]) -> Results:
+    with torch.random.fork_rng(devices=[]), quietly():
+        torch.default_generator.manual_seed(0)
+        return list(reference.run(steps))
+
+
+def attempt(reference: Reference, steps: Sequence[Step]) -> Results | None:
     try:
-        with torch.random.fork_rng(devices=[]), quietly():
-            torch.default_generator.manual_seed(0)
-            return list(reference.run(steps))
+        return _seeded(reference, steps)
     except Error:
         return None
 
@@ -167,11 +179,11 @@ def _filled(name: str, sample: Array, style: Style | None, rng: np.random.Genera
     return drawn
 
 
-def _nudged(step: Step) -> Step:
+def nudged(step: Step) -> Step:
     rng = np.random.default_rng(0)
     floats = {name: array for name, array in step.inputs.items() if array.dtype.kind in "fc"}
-    nudged = {name: np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype) for name, x in floats.items()}
-    return replace(step, inputs={**step.inputs, **nudged})
+    moved = {name: np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype) for name, x in floats.items()}
+    return replace(step, inputs={**step.inputs, **moved})
 
 
 def is_close(got: Array, want: Array, nudged: Array | None = None, tolerance: float = _TOLERANCE) -> bool:

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mil_lower.converters.torch_import.private import OpOverload, TorchDispatchMode, memory_of, pytree, schema_of
 from mil_lower.converters.torch_import.snapshot import Snapshot
 
 
@@ -18,10 +17,6 @@ def is_dense(item: Any) -> bool:
     if not isinstance(item, torch.Tensor) or torch.nn.parameter.is_lazy(item):
         return False
     return item.layout == torch.strided and type(item).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
-def memory_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 class _Log(TorchDispatchMode):
@@ -40,7 +35,7 @@ class _Log(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for index, argument in enumerate(op._schema.arguments if isinstance(op, torch._ops.OpOverload) else ()):
+        for index, argument in enumerate(schema_of(op).arguments if isinstance(op, OpOverload) else ()):
             if argument.is_write:
                 given = args[index] if index < len(args) else kwargs.get(argument.name)
                 for tensor in filter(is_dense, pytree.tree_leaves(given)):

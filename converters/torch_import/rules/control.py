@@ -10,7 +10,8 @@ from mil_lower.converters.torch_import.rules.operands import Scalar, typed
 from mil_lower.graph import ops
 from mil_lower.graph.constants import as_dim
 from mil_lower.graph.core import Value
-from mil_lower.graph.types import BOOL, INT64
+from mil_lower.graph.ops.recurrent import MOST_UNROLLED_STEPS
+from mil_lower.graph.types import BOOL, INT32, INT64
 
 RULES = ImportRules()
 
@@ -40,6 +41,38 @@ def while_loop(
         lambda *values: _tensors(body_fn(*arguments(values))),
         _tensors(carried_inputs),
     )
+
+
+def _looped(
+    step: Callable[[list[Value], list[Value]], list[Any]], initial: Sequence[Value], xs: Sequence[Value]
+) -> list[Value]:
+    """`step` takes the carried values and a row of each of `xs`. It gives new ones, and then rows to be stacked."""
+    length, count = xs[0].shape[0], len(initial)
+    if isinstance(length, int) and 0 < length <= MOST_UNROLLED_STEPS:
+        carried = list(initial)
+        rows: list[list[Value]] = []
+        for time in range(length):
+            found = step(carried, [x[time] for x in xs])
+            carried, rows = found[:count], [*rows, found[count:]]
+        return [*carried, *(ops.stack(column) for column in zip(*rows, strict=True))]
+
+    def body(time: Value, *values: Value) -> list[Value]:
+        found = step(list(values[:count]), [ops.take(x, time, wraps=False)[0] for x in xs])
+        pairs = zip(values[count:], found[count:], strict=True)
+        return [time + 1, *found[:count], *(ops.scatter_nd(y, time[None], row[None], wraps=False) for y, row in pairs)]
+
+    blanks = [ops.zeros((length, *row.shape), row.dtype) for row in step(list(initial), [x[0] for x in xs])[count:]]
+    return list(ops.while_loop(lambda time, *_: time < length, body, [ops.zeros(1, INT32), *initial, *blanks])[1:])
+
+
+@RULES.imports("scan", namespace="higher_order")
+def scan(combine_fn: Body, init: Sequence[Value], xs: Sequence[Value], others: Sequence[Any]) -> list[Value]:
+    return _looped(lambda carried, rows: combine_fn(*carried, *rows, *others), init, xs)
+
+
+@RULES.imports("map_impl", namespace="higher_order")
+def map_rows(function: Body, xs: Sequence[Value], others: Sequence[Any]) -> list[Value]:
+    return _looped(lambda _, rows: function(*rows, *others), [], xs)
 
 
 @RULES.imports("wrap_with_set_grad_enabled", namespace="higher_order")

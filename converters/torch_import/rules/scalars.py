@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -11,10 +14,11 @@ import numpy as np
 import sympy
 
 from mil_lower.converters.signatures import as_dims
+from mil_lower.converters.torch_import.origins import op_name
 from mil_lower.converters.torch_import.registry import ImportRules
 from mil_lower.converters.torch_import.rules.operands import Scalar, typed
 from mil_lower.graph import dims, ops
-from mil_lower.graph.constants import as_value
+from mil_lower.graph.constants import as_dim, as_value, constant
 from mil_lower.graph.core import Value
 from mil_lower.graph.dims import Dim
 from mil_lower.graph.errors import UnsupportedError
@@ -24,6 +28,7 @@ from mil_lower.graph.types import BOOL, FLOAT32, INT32
 RULES = ImportRules()
 
 _MOST_SIZES_TRIED = 2**20
+_MOST_LOOKED_UP = 2**18
 
 
 def _is_size(x: Scalar) -> bool:
@@ -96,25 +101,68 @@ def scaled_size(size: Dim, factor: float, rounding: Callable[..., Any] = np.floo
 
 def _rounding(name: str, on_arrays: Callable[..., Any], on_values: Callable[[Value], Value]) -> None:
     @RULES.imports(name, namespace="python")
-    def rule(x: Scalar, *, node: Any) -> Scalar:
+    def rule(x: Scalar, digits: int | None = None, *, node: Any, built: Mapping[Any, Any]) -> Scalar:
+        if digits is not None:
+            return on_values(x * 10.0**digits) / 10.0**digits
         if not isinstance(x, Value) or x.dtype.kind != "f":
             return x
+        whole, sizes = ops.cast(on_values(x), INT32), _sizes_behind(node, built)
+        if sizes is None:
+            return whole
+        if dims.is_static(*sizes.values()):
+            return _in_python(node, sizes)
         source, product = node.args[0], x.made_by(ops.multiply)
         factor = next((item for item in source.args if isinstance(item, float)), None)
         if product and factor is not None and on_arrays is not np.rint:
             size = trace_number(next(value for value in product.operands if not value.is_constant))
             if size is not None and size.is_integer and dims.at_most(0, size) and factor > 0:
-                return scaled_size(size, factor, np.ceil if on_arrays is np.ceil else np.floor)
-        whole = ops.cast(on_values(x), INT32)
-        if _follows_from_sizes(x) and dims.depends_on_data(as_dims(whole, "the size")[0]):
-            raise UnsupportedError("a size that is rounded from floats may differ in fp32: compute it with * and //")
-        return whole
+                with suppress(UnsupportedError):
+                    return scaled_size(size, factor, np.ceil if on_arrays is np.ceil else np.floor)
+        if any(map(dims.depends_on_data, sizes.values())) and _count(sizes) > _MOST_LOOKED_UP:
+            return whole
+        return _looked_up(node, sizes) if dims.depends_on_data(as_dims(whole, "the size")[0]) else whole
 
 
-def _follows_from_sizes(x: Value) -> bool:
-    if x.node is None:
-        return x.is_constant
-    return all(map(_follows_from_sizes, x.node.needs))
+def _sizes_behind(node: Any, built: Mapping[Any, Any]) -> dict[Any, Dim] | None:
+    """The integers that a float is computed from, by their nodes. None if it also comes from a tensor."""
+    found: dict[Any, Dim] = {}
+    for source in node.all_input_nodes:
+        if _is_size(built[source]):
+            found[source] = built[source]
+        elif op_name(source.target).startswith("python.") and (inner := _sizes_behind(source, built)):
+            found |= inner
+        else:
+            return None
+    return found
+
+
+def _in_python(node: Any, numbers: Mapping[Any, int]) -> Any:
+    if node in numbers:
+        return numbers[node]
+    return node.target(*(_in_python(item, numbers) if isinstance(item, type(node)) else item for item in node.args))
+
+
+def _count(sizes: Mapping[Any, Dim]) -> int:
+    return math.prod(high - low + 1 for low, high in map(dims.bounds, sizes.values()))
+
+
+def _looked_up(node: Any, sizes: Mapping[Any, Dim]) -> Dim:
+    """A size that is rounded from floats might differ in fp32, so the package holds Python's answer for every case."""
+    if _count(sizes) > _MOST_LOOKED_UP:
+        raise UnsupportedError("a size that is rounded from floats may differ in fp32: compute it with * and //")
+
+    def answer(numbers: Sequence[int]) -> int | None:
+        with suppress(ArithmeticError, ValueError):
+            return int(_in_python(node, dict(zip(sizes, numbers, strict=True))))
+        return None
+
+    ranges, index = [range(low, high + 1) for low, high in map(dims.bounds, sizes.values())], 0
+    for size, allowed in zip(sizes.values(), ranges, strict=True):
+        index = index * len(allowed) + size - allowed[0]
+    answers = list(map(answer, itertools.product(*ranges)))
+    found = [number for number in answers if number is not None] or [0]
+    table = constant([found[0] if number is None else number for number in answers], INT32)
+    return as_dim(ops.take(table, typed(dims.normalize(index), INT32), wraps=False), min(found), max(found))
 
 
 _rounding("floor", np.floor, ops.floor)

@@ -53,3 +53,11 @@ def module_of(forward, buffers=None, **attributes):
     for name, attribute in attributes.items():
         setattr(module, name, attribute)
     return module
+
+
+def check_module(net, folder, traced, *tried, **options):
+    """As `check`. Each sample is a mapping, or the tensor `x`."""
+    samples = [sample if isinstance(sample, dict) else {"x": sample} for sample in (traced, *tried)]
+    package = converted(net, folder, samples[0], **options)
+    for sample in samples:
+        assert_same(package.predict({name: tensor.numpy() for name, tensor in sample.items()}), net.eval()(**sample))

@@ -5,7 +5,16 @@ import re
 import pytest
 
 import mil_lower
-from tests.converters.torch_import.modules import Function, assert_same, check, converted, module_of, noise, torch
+from tests.converters.torch_import.modules import (
+    Function,
+    assert_same,
+    check,
+    check_module,
+    converted,
+    module_of,
+    noise,
+    torch,
+)
 
 pytestmark = pytest.mark.torch
 nn, F = torch.nn, torch.nn.functional
@@ -25,6 +34,17 @@ def refusal(model, folder, inputs=None, **options):
     return str(caught.value)
 
 
+def check_range(function, folder, sample, sizes, fill=lambda *shape: noise(*shape, seed=1) * 999, **options):
+    """Compares at each of the sizes, which are those of the last axes. Returns the package's ops."""
+    path = folder / "model.mlpackage"
+    summary = mil_lower.convert(Function(function), path, inputs=sample, precision="fp32", force=True, **options)
+    package = mil_lower.load(path, runtime="simulator")
+    for size in sizes:
+        x = fill(*((1, size) if isinstance(size, int) else size)).to(sample.dtype)
+        assert_same(package.predict({"xs_0": x.numpy()}), function(x), 1e-3)
+    return summary.op_types
+
+
 def when_long(other):
     return lambda x: other(x) if x.shape[1] > 32 else x + 0
 
@@ -42,16 +62,57 @@ def dithered(x):
         (when_long(torch.relu), noise(1, 8).abs()),
         (when_long(lambda x: x.clamp(max=500)), noise(1, 8)),
         (when_long(lambda x: x.clamp(max=999)), torch.zeros(1, 8, dtype=torch.int64)),
-        (when_long(lambda x: x + 0.1 * torch.randn_like(x)), noise(1, 8)),
-        (when_long(lambda x: x if x.sum() > 1e9 else -x), noise(1, 8)),
         (when_long(lambda x: x.view(-1, 5).flip(1).view(1, -1)), noise(1, 8)),  # It fails at both ends.
         (when_long(lambda x: -x if x.shape[1] == 50 else x), noise(1, 8)),
-        (dithered, noise(1, 8)),
     ],
 )
 def test_a_difference_that_the_sample_does_not_show(function, sample, tmp_path):
-    message = refusal(Function(function), tmp_path, sample, **LENGTH)
-    assert re.search(r"assumes t <= 32 \(test_branches.py:\d+\). Pass --dim t=1..32$", message)
+    check_range(function, tmp_path, sample, [1, 8, 32, 35, 50, 60], **LENGTH)
+
+
+@pytest.mark.parametrize("function", [dithered, when_long(lambda x: x + 0.1 * torch.randn_like(x))])
+def test_a_difference_beside_noise(function, tmp_path):
+    summary = mil_lower.convert(Function(function), tmp_path / "model.mlpackage", inputs=noise(1, 8), **LENGTH)
+    assert summary.op_types["cond"] == 1 and re.search(r"branches on t <= 32 \(test_branches.py:\d+\)", str(summary))
+
+
+@pytest.mark.parametrize(
+    "other, reason",
+    [
+        (lambda x: x if x.sum() > 1e9 else -x, "data-dependent"),
+        (lambda x: x[0], "one gives"),
+        (lambda x: (x, -x), "different outputs"),
+        (lambda x: x.digamma(), "digamma is not supported"),
+    ],
+)
+def test_sides_that_cannot_be_joined(other, reason, tmp_path):
+    message = refusal(Function(when_long(other)), tmp_path, noise(1, 8), **LENGTH)
+    assert re.search(rf"assumes t <= 32 \(test_branches.py:\d+\). Pass --dim t=1..32\n.*{reason}", message)
+
+
+def whole_patches(x):
+    if x.shape[0] % 4:
+        x = F.pad(x, (0, 0, 0, 4 - x.shape[0] % 4))
+    if x.shape[1] % 4 != 0:
+        x = F.pad(x, (0, 4 - x.shape[1] % 4))
+    return F.avg_pool2d(x[None], 4).flatten(1).softmax(1)
+
+
+def u_net(x, depth=3):
+    if not depth:
+        return x
+    y = u_net(F.avg_pool2d(x[None], 2)[0], depth - 1).repeat_interleave(2, 0).repeat_interleave(2, 1)
+    if y.shape != x.shape:
+        y = F.pad(y, (0, x.shape[1] - y.shape[1], 0, x.shape[0] - y.shape[0]))
+    return x + y
+
+
+@pytest.mark.parametrize("function, has_branch", [(whole_patches, True), (u_net, False)])
+@pytest.mark.parametrize("sample", [(16, 16), (20, 17)])
+def test_padding_only_if_it_is_needed(function, has_branch, sample, tmp_path):
+    sizes = [(h, w) for h in (16, 18, 23, 28) for w in (16, 21, 26)]
+    ops = check_range(function, tmp_path, noise(*sample), sizes, **PICTURE | {"dims": {"h": "16..40", "w": "16..40"}})
+    assert ("cond" in ops) == has_branch
 
 
 @pytest.mark.parametrize(
@@ -69,9 +130,12 @@ def test_a_difference_that_the_sample_does_not_show(function, sample, tmp_path):
     ],
 )
 def test_conditions_on_one_dim(test, sizes, advice, tmp_path):
-    net = Function(lambda x: -x if test(x.shape[1]) else x + 0)
-    message = refusal(net, tmp_path, torch.zeros(1, 8), **LENGTH | {"dims": {"t": sizes}})
-    assert "test_branches.py:" in message and message.endswith(f"Pass --dim {advice}")
+    options = LENGTH | {"dims": {"t": sizes}}
+    tried = sizes if isinstance(sizes, list) else [*range(int(sizes[0]), 65), *[77_777] * ("100000" in sizes)]
+    check_range(lambda x: -x if test(x.shape[1]) else x + 0, tmp_path, torch.zeros(1, 8), tried, **options)
+    net = Function(lambda x: x[0] if test(x.shape[1]) else x + 0)  # These cannot be joined.
+    message = refusal(net, tmp_path, torch.zeros(1, 8), **options)
+    assert "test_branches.py:" in message and f"Pass --dim {advice}\n" in message
 
 
 @pytest.mark.parametrize(
@@ -88,14 +152,14 @@ def test_conditions_on_one_dim(test, sizes, advice, tmp_path):
     ],
 )
 def test_conditions_on_two_dims(test, tmp_path):
-    refusal(Function(lambda x: -x if test(*x.shape) else x + 0), tmp_path, torch.zeros(8, 9), **PICTURE)
+    sizes = [(h, w) for h in (1, 64, 65, 199, 201, 211, 400) for w in (1, 64, 99, 173, 199, 211, 301)]
+    check_range(lambda x: -x if test(*x.shape) else x + 0, tmp_path, torch.zeros(8, 9), sizes, **PICTURE)
 
 
 @pytest.mark.parametrize("lengths", [(4, 4), (4, 6)])
 def test_a_condition_on_two_inputs(lengths, tmp_path):
-    net = Function(lambda a, b: a + b if a.shape == b.shape else a + b.mean())
-    message = refusal(net, tmp_path, tuple(map(torch.zeros, lengths)), **PAIR)
-    assert re.search(r"assumes (a [=!]= b|b [=!]= a) ", message)
+    inputs = [(noise(a), noise(b, seed=1)) for a, b in (lengths, (9, 9), (9, 2), (3, 30))]
+    check(lambda a, b: a + b if a.shape == b.shape else a + b.mean(), tmp_path, *inputs, **PAIR)
 
 
 def test_a_condition_inside_an_op_is_given_the_line_that_calls_it(tmp_path):
@@ -107,7 +171,8 @@ def test_a_condition_inside_an_op_is_given_the_line_that_calls_it(tmp_path):
 def test_a_mask_that_only_long_inputs_ignore(tmp_path):
     net = module_of(lambda self, x, mask: x + 0 if x.shape[0] > 16 else x * mask)
     options = {"shapes": {"x": ("t",), "mask": ("t",)}, "dims": {"t": "2..32"}}
-    refusal(net, tmp_path, {"x": noise(4), "mask": torch.ones(4, dtype=torch.int64)}, **options)
+    inputs = [{"x": noise(n), "mask": torch.arange(n) % 2 if n > 4 else torch.ones(n).long()} for n in (4, 9, 20)]
+    check_module(net, tmp_path, *inputs, **options)
 
 
 def reads_state_at_one(self, x):
@@ -145,14 +210,21 @@ def differs_after_many_calls(self, x):
         reads_state_at_one,
         writes_other_state,
         writes_state_only_if_long,
-        remembers_only_if_long,
         differs_after_many_calls,
     ],
 )
 def test_a_difference_in_the_state(forward, tmp_path):
-    net = module_of(forward, {"last": torch.zeros(1, 1)}, kept=0)
+    net = module_of(forward, {"last": torch.zeros(1, 1)})
+    package = converted(net, tmp_path, torch.ones(1, 8), shapes={"x": (1, "t")}, dims={"t": "1..64"})
+    assert not net.last.any()
+    for seed, length in enumerate([8, 1, 40, 1, 5, 33] * 4):
+        assert_same(package.predict({"x": noise(1, length, seed=seed).numpy()}), net(noise(1, length, seed=seed)), 1e-3)
+
+
+def test_state_in_an_attribute_on_one_side(tmp_path):
+    net = module_of(remembers_only_if_long, kept=0)
     message = refusal(net, tmp_path, torch.ones(1, 8), shapes={"x": (1, "t")}, dims={"t": "1..64"})
-    assert "test_branches.py:" in message and not net.last.any() and net.kept == 0
+    assert "attribute 'kept'" in message and net.kept == 0
 
 
 def padded_if_needed(x):

@@ -30,9 +30,9 @@ def remembering(self, x):
     return self.before * 2
 
 
-@pytest.mark.parametrize(("forward", "reason"), [(branching, "something else at t=7"), (remembering, "'before'")])
+@pytest.mark.parametrize(("forward", "reason"), [(branching, "t=7"), (remembering, "'before'")])
 def test_what_the_trace_misses_is_a_failure(forward, reason, tmp_path):
     converted(module_of(lambda self, x: x * 2), tmp_path, {"x": noise(4)}, shapes={"x": ("t",)}, dims={"t": "2..12"})
     result = mil_lower.verify(module_of(forward, before=None), tmp_path / "model.mlpackage")
     assert not result.passed
-    assert reason in result.outputs["output"].problem
+    assert reason in str(result)

@@ -39,9 +39,10 @@ def test_istft_keeps_a_flexible_length(tmp_path):
 @pytest.mark.parametrize(
     "function, message",
     [
-        (lambda x: x * 2 if x.shape[1] > 20 else x, r"something else at t=21, .*t <= 20 \(test_flexible.py:\d+\)"),
-        (lambda x: x * 2 if x.shape[1] == 1 else x, "something else at t=1"),
-        (lambda x: x * len(x[0]), r"'t' cannot be flexible.* at 8 \(test_flexible.py:\d+\)"),
+        (lambda x: x[0] if x.shape[1] > 20 else x, r"something else at t=21, .*t <= 20 \(test_flexible.py:\d+\)"),
+        (lambda x: x[0] if x.shape[1] == 1 else x, "something else at t=1"),
+        (lambda x: sum(x[0]), r"'t' cannot be flexible.* at 8 \(test_flexible.py:\d+\)"),
+        (lambda x: torch._assert(x.shape[1] == 8, "") or -x, r"'t' cannot be flexible.* at 8 \(test_flexible.py:"),
     ],
 )
 def test_a_trace_that_does_not_cover_the_range_is_refused(function, message, tmp_path):

@@ -1,0 +1,231 @@
+"""A TorchScript graph as a Python function, which can be exported like any other code.
+
+TorchScript's own interpreter would fix every flexible size. The source that is written here holds only numbered
+variables, and nothing of the graph's own text but a comment with the line that each node came from.
+"""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import math
+import operator
+import re
+from collections import namedtuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from mil_lower.converters.torch_import.origins import GENERATED
+from mil_lower.converters.torch_import.plain_numbers import STAND_INS
+from mil_lower.converters.torch_import.private import PACK, PAD, parse_schema
+from mil_lower.graph.errors import UnsupportedError
+
+_FILES = itertools.count()
+_ORIGIN = re.compile(r'File "([^"\n]+)", line (\d+)|^([^\n]+\.py)\((\d+)\)', re.MULTILINE)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_int, _float, _len, _sqrt = (STAND_INS[id(function)] for function in (int, float, len, math.sqrt))
+
+
+def _divide(a: Any, b: Any, rounding: str | None = None) -> Any:
+    return a // b if rounding == "floor" else _int(a / b) if rounding else a / b
+
+
+def _number(item: Any) -> Any:
+    return item.item() if isinstance(item, torch.Tensor) else item
+
+
+def _attention(q: Any, k: Any, v: Any, width: int, heads: int, weight: Any, bias: Any, *rest: Any) -> tuple[Any, Any]:
+    """The fused kernel that `nn.MultiheadAttention` takes in TorchScript. A mask of kind 1 is for padding."""
+    out_weight, out_bias, mask, needs_weights, averages, kind = rest
+    parts = zip((q, k, v), weight.chunk(3), bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    scores = q @ k.mT / math.sqrt(width // heads)
+    if mask is not None:
+        scores = scores.masked_fill((mask[:, None, None] if kind == 1 else mask).bool(), -math.inf)
+    shares = scores.softmax(-1)
+    y = F.linear((shares @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
+    return y, None if not needs_weights else shares.mean(1) if averages else shares
+
+
+def _encoder_layer(x: Any, width: int, *rest: Any) -> Any:
+    """The same for `nn.TransformerEncoderLayer`."""
+    attention, (uses_gelu, norm_first, eps), weights, (mask, kind) = rest[:5], rest[5:8], rest[8:16], rest[16:]
+
+    def attend(x: Any) -> Any:
+        return _attention(x, x, x, width, *attention, mask, False, False, kind)[0]
+
+    def feed(x: Any) -> Any:
+        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *weights[4:6])), *weights[6:])
+
+    for step, (gain, shift) in ((attend, weights[:2]), (feed, weights[2:4])):
+        norm = partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=shift, eps=eps)
+        x = x + step(norm(x)) if norm_first else norm(x + step(x))
+    return x
+
+
+_ALWAYS: dict[str, Callable[..., Any]] = {
+    "aten::_native_multi_head_attention": _attention,
+    "aten::_transformer_encoder_layer_fwd": _encoder_layer,
+    "prim::GetAttr": getattr,
+    "prim::SetAttr": lambda owner, item, name: setattr(owner, name, item),
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "prim::TupleIndex": operator.getitem,
+    "prim::ConstantChunk": torch.chunk,
+    "prim::data": torch.detach,
+    "prim::tolist": lambda x, *_: x.tolist(),
+    "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
+    "aten::dim": lambda x: x.dim(),
+    "aten::numel": lambda x: x.numel(),
+    "aten::len": _len,
+    "aten::Int": _int,
+    "aten::Float": _float,
+    "aten::Bool": bool,
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "aten::__not__": operator.not_,
+    "aten::__getitem__": operator.getitem,
+    "aten::_set_item": operator.setitem,
+    "aten::append": lambda items, item: items.append(item),
+    "aten::format": lambda text, *items: text.format(*items),
+    "aten::__range_length": lambda start, stop, step: len(range(start, stop, step)),
+    "aten::__derive_index": lambda index, start, step: start + index * step,
+    **dict.fromkeys(["aten::item", "aten::ScalarImplicit", "aten::IntImplicit", "aten::FloatImplicit"], _number),
+    # A traced graph computes with sizes as tensors. Here they stay numbers until an op needs a tensor.
+    **dict.fromkeys(["prim::NumToTensor", "prim::unchecked_cast", "aten::_unwrap_optional"], lambda item: item),
+    **dict.fromkeys(["prim::ListUnpack", "prim::TupleUnpack"], lambda items: items[0] if len(items) == 1 else items),
+    **dict.fromkeys(["prim::Uninitialized", "prim::Print", "aten::warn"], lambda *_: None),
+}
+_WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {  # On numbers and lists.
+    **{name: getattr(operator, name) for name in ("mul", "floordiv", "neg", "pow", "eq", "ne", "lt", "le", "gt", "ge")},
+    **dict.fromkeys(["add", "add_"], lambda a, b, alpha=1: a + b * alpha),
+    **dict.fromkeys(["sub", "sub_"], lambda a, b, alpha=1: a - b * alpha),
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul_": operator.mul,
+    "div": _divide,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "sqrt": _sqrt,
+    "detach": lambda number: number,
+    "min": lambda *items: min(*items),  # An export replaces these two built-ins.
+    "max": lambda *items: max(*items),
+    "__and__": operator.and_,
+    "__or__": operator.or_,
+    "__contains__": operator.contains,
+    "list": list,
+    "slice": lambda items, *limits: items[slice(*limits)],
+    **{name: getattr(list, name) for name in ("extend", "insert", "reverse")},
+    **{name: lambda items, *rest, name=name: getattr(items, name)(*rest) for name in ("pop", "clear", "update")},
+    **{name: lambda items, name=name: list(getattr(items, name)()) for name in ("keys", "values", "items")},
+}
+_WITH_STAND_INS = {  # These are called by the names that `stand_ins.py` knows.
+    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu", "istft", "equal", "allclose"), torch),
+    **dict.fromkeys(("fused_moving_avg_obs_fake_quant", PACK.__name__, PAD.__name__), torch),
+    **{f"max_pool{rank}d": torch for rank in (1, 2, 3)},
+    **{f"avg_pool{rank}d": F for rank in (1, 2, 3)},
+}
+
+
+def _op(schema: Any, *given: Any) -> Any:
+    namespace, name = schema.name.split("::")
+    if name in _WITHOUT_TENSORS and not any(isinstance(item, torch.Tensor) for item in given):
+        return _WITHOUT_TENSORS[name](*given)
+    by_position, by_name = [], {}
+    for argument, item in zip(schema.arguments, given, strict=True):
+        if "Tensor" in str(argument.type):
+            item = [_tensor(part) for part in item] if isinstance(item, list) else _tensor(item)
+        if argument.kwarg_only:
+            by_name[argument.name] = item
+        else:
+            by_position.append(item)
+    if namespace == "aten" and name in _WITH_STAND_INS:
+        return getattr(_WITH_STAND_INS[name], name)(*by_position, **by_name)
+    overloads = getattr(getattr(torch.ops, namespace), name)
+    return getattr(overloads, schema.overload_name or "default")(*by_position, **by_name)
+
+
+def _tensor(item: Any) -> Any:
+    if not isinstance(item, _NUMBERS):
+        return item
+    return torch.scalar_tensor(item, dtype=torch.int64 if isinstance(item, int | torch.SymInt) else torch.float32)
+
+
+def _constant(value: Any) -> Any:
+    item: Any = None if value.type().kind() == "FunctionType" else value.toIValue()
+    is_number = isinstance(item, torch.Tensor) and not item.ndim and item.dtype in (torch.int64, torch.float64)
+    return item.item() if is_number else item
+
+
+def _function(node: Any) -> Callable[..., Any] | None:
+    kind = node.kind()
+    if kind == "prim::Constant":
+        item = _constant(node.output())
+        return lambda: list(item) if isinstance(item, list) else item
+    if kind == "prim::TupleConstruct" and (fields := re.findall(r"(\w+) :", str(node.output().type().str()))):
+        return namedtuple("Fields", fields)
+    if kind in _ALWAYS:
+        settings = {name: getattr(node, node.kindOf(name))(name) for name in node.attributeNames()}
+        if kind == "prim::GetAttr":
+            return operator.attrgetter(settings["name"])
+        return partial(_ALWAYS[kind], **settings) if kind in ("prim::SetAttr", "prim::ConstantChunk") else _ALWAYS[kind]
+    return partial(_op, parse_schema(node.schema())) if "::" in node.schema() else None
+
+
+def _origin(node: Any) -> str:
+    found = (f"{a or c}:{b or d}" for a, b, c, d in _ORIGIN.findall(str(node.sourceRange())))
+    return next((place for place in found if not place.startswith(torch.__path__[0])), "").replace("\r", "")
+
+
+def _names(values: Iterable[Any]) -> str:
+    return "".join(f"v{value.unique()}, " for value in values)
+
+
+def _block(block: Any, targets: str, functions: list[Any]) -> list[str]:
+    """The lines of a block, which leave its results in the `targets`."""
+    lines = [line for node in block.nodes() for line in _statement(node, functions)]
+    return [f"    {line}" for line in (*lines, f"({targets}) = ({_names(block.outputs())})")]
+
+
+def _statement(node: Any, functions: list[Any]) -> Iterator[str]:
+    kind, comment = node.kind(), f"  # {_origin(node)}"
+    inputs, outputs = [f"v{value.unique()}" for value in node.inputs()], _names(node.outputs())
+    if kind == "prim::If":
+        then, otherwise = (_block(block, outputs, functions) for block in node.blocks())
+        yield from (f"if {inputs[0]}:{comment}", *then, "else:", *otherwise)
+    elif kind == "prim::Loop":
+        (body,), (count, first, *initial) = node.blocks(), inputs
+        index, *carried = (f"v{value.unique()}" for value in body.inputs())
+        state = "".join(f"{name}, " for name in carried)
+        yield f"(go{index}, {state}) = ({first}, {', '.join(initial)})"
+        yield from (f"for {index} in range({count}):{comment}", f"    if not go{index}: break{comment}")
+        yield from _block(body, f"go{index}, {state}", functions)
+        yield f"({outputs}) = ({state})"
+    elif kind == "prim::RaiseException":
+        yield f"raise RuntimeError({inputs[0]}){comment}"
+    else:
+        functions.append(_function(node) or partial(_refuse, kind, _origin(node)))
+        targets = outputs if node.outputsSize() > 1 else outputs.rstrip(", ") or "_"
+        yield f"{targets} = functions[{len(functions) - 1}]({', '.join(inputs)}){comment}"
+
+
+def _refuse(kind: str, origin: str, *_: Any) -> None:
+    place = f" ({origin})" if origin else ""
+    raise UnsupportedError(f"TorchScript's {kind}{place} is not supported: pass the module that it was made from")
+
+
+def as_function(graph: Any) -> Callable[..., Any]:
+    """`graph` is inlined. The function takes all its inputs by position, and for a method the first is the module."""
+    functions: list[Any] = []
+    lines = [f"def run({_names(graph.inputs())}):", *_block(graph, "result, ", functions), "    return result"]
+    file, source = f"{GENERATED} {next(_FILES)}>", "\n".join(lines)
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    names: dict[str, Any] = {"functions": functions}
+    exec(compile(source, file, "exec"), names)
+    return names["run"]

@@ -1,0 +1,135 @@
+"""TorchScript modules, functions and files."""
+
+import subprocess
+import sys
+from typing import NamedTuple
+
+import pytest
+
+import mil_lower
+from tests.converters.torch_import.modules import assert_same, check_module, converted, module_of, noise, torch
+
+pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
+nn, F, Tensor = torch.nn, torch.nn.functional, torch.Tensor
+
+LENGTH = {"shapes": {"x": (1, 2, "t")}, "dims": {"t": "4..40"}}
+
+
+class Result(NamedTuple):
+    scores: Tensor
+    steps: Tensor
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(True), nn.Dropout())
+        self.lstm, self.attention = nn.LSTM(4, 4, batch_first=True), nn.MultiheadAttention(4, 2, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.heads, self.gain = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), 2.0
+
+    def forward(self, x: Tensor, shift: Tensor | None = None) -> Result:
+        y = self.lstm(self.body(x).transpose(1, 2))[0]
+        y = self.attention(y, y, y)[0]
+        y = self.layer(y, src_key_padding_mask=(torch.arange(y.size(1)) == 2)[None])
+        for head in self.heads:
+            y = head(y) * self.gain + (0.0 if shift is None else 1.0)
+        half = y.size(1) // 2
+        return Result(y[:, : half * 2].reshape(y.size(0), half, -1).float(), torch.arange(y.size(1)) / half)
+
+
+def script(net):
+    return torch.jit.script(net)
+
+
+def trace(net):
+    return torch.jit.trace(net.eval(), noise(1, 2, 8), check_trace=False)
+
+
+@pytest.mark.parametrize("make", [script, trace, lambda net: torch.jit.freeze(script(net.eval()))])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_modules_and_files_keep_flexible_sizes(make, is_saved, tmp_path):
+    model = made = make(net := Net())
+    was_training = [getattr(part, "training", None) for part in made.modules()]
+    if is_saved:
+        made.save(model := tmp_path / "net.pt")
+    package = converted(model, tmp_path, noise(1, 2, 8), **LENGTH)
+    assert [getattr(part, "training", None) for part in made.modules()] == was_training
+    assert_same(package.predict({"x": noise(1, 2, 13).numpy()}), net.eval()(noise(1, 2, 13)))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        assert bool((x.abs() < 1e9).all()), "too large"
+        self.total = self.total + x
+        parts: list[Tensor] = []
+        for index in range(x.size(0)):
+            parts.append(self.total[index] * index if index else self.total[index])
+        return {"y": torch.stack(parts)}
+
+
+def test_state_loops_and_checks(tmp_path):
+    package = converted(net := script(Counting()), tmp_path, noise(2))
+    assert [package.predict({"x": [1.0, 3]})["y"].tolist() for _ in range(2)] == [[1, 3], [2, 6]]
+    assert not net.total.any()
+
+
+def gated(x: Tensor, channels: int = 1) -> Tensor:
+    if x.size(2) % 2 == 1:
+        x = F.pad(x, [0, 1])
+    return x[:, :channels].tanh() * x[:, channels:].sigmoid()
+
+
+def test_scripted_parts_of_an_ordinary_module(tmp_path):
+    function, part = torch.jit.script(gated), script(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Dropout()))
+    net = module_of(lambda self, x: function(self.part(x)), part=part)
+    check_module(net, tmp_path, noise(1, 2, 8), noise(1, 2, 13), **LENGTH)
+    assert net.part is part
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x
+        return -x
+
+
+def test_a_refusal_has_the_line_of_the_original(tmp_path):
+    script(Branching()).save(tmp_path / "net.pt")
+    with pytest.raises(mil_lower.UnsupportedError, match=r"test_scripts.py:\d+: if x.sum\(\) > 0"):
+        converted(tmp_path / "net.pt", tmp_path, noise(3))
+
+
+class Restoring(nn.Module):
+    def forward(self, x):
+        return x + 1
+
+    @torch.jit.export
+    def __getstate__(self) -> bool:
+        return self.training
+
+    @torch.jit.export
+    def __setstate__(self, state: bool) -> None:
+        self.training = state
+
+
+def test_files_that_are_not_loaded(tmp_path):
+    script(Restoring()).save(path := tmp_path / "net.pt")
+    with pytest.raises(mil_lower.UnsupportedError, match=r"__setstate__.*If you trust the file"):
+        converted(path, tmp_path, noise(3))
+    converted(torch.jit.load(path), tmp_path, noise(3))
+    for write in (lambda: torch.save(nn.Linear(2, 2).state_dict(), path), lambda: path.write_text("text")):
+        write()
+        with pytest.raises(mil_lower.InvalidError, match=r"not a file from torch\.jit\.save"):
+            converted(path, tmp_path, noise(3))
+
+
+def test_the_command_needs_only_a_shape(tmp_path):
+    trace(nn.Conv1d(2, 2, 1)).save(path := tmp_path / "net.pt")
+    command = [sys.executable, "-m", "mil_lower", "convert", path, "--shape", "input=1,2,t", "--dim", "t=2..9"]
+    subprocess.run([*command, "-o", tmp_path / "net.mlpackage"], check=True, capture_output=True)
+    assert mil_lower.verify(path, tmp_path / "net.mlpackage").passed

@@ -1,0 +1,260 @@
+"""Modules that look at a tensor's numbers in Python: checks, settled buffers and shortcuts."""
+
+import warnings
+
+import pytest
+
+import mil_lower
+from mil_lower.converters.torch_import.tracer import Tracer
+from mil_lower.graph import Graph
+from tests.converters.torch_import.modules import (
+    Function,
+    assert_same,
+    check,
+    check_module,
+    converted,
+    module_of,
+    noise,
+    torch,
+)
+
+pytestmark = pytest.mark.torch
+nn, F = torch.nn, torch.nn.functional
+
+
+def normalized(x):
+    std = torch.as_tensor([0.2, 0.3, 0.4])
+    if (std == 0).any():
+        raise ValueError("std is zero")
+    return (x - 0.5) / std
+
+
+def asserted(x):
+    assert x.min() > -1e9 and x.max() < 1e9, f"out of range: {x.max()}"
+    assert not torch.isnan(x).any()
+    torch._assert(torch.isfinite(x).all(), "not finite")
+    return x * 2
+
+
+def raises_if_both(x):
+    if x.mean() > 1e6 and x.std() < 1:
+        raise ValueError("saturated")
+    return x + 1
+
+
+def warns(x):
+    if x.abs().max() > 1:
+        warnings.warn(f"clipped at {x.abs().max().item()}", stacklevel=1)
+    return x.clamp(-1, 1)
+
+
+def compares(x):
+    p = x.softmax(-1)
+    if not torch.allclose(p.sum(-1), torch.ones(len(p))) or torch.equal(p, -p):
+        raise ValueError("not probabilities")
+    return p
+
+
+def categorical(x):
+    chosen = torch.distributions.Categorical(logits=x, validate_args=True)
+    return chosen.entropy(), chosen.log_prob(x.argmax(-1))
+
+
+@pytest.mark.filterwarnings("ignore:clipped")
+@pytest.mark.parametrize("function", [normalized, asserted, raises_if_both, warns, compares, categorical])
+def test_checks_and_warnings(function, tmp_path):
+    check(function, tmp_path, (noise(2, 3) / 9,), (noise(2, 3, seed=1) * 3,))
+
+
+def test_a_check_in_a_module_that_a_front_end_traces():
+    graph = Graph()
+    graph.output(
+        "y", Tracer(module_of(lambda self, x: asserted(x)))({"x": graph.input("x", "float32", (3,))})["output"]
+    )
+    assert graph.evaluate({"x": [1, 2, 3]})["y"].tolist() == [2, 4, 6]
+
+
+def test_a_check_on_a_buffer_that_changes(tmp_path):
+    def forward(self, x):
+        assert self.calls < 1000
+        self.calls += 1
+        return x * self.calls
+
+    package = converted(module_of(forward, {"calls": torch.zeros(1)}), tmp_path, noise(1))
+    assert [package.predict({"x": [1.0]})["output"][0] for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_transformer_with_masks(causal, tmp_path):
+    def forward(self, x):
+        mask = nn.Transformer.generate_square_subsequent_mask(len(x))
+        return self.body(x, x, tgt_mask=mask if causal else mask.T, src_mask=mask < 0)
+
+    net = module_of(forward, body=nn.Transformer(8, 2, 1, 1, 8))
+    check_module(net, tmp_path, noise(5, 1, 8), noise(9, 1, 8), shapes={"x": ("t", 1, 8)}, dims={"t": "2..9"})
+
+
+def act_norm(self, x):
+    if not self.initialized:
+        self.shift.data.copy_(-x.mean(0))
+        self.initialized.fill_(True)
+    return x + self.shift
+
+
+def by_settings(self, x):
+    for _ in range(int(self.steps)):
+        x = x.sin() if self.shift.abs().sum() > 0.1 else x.cos()
+    kept = self.steps.expand(3).cumsum(0).gt(2).nonzero()[:, 0]
+    return torch.stack([x[:, index] for index in kept.tolist()]) * float(self.steps)
+
+
+@pytest.mark.parametrize("forward", [act_norm, by_settings])
+def test_numbers_from_buffers_that_never_change(forward, tmp_path):
+    net = module_of(forward, {"initialized": torch.tensor(True), "steps": torch.tensor(2), "shift": noise(3)})
+    check_module(net, tmp_path, noise(2, 3), noise(2, 3, seed=1))
+
+
+def test_a_branch_on_an_input_that_is_fixed(tmp_path):
+    net = module_of(lambda self, x, rate: x[::2] if rate == 16000 else -x)
+    package = converted(net, tmp_path, {"x": noise(4)}, fix={"rate": 16000})
+    assert_same(package.predict({"x": noise(4).numpy()}), noise(4)[::2])
+
+
+def test_a_branch_on_a_buffer_that_changes_is_refused(tmp_path):
+    net = module_of(act_norm, {"initialized": torch.tensor(False), "shift": noise(3)})
+    with pytest.raises(mil_lower.UnsupportedError, match=r"py:\d+: if not self.initialized\n.*call it once before"):
+        converted(net, tmp_path, noise(2, 3))
+    assert not net.initialized and torch.equal(net.shift, noise(3))
+
+
+def routed(skips):
+    def forward(self, x):
+        chosen, y = self.router(x).argmax(-1), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if skips(mask := chosen == index):
+                continue
+            y[mask] = expert(x[mask])
+        return y
+
+    return forward
+
+
+def one_hot_routed(self, x):
+    weights, chosen = self.router(x).softmax(-1).topk(2)
+    masks, y = F.one_hot(chosen, 3).permute(2, 1, 0), torch.zeros_like(x)
+    for index, expert in enumerate(self.experts):
+        place, rows = torch.where(masks[index])
+        if rows.shape[0] == 0:
+            continue
+        y.index_add_(0, rows, expert(x[None, rows].reshape(-1, 4)) * weights[rows, place, None])
+    return y
+
+
+def routed_twice(self, x):
+    chosen, y = self.router(x).topk(1).indices, torch.zeros_like(x)
+    for index, expert in enumerate(self.experts):
+        if (chosen[:, 0] == index).any():
+            y[chosen[:, 0] == index] = expert(x[chosen[:, 0] == index])
+    return y
+
+
+def sorted_routed(self, x):
+    chosen = self.router(x).argmax(-1)
+    order, start, parts = chosen.argsort(stable=True), 0, []
+    for expert, count in zip(self.experts, F.one_hot(chosen, 3).sum(0).tolist(), strict=True):
+        if count == 0:
+            continue
+        parts.append(expert(x[order][start : start + count]))
+        start += count
+    return torch.zeros_like(x).index_copy(0, order, torch.cat(parts))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        routed(lambda mask: not mask.any()),
+        routed(lambda mask: mask.sum() == 0),
+        routed(lambda mask: len(mask.nonzero()) < 1),
+        one_hot_routed,
+        routed_twice,
+        sorted_routed,
+    ],
+)
+def test_experts_that_are_skipped(forward, tmp_path):
+    torch.manual_seed(0)
+    net = module_of(forward, router=nn.Linear(4, 3), experts=nn.ModuleList(nn.Linear(4, 4) for _ in range(3)))
+    check_module(net, tmp_path, noise(9, 4), noise(1, 4).repeat(9, 1))
+
+
+def offset_by_largest(x):
+    kept = x[x > 0.5]
+    if kept.numel() == 0:
+        return torch.empty(0)
+    return kept + kept.max()
+
+
+def truncated(x):
+    kept = x[x > 0.5]
+    if len(kept) > 20:
+        kept = kept[:20]
+    return kept
+
+
+def without_nans(x):
+    return torch.nan_to_num(x) if x.isnan().any() else x + 0
+
+
+@pytest.mark.parametrize("function", [offset_by_largest, truncated, without_nans])
+def test_shortcuts(function, tmp_path):
+    check(function, tmp_path, (noise(30),), (-noise(30).abs(),), (noise(30).abs() + 1,))
+
+
+def test_a_shortcut_on_a_mask_that_is_an_input(tmp_path):
+    inputs = [(noise(4), torch.tensor(mask).bool()) for mask in ([1, 0, 1, 1], [1, 1, 1, 1])]
+    check(lambda x, mask: x + 0 if mask.all() else x * mask, tmp_path, *inputs)
+
+
+def mean_or_zero(x):
+    kept = x[x > 0]
+    return kept.mean() if len(kept) else torch.zeros(())
+
+
+def centred_if_several(x):
+    kept = x[x > -99]
+    return kept - kept.mean() if len(kept) > 1 else kept
+
+
+def mean_of_the_busy(x):
+    parts = [x[mask].sum() for limit in (-1, 0) if (mask := x > limit).any()]
+    return torch.stack(parts).mean()
+
+
+def halved_until_small(x):
+    while x.abs().max() > 1:
+        x = x / 2
+    return x
+
+
+def both(x):
+    a, b = bool(x[0] > 9), bool(x[1] > 9)
+    return -x if a and b else x + 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        mean_or_zero,
+        centred_if_several,
+        mean_of_the_busy,
+        halved_until_small,
+        both,
+        lambda x: x.clamp(-5, 5) if (x.abs() > 10).any() else x + 0,
+        lambda x: x / 255 if x.max() > 1 else x + 0,
+        lambda x: x * torch.tensor(2.0 if x.max() > 1 else 3.0),
+        lambda x: torch.stack([row * 2 for row in x[x > 0]]),
+        lambda x: torch.from_numpy(x.numpy() * 2),
+    ],
+)
+def test_what_the_numbers_do_decide_is_refused_with_its_line(function, tmp_path):
+    with pytest.raises(mil_lower.UnsupportedError, match=r"test_values.py:\d+: .*\n.*(torch\.|PyTorch's ops)"):
+        converted(Function(function), tmp_path, noise(6))
