@@ -24,7 +24,19 @@ def require_extra(purpose: str, *packages: str) -> None:
     for package in packages:
         if package in sys.modules and sys.modules[package] is None:  # The command hides it from coremltools.
             del sys.modules[package]
+        if package == "transformers":
+            _admit_torchvision()
         try:
             importlib.import_module(package)
         except ImportError as error:
             raise UnsupportedError(f"{purpose} needs {package} ({error}): pip install 'mil-lower[torch]'") from None
+
+
+def _admit_torchvision() -> None:
+    """timm and some image processors need it. One that is for another PyTorch stays hidden, or transformers breaks."""
+    if sys.modules.get("torchvision") is None:
+        sys.modules.pop("torchvision", None)
+        try:
+            importlib.import_module("torchvision")
+        except Exception:
+            sys.modules["torchvision"] = None  # type: ignore[assignment]

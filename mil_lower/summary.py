@@ -28,7 +28,9 @@ from mil_lower.placement.plan import plan_program
 from mil_lower.placement.wording import headline
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
+from mil_lower.workflow.maps import Depth
 from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.segments import Segments
 
 _MOST_REGIONS = 8  # That are printed.
 _MOST_FUNCTIONS = 6  # That are named beside a feature.
@@ -246,6 +248,12 @@ def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
         if isinstance(picture := workflow.inputs.get(port.name), Picture):
             yield f"For {port.feature}, {picture}."
+            crops = picture.fit in ("crop", "unscaled") or min(picture.share or [1]) < 1
+            if crops and any(isinstance(meaning, Depth | Segments) for meaning in workflow.outputs.values()):
+                yield (
+                    "Warning: the model sees only the middle of a photo, and as in transformers its answer is "
+                    f"stretched over the whole. To line it up, pass --image {port.name} --fit stretch --share 1."
+                )
     for rate in {audio.rate for audio in workflow.media(Audio).values()}:
         yield f"The model's audio is at {rate} Hz."
     if workflow.stream:

@@ -53,7 +53,9 @@ def _decoder_notes(summary: Any) -> list[str]:
 class Table(NamedTuple):
     loaders: Sequence[str]  # transformers' classes that list the task's types.
     method: str  # For the page.
-    figure: Callable[[Any, Path], float]  # Of what `save` returns, and the package.
+    figure: Callable[
+        [Any, Path], float | None
+    ]  # Of what `save` returns, and the package. None if it would say nothing.
     least: float = 30  # For it to agree.
     unit: str = "dB"
     save: Callable[[Path, str, Sequence[str]], object] = small_pictures.save_small  # A folder, a type and the loaders.
@@ -115,6 +117,8 @@ def measure(task: str, model_type: str) -> Result:
             reason = str(error).removeprefix(f"{folder}: ").splitlines()[0].split("with a cache: ", 1)[-1]
             return "refused", "", _quoted(reason)
         figure, notes = table.figure(saved, Path(summary.package)), table.notes(summary)
+    if figure is None:
+        return "not tried", "", "it converts, but a random model's answer is constant"
     return "agrees" if figure >= table.least else "differs", f"{figure:.0f}", ", ".join(notes)
 
 

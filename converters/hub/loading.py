@@ -73,7 +73,7 @@ def load_model(files: Files, task: Task) -> Any:
     loader = _loader(config, task)
     renamed = replace_timm_backbone(config)
     shard_paths(files)
-    files.fetch(SMALL_FILES)
+    files.fetch([CONFIG, *SMALL_FILES])  # The Hub warns if none is there.
     with blaming("transformers cannot load it"):
         model, report = loader.from_pretrained(files.folder, config=config, key_mapping=renamed, **LOADING)
     mismatched, missing = gaps_after_tuning(model, files, report)

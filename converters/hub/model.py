@@ -31,7 +31,7 @@ def read_for_task(files: Files, task: Task, request: Request) -> Source:
         raise InvalidError(f"--state does not apply to a checkpoint for {task.name}")
     with quietly():
         model = load_model(transformer_files(files, task), task)
-        if (reads := model.main_input_name) not in ONE_CALL or reads not in task.reads:
+        if (reads := str(model.main_input_name)) not in ONE_CALL or reads not in task.reads:
             raise UnsupportedError(
                 f"{type(model).__name__} reads {reads}, which is not supported for {task.name}. "
                 "Load the model yourself and give the module to mil_lower.convert"

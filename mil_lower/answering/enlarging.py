@@ -34,6 +34,9 @@ class Upscaler(PictureTask[Enlarged]):
                 advance(1)
         return whole
 
+    def lines(self, answer: Image.Image) -> list[str]:
+        return [f"enlarged to {answer.width}x{answer.height}, in tiles such as this:"]
+
     def draw(self, photo: Image.Image, answer: Image.Image) -> Image.Image:
         return answer
 

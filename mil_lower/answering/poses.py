@@ -25,7 +25,7 @@ class PoseEstimator(PictureTask[Keypoints]):
         size = self.medium.input_size(image.size, self.interpreter.input_type(self.input))
         for left, top, width, height in [(0, 0, *image.size)] if boxes is None else _boxes(boxes):
             region = region_around((left, top, width, height), size)
-            heatmaps = self.look(cut_out(image, region, size))[self.output]
+            heatmaps = self.look(cut_out(image, region, size, self.meaning.fades))[self.output]
             points, scores = self.meaning.find(np.asarray(heatmaps[0], np.float32), region)
             kept, corners = np.flatnonzero(scores > least), np.array([left, top, left + width, top + height], float)
             names = [self.meaning.labels[index] for index in kept]

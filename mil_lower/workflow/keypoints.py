@@ -28,6 +28,8 @@ class Keypoints:
     labels: list[str] = field(default_factory=list)
     edges: list[list[int]] = field(default_factory=list)  # The pairs of points that a drawing joins.
     blur: float = 0.8  # The standard deviation of the Gaussian that smooths a heatmap.
+    # As in MMPose, a photo and a heatmap fade to zeros at their edges, and a smoothed heatmap gets its peak back.
+    fades: bool = False
 
     def find(self, heatmaps: Array, region: Box) -> tuple[Array, Array]:
         """Each point's x and y in the photo, and its score.
@@ -51,11 +53,17 @@ class Keypoints:
     def _blurred(self, heatmaps: Array) -> Array:
         offsets = np.arange(-_REACH, _REACH + 1)[:, None]
         weights = np.exp(-((offsets / self.blur) ** 2) / 2)
+        blurred = heatmaps
         for axis in (1, 2):
-            length = heatmaps.shape[axis]
-            mirrored = np.pad(np.arange(length), _REACH, "symmetric")[_REACH + offsets + np.arange(length)]
-            heatmaps = read_at(heatmaps, axis, mirrored, weights / weights.sum())
-        return heatmaps
+            places = offsets + (steps := np.arange(heatmaps.shape[axis]))
+            mirrored = np.pad(steps, _REACH, "symmetric")[_REACH + places]
+            blurred = read_at(
+                blurred, axis, mirrored, weights / weights.sum() * ((mirrored == places) | (not self.fades))
+            )
+        if not self.fades:
+            return blurred
+        before, after = (maps.max((1, 2), keepdims=True) for maps in (heatmaps, blurred))
+        return np.asarray(blurred * np.divide(before, after, out=np.ones_like(after), where=after > 0))
 
 
 def region_around(box: Box, size: Size) -> Box:
@@ -65,12 +73,13 @@ def region_around(box: Box, size: Size) -> Box:
     return left + (width - scale * size[0]) / 2, top + (height - scale * size[1]) / 2, scale * size[0], scale * size[1]
 
 
-def cut_out(photo: Image.Image, region: Box, size: Size) -> Image.Image:
+def cut_out(photo: Image.Image, region: Box, size: Size, fades: bool) -> Image.Image:
     """The region's corners are the centres of the outer pixels. What lies outside the photo is black."""
     pixels = np.asarray(photo)
     for axis, start, side, count in ((0, region[1], region[3], size[1]), (1, region[0], region[2], size[0])):
         centres, last = start + np.arange(count) * (side / max(count - 1, 1)), pixels.shape[axis] - 1
         places = np.floor(centres) + np.array([[0], [1]])
-        weights = (1 - np.abs(places - centres)) * ((centres >= 0) & (centres <= last))
+        tested = places if fades else centres
+        weights = (1 - np.abs(places - centres)) * ((tested >= 0) & (tested <= last))
         pixels = read_at(pixels, axis, places.clip(0, last).astype(int), weights)
     return Image.fromarray((pixels + 0.5).astype(np.uint8))

@@ -15,7 +15,8 @@ from mil_lower.graph.types import Type
 from mil_lower.workflow.meanings import JudgedAs
 
 Fit: TypeAlias = Literal["crop", "stretch", "pad", "keep", "unscaled"]
-Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+# Pillow's, and "linear", which is bilinear without antialiasing, as in OpenCV.
+Filter: TypeAlias = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos", "linear"]
 Anchor: TypeAlias = Literal["centre", "top-left"]
 Rounding: TypeAlias = Literal["down", "nearest", "half-up", "up"]  # The nearest to a half is the even one.
 Size: TypeAlias = tuple[int, int]  # Width and height.
@@ -131,13 +132,24 @@ class Picture:
 
     def frame(self, image: Image.Image, size: Size) -> Image.Image:
         left, top, width, height = self.place(image.size, size)
-        filter = Image.Resampling[self.filter.upper()]
         if self.fit == "crop" and (self.share is None or width * height > _MOST_PIXELS):
             x, y = max(-left * image.width / width, 0), max(-top * image.height / height, 0)
-            return image.resize(size, filter, (x, y, image.width - x, image.height - y))
+            return self._resized(image, size, x, y)
         canvas = Image.new("RGB", size, tuple(self.fill)).convert(image.mode)
-        canvas.paste(image.resize((int(width), int(height)), filter), (int(left), int(top)))
+        canvas.paste(self._resized(image, (int(width), int(height))), (int(left), int(top)))
         return canvas
+
+    def _resized(self, image: Image.Image, size: Size, x: float = 0, y: float = 0) -> Image.Image:
+        """All but these margins."""
+        box = (x, y, image.width - x, image.height - y)
+        if self.filter != "linear":
+            return image.resize(size, Image.Resampling[self.filter.upper()], box)
+        # In floats, since Pillow would round down.
+        bands = [
+            band.convert("F").transform(size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR)
+            for band in image.split()
+        ]
+        return Image.merge(image.mode, [band.point(lambda level: level + 0.5).convert("L") for band in bands])
 
     def __str__(self) -> str:
         """What an app should do to a picture."""

@@ -49,7 +49,9 @@ def test_every_fit_and_filter_gives_pillows_pixels():
         given = {"framing": asdict(framing) | {"is_square": False}, "input": input}
         cases.append(given | {"width": width, "height": height, "pixels": list(image.tobytes())})
     got = map(json.loads, run(program(FRAME), input=json.dumps(cases)).splitlines())
-    assert [case["framing"] for case, one, other in zip(cases, got, want, strict=True) if one != other] == []
+    for case, one, other in zip(cases, got, want, strict=True):
+        # The filter that is not Pillow's rounds once in Python, and after each pass in Swift.
+        assert one[:2] == other[:2] and np.abs(np.subtract(one, other)).max() <= (case["framing"]["filter"] == "linear")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +23,7 @@ from mil_lower.workflow.keypoints import Keypoints, region_around
 from mil_lower.workflow.picture import Picture
 
 _BOX = (SIDE * 7 / 16, SIDE * 7 / 16, SIDE / 8, SIDE / 8)  # With its margin, it lies within the test pictures.
-_BLURS = (0.8, 2.0)  # transformers' own, and OpenCV's for a kernel of 11.
+_BLURS = (Keypoints(), Keypoints(blur=2.0, fades=True))  # transformers' own, and MMPose's.
 _SAME = 0.01  # In pixels.
 
 
@@ -36,9 +37,8 @@ class PoseModule(PictureModule):
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     processor = PictureProcessor(load_image_processor(files), model.config, {"boxes": [[list(_BOX)]]})
     labels, edges = labels_of(model.config), [list(edge) for edge in getattr(model.config, "edges", None) or ()]
-    errors = {blur: _error(Keypoints(blur=blur), processor) for blur in _BLURS}
-    meaning = Keypoints(labels, edges, min(errors, key=errors.__getitem__))
-    framing = Framing(Picture("pad", "bilinear"), errors[meaning.blur] < _SAME)
+    error, nearest = min(((_error(one, processor), one) for one in _BLURS), key=lambda pair: pair[0])
+    meaning, framing = replace(nearest, labels=labels, edges=edges), Framing(Picture("pad", "bilinear"), error < _SAME)
     found = picture_recipe(PoseModule(model, task), processor, {task.outputs[0]: meaning}, framing)
     found.presets.metadata[LABELS_KEY] = json.dumps(labels)
     found.presets.notes.append(

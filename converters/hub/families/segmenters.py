@@ -20,17 +20,13 @@ from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import Error
 from mil_lower.workflow.maps import Canvas
-from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.meanings import Values
 from mil_lower.workflow.segments import SUBTASKS, Segments, Thresholds
 
 _QUERIES = (("class_queries_logits", "masks_queries_logits"), ("logits", "pred_masks"))  # transformers' names.
 _USUAL_GRID = [384, 384]
 _PHOTO, _LEAST = (200, 200), Thresholds(0.5, 0.5, 0.2)
 _SAME = 0.005  # The share of a trial's pixels that may differ.
-_CROPS = (
-    "Warning: the model sees only the middle of a photo, and as in transformers its masks are stretched over the "
-    "whole. For masks that line up with the photo, pass --image pixel_values --fit stretch --share 1."
-)
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
@@ -40,17 +36,14 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     meaning, is_exact = Segments(labels), True
     if len(names) > 1:
         meaning, is_exact = _of_queries(processor, labels, names[0], names[1], results[names[0]].shape[-1])
-    found = picture_recipe(MapModule(model, task._replace(outputs=names)), processor, {names[0]: meaning})
+    outputs = dict.fromkeys(names, Values()) | {names[0]: meaning}
+    found = picture_recipe(MapModule(model, task._replace(outputs=names)), processor, outputs)
     found.presets.metadata[LABELS_KEY] = json.dumps(labels)
     if meaning.masks is None:
         found.presets.metadata[f"{PREVIEW}.type"] = "imageSegmenter"
         found.presets.metadata[f"{PREVIEW}.params"] = json.dumps({"labels": labels})
     if not is_exact:
         found.presets.notes.append(f"Warning: {processor.name} makes masks in a way of its own. The nearest is used.")
-    if any(
-        one.fit in ("crop", "unscaled") or min(one.share or [1]) < 1 for one in found.workflow.media(Picture).values()
-    ):
-        found.presets.notes.append(_CROPS)
     return found
 
 

@@ -91,6 +91,9 @@ def arange_from(start: Scalar, end: Scalar, step: Scalar = 1, *, dtype: Any, res
     start, end, step = (int(n) if isinstance(n, float) and n.is_integer() else n for n in (start, end, step))
     if all(isinstance(n, int | float) for n in (start, end, step)):
         return NotImplemented
+    if isinstance(start, float) and isinstance(step, int):  # As for the centres of patches.
+        whole = int(start // 1 if step > 0 else -(-start // 1))
+        return ops.cast(arange_from(whole, end, step, dtype=dtype, result=result), result) + (start - whole)
     if any(isinstance(n, float | Value) for n in (start, end)) or not isinstance(step, int):
         raise UnsupportedError("a range of flexible length needs whole numbers, and a fixed step")
     steps = ops.arange(dims.ceil_div(end - start if step > 0 else start - end, abs(step)))

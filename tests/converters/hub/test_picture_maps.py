@@ -2,6 +2,8 @@
 
 import functools
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -127,6 +129,12 @@ def test_a_segmenter_has_xcodes_preview_and_is_drawn(tmp_path):
         mil_lower.pipeline(package, runtime="simulator")(photo(), subtask="instance")
 
 
+def test_masks_of_a_crop_come_with_a_warning(tmp_path):
+    processor = {"size": {"height": 40, "width": 40}, "do_center_crop": True, "crop_size": 32}
+    save_small(tmp_path, "beit", ["AutoModelForSemanticSegmentation"], processor, image_size=32, patch_size=8)
+    assert "only the middle of a photo" in str(tiny.converted(tmp_path)[0])
+
+
 @pytest.mark.parametrize("size", [(101, 88), (64, 130)])
 def test_tiles_give_what_the_whole_picture_does(size):
     ours, theirs = both_answers("image-to-image", *made("swin2sr"), photo(*size))
@@ -164,11 +172,17 @@ def test_timm(tmp_path, crop_mode):
     model.pretrained_cfg |= {"input_size": (3, 32, 32), "crop_pct": 1 if crop_mode == "border" else 0.9}
     model.pretrained_cfg |= {"crop_mode": crop_mode, "interpolation": "bilinear"}
     timm.models._hub.save_for_hf(model, tmp_path, {"label_names": ["ant", "bee", "cat"]}, safe_serialization=True)
-    summary, _ = tiny.converted(tmp_path)
+    package = tmp_path / "m.mlpackage"
+    if crop_mode == "center":  # The command hides torchvision while it starts.
+        subprocess.run(
+            [sys.executable, "-m", "mil_lower", "convert", tmp_path, "-o", package, "--precision", "fp32"], check=True
+        )
+    else:
+        tiny.converted(tmp_path)
     transform = timm.data.create_transform(**timm.data.resolve_data_config(model.pretrained_cfg))
     for size in ((150, 100), (100, 143), (109, 100)):
         want = model(transform(photo(*size))[None])[0].tolist()
-        found = mil_lower.pipeline(summary.package, runtime="simulator")(photo(*size), function_to_apply="none")
+        found = mil_lower.pipeline(package, runtime="simulator")(photo(*size), function_to_apply="none")
         assert {one["label"]: one["score"] for one in found} == pytest.approx(
             dict(zip(tiny.LABELS.values(), want, strict=True)), abs=1e-4
         )

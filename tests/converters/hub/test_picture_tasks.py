@@ -63,6 +63,14 @@ def test_our_pixels_are_the_processors(kind, settings):
         np.testing.assert_allclose(pixels.tensor(pixels.planes(framed, ""), np.float32), want, atol=tolerance)
 
 
+def test_padding_that_a_mask_hides_is_left_out():
+    from mil_lower.converters.hub.processor import PictureProcessor
+
+    sizes = {"size": {"shortest_edge": 40, "longest_edge": 96}, "pad_size": {"height": 96, "width": 96}}
+    picture, is_exact = PictureProcessor(tiny.library().DetrImageProcessorPil(**sizes), None, unpads=True).framing()
+    assert is_exact and (picture.fit, picture.own_size((300, 200))) == ("keep", (60, 40))
+
+
 def both(task, folder):
     summary, _ = tiny.converted(folder)
     return mil_lower.pipeline(summary.package, runtime="simulator"), tiny.library().pipeline(task, str(folder))

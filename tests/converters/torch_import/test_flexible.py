@@ -22,6 +22,8 @@ def test_arithmetic_on_sizes(tmp_path):
             padded.view(-1, 8).sum(0) / length**0.5,
             x[:, : math.floor(length * 0.7) + 1],
             torch.linspace(-1, 3, length),
+            torch.arange(0.5, length),
+            torch.arange(-1.25, length, 3),
         )
 
     check(function, tmp_path, (noise(1, 13),), (noise(1, 1),), (noise(1, 16),), (noise(1, 63),), **FLEXIBLE)

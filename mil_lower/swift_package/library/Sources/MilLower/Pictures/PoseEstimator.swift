@@ -19,6 +19,7 @@ public final class PoseEstimator: ModelTask {
         let labels: [String]
         let edges: [[Int]]
         let blur: Double
+        let fades: Bool
     }
 
     private typealias Span = (start: Double, length: Double)
@@ -72,9 +73,11 @@ public final class PoseEstimator: ModelTask {
         func taps(_ span: Span, _ count: Int, _ length: Int) -> Plane.Taps {
             (0..<count).map {
                 let centre = span.start + Double($0) * (span.length / Double(max(count - 1, 1)))
-                guard (0...Double(length - 1)).contains(centre) else { return [] }
-                let rest = centre - centre.rounded(.down)
-                return [(Int(centre), Float(1 - rest)), (min(Int(centre) + 1, length - 1), Float(rest))]
+                let (first, inside) = (centre.rounded(.down), 0...Double(length - 1))
+                return [first, first + 1].filter {
+                    inside.contains($0) && (looking.meaning.fades || inside.contains(centre))
+                }
+                .map { (Int($0), Float(1 - abs($0 - centre))) }
             }
         }
         let (columns, channels) = (taps(across, size.width, photo.width), photo.channels)
@@ -99,12 +102,17 @@ public final class PoseEstimator: ModelTask {
     /// In 0...1 of each side.
     private func peak(of heatmap: Plane) -> (x: Double, y: Double) {
         let weights = (-5...5).map { exp(-pow(Double($0) / looking.meaning.blur, 2) / 2) }
-        let total = weights.reduce(0, +)
+        let (total, fades) = (weights.reduce(0, +), looking.meaning.fades)
         func taps(_ length: Int) -> Plane.Taps {
-            (0..<length).map { at in zip(-5...5, weights).map { (reflected(at + $0, into: length), Float($1 / total)) }
+            (0..<length).map { at in
+                zip(at - 5...at + 5, weights).filter { !fades || (0..<length).contains($0.0) }
+                    .map { (reflected($0, into: length), Float($1 / total)) }
             }
         }
-        let blurred = heatmap.read(across: taps(heatmap.width), down: taps(heatmap.height))
+        var blurred = heatmap.read(across: taps(heatmap.width), down: taps(heatmap.height))
+        if fades, let before = heatmap.values.max(), let after = blurred.values.max(), after > 0 {
+            blurred = blurred.map { $0 * (before / after) }
+        }
         let best = heatmap.values.firstIndex(of: heatmap.values.max() ?? 0) ?? 0
         let (y, x) = best.quotientAndRemainder(dividingBy: heatmap.width)
         func at(_ right: Int, _ down: Int) -> Double { log(Double(min(max(blurred[x + right, y + down], 0.001), 50))) }

@@ -3,6 +3,8 @@ import Foundation
 /// How pixels are resampled. Models are trained on Pillow's results, so these round as it does.
 enum Filter: String, Decodable, Sendable {
     case nearest, box, bilinear, hamming, bicubic, lanczos
+    /// Bilinear without antialiasing.
+    case linear
 
     /// How far from a pixel's centre its weights reach.
     private var support: Double { [.box: 0.5, .bicubic: 2, .lanczos: 3][self] ?? 1 }
@@ -13,7 +15,7 @@ enum Filter: String, Decodable, Sendable {
         guard x < support || offset == 0.5 else { return 0 }
         switch self {
         case .nearest, .box: return 1
-        case .bilinear: return 1 - x
+        case .bilinear, .linear: return 1 - x
         case .hamming: return x == 0 ? 1 : sinc(x) * (Double(Float(0.54)) + Double(Float(0.46)) * cos(x * .pi))
         case .bicubic: return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : (((x - 5) * x + 8) * x - 4) * -0.5
         case .lanczos: return sinc(x) * sinc(x / 3)
@@ -25,7 +27,7 @@ enum Filter: String, Decodable, Sendable {
     /// For each of `count` pixels that share `span` of a row: the first pixel that it reads, and its weights.
     fileprivate func taps(count: Int, span: ClosedRange<Float>, length: Int) -> [(first: Int, weights: [Int32])] {
         let (start, step) = (Double(span.lowerBound), Double(span.upperBound - span.lowerBound) / Double(count))
-        let (one, stretch) = (Double(1 << Filter.fractionBits), max(step, 1))
+        let (one, stretch) = (Double(1 << Filter.fractionBits), self == .linear ? 1 : max(step, 1))
         guard self != .nearest else {
             let centres = sequence(first: start + step / 2) { $0 + step }.prefix(count)
             return centres.map { (min(Int($0), length - 1), [Int32(one)]) }
