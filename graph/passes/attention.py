@@ -10,7 +10,7 @@ import numpy as np
 
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import constant, known, scalar
-from mil_lower.graph.core import Node, Value
+from mil_lower.graph.core import Node, Value, located
 from mil_lower.graph.dims import Shape
 from mil_lower.graph.ops.attention import attend
 from mil_lower.graph.ops.floats import isnan
@@ -22,6 +22,7 @@ from mil_lower.graph.types import BOOL, INT32, DType
 
 RULES = RuleTable()
 _MOST_MASKS = 2
+_LARGE_BIAS = 1
 
 
 @dataclass
@@ -66,6 +67,65 @@ def spelled_attention(x: Value, y: Value, *, transpose_x: bool, transpose_y: boo
     scale = found.scale * q_scale * k_scale
     result = attend(q, *_unrepeated(q, k, v), *operands, scale=scale, softcap=found.softcap, **attrs)
     return ops.reshape(result, (*leading, *result.shape[-2:]))
+
+
+@RULES.on(attend)
+def bias_by_rows_and_columns(q: Value, k: Value, v: Value, offset: Value, *masks: Value, **attrs: Any) -> Value | None:
+    """The keys lie on a grid, and each query has a bias for every row and one for every column, as in ViTDet and SAM.
+
+    Their sum is as large as the scores, however those are tiled. So each query gets its biases as further features,
+    and each key a 1 for its row and for its column. The product of the two then holds the sum.
+    """
+    if len(masks) != 1 or attrs["softcap"] or (attrs["behind"], attrs["ahead"]) != (None, None):
+        return None
+    total, (*leading, keys) = masks[0], masks[0].shape or (1,)
+    while node := total.made_by(ops.reshape):
+        total = node.operands[0]
+    for rows, columns in terms(total) if total.ndim > 2 and dims.is_static(*total.shape, *q.shape, *k.shape) else ():
+        *outer, height, width = map(int, total.shape)
+        is_grid = (rows.shape, columns.shape) == ((*outer, height, 1), (*outer, 1, width)) and keys == height * width
+        if is_grid and (*leading, keys) == (*q.shape[:-1], k.shape[-2]) and _is_product(rows) and _is_product(columns):
+            row, column = np.divmod(np.arange(keys), width)
+            marks = constant(np.hstack([np.eye(height)[row], np.eye(width)[column]]), k.dtype)
+            q = ops.concatenate([q * attrs["scale"], *(ops.reshape(x, (*leading, -1)) for x in (rows, columns))], -1)
+            k = ops.concatenate([k, ops.broadcast_to(marks, (*k.shape[:-1], height + width))], -1)
+            return attend(q, k, v, offset, **attrs | {"scale": 1.0, "guard": False})
+    return None
+
+
+@RULES.on(attend)
+def keys_without_bias(q: Value, k: Value, *others: Value, readers: Readers, **attrs: Any) -> Replacement:
+    """A bias of the keys adds the same to all of a query's scores, so the softmax is the same without it.
+
+    Nothing in training holds such a bias back, and a large one leaves fp16 no digits for the scores' differences.
+    """
+    moves, source = list[Node](), k
+    while readers.count(source) <= 1 and (node := source.made_by(ops.reshape) or source.made_by(ops.transpose)):
+        moves, source = [node, *moves], node.operands[0]
+    layer, is_shiftable = source.made_by(ops.linear), not attrs["softcap"] and attrs["replacement"] == -math.inf
+    if not (layer and len(layer.operands) == 3 and is_shiftable and dims.is_static(*source.shape)):
+        return None
+    if (
+        readers.count(source) > 1
+        or (bias := known(layer.operands[2])) is None
+        or not bias.size
+        or np.abs(bias).mean() < _LARGE_BIAS
+    ):
+        return None
+    added = np.broadcast_to(bias, source.shape)
+    with located(layer.origin):
+        k = ops.linear(*layer.operands[:2])
+    for node in moves:
+        added = added.reshape(node.output.shape) if node.op is ops.reshape else added.transpose(node.attrs["axes"])
+        k = node.with_operands(k)[0]
+    return attend(q, k, *others, **attrs) if (added == added[..., :1, :]).all() else None
+
+
+def _is_product(value: Value) -> bool:
+    """Then it is no mask, whose -inf would give NaN when multiplied by 0."""
+    while node := value.made_by(ops.reshape) or value.made_by(ops.transpose):
+        value = node.operands[0]
+    return bool(value.made_by(ops.matmul) or value.made_by(ops.linear))
 
 
 def _softmax(weights: Value, readers: Readers) -> tuple[Value, bool] | None:

@@ -130,6 +130,43 @@ def test_hidden_rows_in_half_precision(name, tile):
     assert_close(got["y0"], case.graph().evaluate(case.feeds)["y0"], 1e-2, terms=AVERAGE)
 
 
+def on_a_grid(rows, columns):
+    """Six keys as two rows of three. Each function gives a query's biases."""
+    net = g.Graph("net")
+    q, k, v = (net.input(name, "float32", (2, 6, 8)) for name in "qkv")
+    bias = (rows(q)[..., None] + columns(q)[..., None, :]).reshape(2, 6, 6)
+    net.output("y", g.softmax(q @ k.mT * 0.4 + bias) @ v)
+    return net
+
+
+@pytest.mark.parametrize("is_mask", [False, True])
+def test_biases_by_row_and_column_join_the_product(is_mask):
+    def columns(q):
+        return g.where(np.array([True, False, True]), q[..., :3], -np.inf) if is_mask else q @ noise(8, 3)
+
+    simple = simplify(graph := on_a_grid(lambda q: q @ noise(8, 2), columns))
+    (q, _, _, _, *masks) = next(node for node in simple.nodes if node.op is attend).operands
+    assert (q.shape[-1], len(masks)) == ((8, 1) if is_mask else (8 + 2 + 3, 0))
+    assert_same(graph, simple, dict(zip("qkv", noise(3, 2, 6, 8), strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("heads", "softcap", "is_dropped"),
+    [
+        (lambda k: g.transpose(k.reshape(6, 2, 4), (1, 0, 2)), 0, True),
+        (lambda k: g.transpose(k.reshape(6, 2, 4), (1, 0, 2)), 30, False),
+        (lambda k: k.reshape(2, 6, 4), 0, False),  # The bias then differs from key to key.
+    ],
+)
+def test_a_large_bias_of_the_keys_is_dropped(heads, softcap, is_dropped):
+    net = g.Graph("net")
+    q, x = net.input("q", "float32", (2, 6, 4)), net.input("x", "float32", (6, 8))
+    net.output("y", g.attention(q, heads(ops.linear(x, noise(8, 8), 4 * noise(8))), q, softcap=softcap))
+    (layer,) = (node for node in simplify(net).nodes if node.op is ops.linear)
+    assert len(layer.operands) == 3 - is_dropped
+    assert_same(net, simplify(net), {"q": noise(2, 6, 4), "x": noise(6, 8)})
+
+
 ANGLES = noise(9, 4)
 DOUBLED = np.concatenate([ANGLES, ANGLES], -1)
 

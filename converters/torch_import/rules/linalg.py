@@ -19,6 +19,7 @@ from mil_lower.graph.core import Value
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.ops.attention import attention
 from mil_lower.graph.ops.einsum import einsum as graph_einsum
+from mil_lower.graph.passes.attention import bias_by_rows_and_columns
 from mil_lower.graph.types import INT32, DType
 
 RULES = ImportRules()
@@ -133,4 +134,7 @@ def scaled_dot_product_attention(
     query, key, value = (ops.with_rank(x, rank) for x in (query, key, value))
     leading = dims.broadcast(key.shape[:-2], value.shape[:-2])
     key, value = (ops.broadcast_to(x, (*leading, *x.shape[-2:])) for x in (key, value))
-    return attention(query, key, value, attn_mask, scale=scale, causal=is_causal)
+    result = attention(query, key, value, attn_mask, scale=scale, causal=is_causal)
+    # A pass would do this too, but the graph as it is read is also run, and such a mask can take gigabytes.
+    smaller = bias_by_rows_and_columns(*node.operands, **node.attrs) if (node := result.node) else None
+    return result if smaller is None else smaller
