@@ -14,6 +14,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.traits import Role
 from mil_lower.legalize.states import widen_states
 from mil_lower.lowering.target import Target
+from mil_lower.precision.activations import is_faint, with_formulas
 from mil_lower.precision.blame import Noise, trace_blame
 from mil_lower.precision.emulation import Emulation, Mode, emulate
 from mil_lower.precision.exponents import choose_exponents
@@ -73,6 +74,9 @@ class Search:
         plans = self._plans(probes)
         ranges, overflowing = self._ranges(probes, plans)
         graphs, key_of, exponents = self.choice.graphs, self.choice.key_of, dict[Hashable, int]()
+        faint = {
+            key_of(n) for name in plans for n in graphs[name].nodes if is_faint(n, ranges) and n not in plans[name].fp32
+        }
         for name, plan in reversed(plans.items()):
             found = choose_exponents(graphs[name], ranges, plan.fp32)
             exponents |= {key_of(value): exponent for value, exponent in found.items()}
@@ -87,6 +91,10 @@ class Search:
         for name, plan in plans.items():
             for node, largest in out_of_range(self.choice.graphs[name].nodes, plan, ranges):
                 self._keep([node], f"values reach {largest:.2g}, and no scale brings them within fp16's range")
+        if faint:
+            old = self.choice
+            new = {name: with_formulas(one, lambda node: old.key_of(node) in faint) for name, one in old.graphs.items()}
+            self.choice = Choice(new, NodeKeys(new), old.kept)
 
     def keep_named(self, reasons: Mapping[str, str]) -> None:
         """By patterns for a function's name, a colon and the name of a source node."""
