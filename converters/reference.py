@@ -39,6 +39,7 @@ class Step:
     after_end: int = 0  # For a stream, the steps that have been given after the clip's end, with those of this call.
     # By input, the row of the earlier output of that name that each of its rows is, or -1. Both are [1, rows, width].
     picks: Mapping[str, Array] = field(default_factory=dict)
+    is_rough: bool = False  # Only a gross error counts, unless the model is compressed.
 
 
 def digest_of(steps: Sequence[Step]) -> bytes:

@@ -25,7 +25,7 @@ sys.path[0] = str(ROOT)
 import mil_lower  # noqa: E402
 from mil_lower.package.reading import read_package  # noqa: E402
 from mil_lower.package.signatures import record_of  # noqa: E402
-from scripts import small_decoders, small_pictures  # noqa: E402
+from scripts import small_decoders, small_pairs, small_pictures  # noqa: E402
 
 PAGE = ROOT / "docs" / "architectures.md"
 MOST_SECONDS = 300
@@ -98,6 +98,20 @@ TABLES = {
         small_pictures.same_points,
         least=90,
         unit="%",
+    ),
+    "zero-shot-image-classification": Table(
+        ["AutoModelForZeroShotImageClassification"],
+        "The figure is the SNR of six labels' log scores about their mean.",
+        small_pairs.class_snr,
+        save=small_pairs.save_matcher,
+    ),
+    "mask-generation": Table(
+        ["AutoModelForMaskGeneration"],
+        "The figure is the masks' intersection over union, for the worst of a tap, a box and both.",
+        small_pairs.same_masks,
+        least=98,
+        unit="%",
+        save=small_pairs.save_prompted,
     ),
 }
 

@@ -6,6 +6,7 @@ The files keep transformers' names, so that it and swift-transformers can load t
 from __future__ import annotations
 
 import inspect
+import string
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,12 @@ TOKENIZER_CONFIG, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE = "special_tokens_map.json", "chat_template.json"
 # What transformers builds a tokenizer from, in the absence of a tokenizer.json.
 VOCABULARIES = ["vocab.*", "*vocab.json", "merges.txt", "*.model", "*.spm", "bpe.codes"]
+_TRIAL_TEXTS = (
+    "A Photo of 12 cats, isn't it?",
+    " two  spaces\nand a line ",
+    "Crème brûlée à 東京",
+    " x".join(string.punctuation),
+)
 
 
 def with_tokenizer_files(source: Source, files: Files, loaded: Any = None) -> Source:
@@ -102,12 +109,28 @@ def _from_loaded(tokenizer: Any, files: Files, config: dict[str, Any]) -> tuple[
             return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}, []
         except Exception as error:  # The library raises nothing narrower, for a step that is written in Python.
             raise UnsupportedError(f"its tokenizer cannot be saved ({error})") from None
+    if (same := _same_as_json(tokenizer, files)) is not None:
+        return {TOKENIZER: same}, []
     # This one is written in Python, as Marian's is. Only transformers can run it, from the files that it came in.
     paths = [files.folder / name for name in (*tokenizer.vocab_files_names.values(), "added_tokens.json")]
     kept = {path.name: path.read_bytes() for path in paths if path.is_file()}
     kept |= {name: _without_training_paths(data) for name, data in kept.items() if name.endswith((".model", ".spm"))}
     arguments = inspect.signature(type(tokenizer).__init__).parameters
     return kept, [name for name in arguments if name not in tokenizer.vocab_files_names]
+
+
+def _same_as_json(tokenizer: Any, files: Files) -> bytes | None:
+    """The checkpoint's tokenizer.json, made to drop the punctuation that `tokenizer` drops, if they then agree."""
+    from tokenizers import Regex, normalizers
+
+    if not (path := files.folder / TOKENIZER).is_file():
+        return None
+    own = parse_tokenizer(path.read_bytes())
+    if dropped := [mark for mark in string.punctuation if tokenizer.encode(f"a{mark}b") == tokenizer.encode("ab")]:
+        dropping = normalizers.Replace(Regex("[" + "".join(f"\\{mark}" for mark in dropped) + "]"), "")
+        own.normalizer = normalizers.Sequence([dropping, *filter(None, [own.normalizer])])
+    agrees = all(own.encode(text).ids == tokenizer.encode(text) for text in _TRIAL_TEXTS)
+    return bytes(own.to_str().encode()) if agrees else None
 
 
 def _with_added_tokens(data: bytes, config: dict[str, Any]) -> bytes:

@@ -67,14 +67,15 @@ def hide_padding(model: Any, run: Callable[..., Any], most_tokens: int | None) -
         return next((way for way in ways if agrees(way(inputs))), ways[0])
 
 
-def feels_padding(module: torch.nn.Module, config: Any, pad: int, most_tokens: int | None) -> bool:
+def feels_padding(module: Callable[[Tensor, Tensor], Any], config: Any, pad: int, most_tokens: int | None) -> bool:
     """Whether padding after a text changes its results, as in a model that convolves or pools along the tokens."""
     length = min(4 * _LENGTH, most_tokens or 4 * _LENGTH)
     real = length // 3 + 1
     ids, mask = _trial(config.get_text_config(), length, real).values()
     try:
-        # A copy that shares the weights, since a short text makes BigBird give up its sparse attention for good.
-        module = copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+        if isinstance(module, torch.nn.Module):
+            # A copy that shares the weights, since a short text makes BigBird give up its sparse attention for good.
+            module = copy.deepcopy(module, {id(one): one for one in (*module.parameters(), *module.buffers())})
         alone, padded = module(ids[:, :real], mask[:, :real]), module(ids.masked_fill(mask == 0, pad), mask)
     except Exception:  # Some models take only certain lengths. Tracing reports any other fault.
         return False

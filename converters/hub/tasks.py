@@ -45,13 +45,17 @@ LETTERS = Task("automatic-speech-recognition", "AutoModelForCTC", "ForCTC", read
 RNNT, TDT = (LETTERS._replace(loader=f"AutoModel{head}", head=head) for head in ("ForRNNT", "ForTDT"))
 AUDIO_CLASSES = Task("audio-classification", "AutoModelForAudioClassification", "ForAudioClassification", reads=_HEARD)
 SPEECH = Task("text-to-audio", "AutoModelForTextToWaveform", None, ("waveform",), ("input_ids",))
+MATCHES = Task(
+    "zero-shot-image-classification", "AutoModelForZeroShotImageClassification", None, other_loaders=("AutoModel",)
+)
+PROMPTED_MASKS = Task("mask-generation", "AutoModelForMaskGeneration", None)
 
 TASKS = {
     task.name: task
     for task in (
         *(EMBEDDING, FEATURES, TEXT_CLASSES, TOKEN_CLASSES, ANSWERS, MASKED_WORDS),
         *(IMAGE_CLASSES, IMAGE_FEATURES, OBJECTS, LETTERS, AUDIO_CLASSES, SPEECH),
-        *(DEPTH, SEGMENTS, ENLARGING, POSES),
+        *(DEPTH, SEGMENTS, ENLARGING, POSES, MATCHES, PROMPTED_MASKS),
     )
 }
 GENERATION = "text-generation"
@@ -86,6 +90,12 @@ def read_task(files: Files, request: Request) -> Task | None:
             return EMBEDDING
     if generates or not name:
         return None
+    if name.endswith("Model") and {"prompt_encoder_config", "mask_decoder_config"} <= config.keys():
+        return PROMPTED_MASKS
+    # A model that puts a picture among its tokens has these two parts as well.
+    is_paired = name.endswith("Model") and not {"image_token_id", "image_token_index"} & config.keys()
+    if "vision_config" in config and ((is_paired and "text_config" in config) or name.endswith("TextRetrieval")):
+        return MATCHES
     if name.endswith("Model"):
         return SPEECH if {"upsample_rates", "speaking_rate"} <= config.keys() else FEATURES
     for task in TASKS.values():

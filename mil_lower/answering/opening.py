@@ -7,6 +7,8 @@ from typing import Any
 
 from mil_lower.answering import pictures, recordings, texts
 from mil_lower.answering.describing import Captioner, PictureChat
+from mil_lower.answering.matching import Matcher
+from mil_lower.answering.prompting import MaskGenerator
 from mil_lower.answering.recognizing import Recognizer
 from mil_lower.answering.speaking import Speaker
 from mil_lower.answering.streaming import StreamPipeline, stream_of
@@ -17,8 +19,9 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.package.signatures import record_of, signature_of
 from mil_lower.runtime.model import Model, load
 from mil_lower.workflow.audio import Audio, Subwords
-from mil_lower.workflow.meanings import TokenScores
+from mil_lower.workflow.meanings import SharedSpace, TokenScores
 from mil_lower.workflow.picture import Picture
+from mil_lower.workflow.points import Masks
 from mil_lower.workflow.text import Text
 from mil_lower.workflow.voice import Speech
 
@@ -28,6 +31,8 @@ _TASKS: dict[type, dict[type, type[Task[Any, Any]]]] = {
     Picture: {**pictures.TASKS, TokenScores: Captioner},
     Audio: {**recordings.TASKS, TokenScores: Transcriber, Subwords: Recognizer},
 }
+# The tasks with a function for each of two media, by the meaning alone.
+_PAIRED: dict[type, type[Task[Any, Any]]] = {SharedSpace: Matcher, Masks: MaskGenerator}
 
 
 def pipeline(
@@ -62,6 +67,8 @@ def task_of(model: Model, function: str | None = None) -> Task[Any, Any] | None:
     if workflow.sight:
         return PictureChat(model, function)
     media, meaning = list(workflow.inputs.values()), next(iter(workflow.outputs.values()), None)
+    if paired := _PAIRED.get(type(meaning)):
+        return paired(model, workflow.functions[0])
     # A text fills its mask and its token types too. Any other input would be left without a value.
     is_filled = (
         workflow.generate or workflow.windows or isinstance(next(iter(media), None), Text) or len(signature.inputs) == 1

@@ -64,7 +64,7 @@ class TextClassifier(TextTask[ClassScores]):
         """Asks for each label whether the text entails a sentence about it (Yin et al. 2019)."""
         if not labels:
             raise InvalidError("candidate_labels is empty")
-        pairs = [self.tokenizer.tokens(text, _hypothesis(hypothesis_template, label)) for label in labels]
+        pairs = [self.tokenizer.tokens(text, hypothesis(hypothesis_template, label)) for label in labels]
         logits = np.array([self.outputs_for(self.fitted(pair, "only_first"))[self.output][0] for pair in pairs])
         entails = self._entailment()
         if multi_label or len(labels) == 1:
@@ -94,7 +94,7 @@ def _texts(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) and len(given) == 2 else [given]
 
 
-def _hypothesis(template: Any, label: str) -> str:
+def hypothesis(template: Any, label: str) -> str:
     try:
         sentence = template.format(label)
     except (AttributeError, LookupError, TypeError, ValueError):

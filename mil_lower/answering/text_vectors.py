@@ -37,7 +37,7 @@ class TextEmbedder(TextTask[Embedding]):
         return np.asarray(vector / (np.linalg.norm(vector) or 1), FLOAT32) if normalize_embeddings else vector
 
     def lines(self, answer: Any) -> list[str]:
-        return [_in_brief(answer)]
+        return [in_brief(answer)]
 
     def _prompt(self, name: str | None) -> str:
         wording = self.medium.wording
@@ -85,9 +85,9 @@ class FeatureExtractor(TextTask[TokenFeatures]):
         return features if return_tensors else features.tolist()
 
     def lines(self, answer: Any) -> list[str]:
-        return [_in_brief(row) for row in answer[0]]
+        return [in_brief(row) for row in answer[0]]
 
 
-def _in_brief(vector: Any) -> str:
+def in_brief(vector: Any) -> str:
     numbers = np.array2string(np.asarray(vector), 200, 4, True, ", ", threshold=2 * _SHOWN, edgeitems=_SHOWN)
     return f"{len(vector)} numbers: {numbers}"

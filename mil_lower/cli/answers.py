@@ -21,6 +21,7 @@ from mil_lower.workflow.text import Text
 
 _FLAGS = {"max_new_tokens": "--max-tokens", "candidate_labels": "--label", "subtask": "--subtask", "boxes": "--box"}
 _FLAGS |= {"language": "--language", "task": "--task", "return_timestamps": "--timestamps or -o for subtitles"}
+_FLAGS |= {"points": "--point"}
 
 
 class Answered(NamedTuple):

@@ -11,7 +11,7 @@ import click
 
 import mil_lower
 from mil_lower.cli.common import Result, command, runtime_flags, speech_flags
-from mil_lower.cli.values import Corners, WholeNumber
+from mil_lower.cli.values import Corners, Tap, WholeNumber
 
 if TYPE_CHECKING:
     from mil_lower.cli.briefs import Brief
@@ -40,7 +40,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
 @click.option(
     "--max-tokens", type=WholeNumber(click.IntRange(0, sys.maxsize)), metavar="N", help="The most new tokens."
 )
-@click.option("--label", "labels", multiple=True, help="A class to choose, for a model of entailment. Repeatable.")
+@click.option("--label", "labels", multiple=True, help="A class to choose, for zero-shot classes. Repeatable.")
 @click.option("--function", metavar="NAME", help="Which model or function to run, in a package with several.")
 @click.option(
     "--confidence",
@@ -52,6 +52,7 @@ _LOST_ADVICE = "Unless the source model gives them too, convert again with these
     "--iou", type=float, metavar="P", help="A detector's iouThreshold. By default 0.45, and 1 for DETR's answer."
 )
 @click.option("--subtask", metavar="KIND", help="For a segmenter: panoptic, instance or semantic.")
+@click.option("--point", "points", type=Tap(), multiple=True, help="A tap on an object, or with 0 off it. Repeatable.")
 @click.option("--box", "boxes", type=Corners(), multiple=True, help="Where a subject is in the picture. Repeatable.")
 @speech_flags
 @runtime_flags
@@ -69,6 +70,7 @@ def run(
     task: str | None,
     timestamps: bool,
     subtask: str | None,
+    points: tuple[list[float], ...],
     boxes: tuple[list[float], ...],
     runtime: str,
     compute_units: str | None,
@@ -100,6 +102,7 @@ def run(
         "task": task,
         "return_timestamps": timestamps or is_subtitle_file(output) or None,
         "subtask": subtask,
+        "points": list(points) or None,
         "boxes": list(boxes) or None,
     }
     given: Mapping[str, Any] = {}

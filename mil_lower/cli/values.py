@@ -44,6 +44,19 @@ class Corners(click.types.StringParamType):
         self.fail(f"'{value}' is not the left, top, right and bottom of a box, such as 20,10,200,300", param, ctx)
 
 
+class Tap(click.types.StringParamType):
+    """A place in a picture's pixels, and its label."""
+
+    name = "x,y[,0]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        with suppress(ValueError):
+            x, y, *label = map(float, str(value).strip("[]()").split(","))
+            if label in ([], [0], [1]):
+                return [x, y, int(*label or [1])]
+        self.fail(f"'{value}' is not a point such as 220,150, or 220,150,0 for one off the object", param, ctx)
+
+
 def parse_numbers(text: str) -> Any:
     """A number or a truth value, or nested lists of them, as JSON or Python writes them, or bare: 1,2,3."""
     from mil_lower.graph.errors import InvalidError

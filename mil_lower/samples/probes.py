@@ -109,9 +109,9 @@ class Prober(ABC):
 
     def excerpts(self, start: float, end: float, count: int) -> list[Probe]:
         """Ordinary inputs with only that share of the photo, the speech and the text, or else their own noise."""
-        drafts = [draft for draft in map(self._completed, self._excerpts(start, end, count)) if draft.work <= MOST_WORK]
-        spent = itertools.accumulate(draft.work for draft in drafts)
-        return [self._probe(draft) for draft, work in zip(drafts, spent, strict=True) if work <= MOST_WORK]
+        drafts = list(map(self._completed, self._excerpts(start, end, count)))
+        affordable = sum(work <= MOST_WORK for work in itertools.accumulate(draft.work for draft in drafts))
+        return [self._probe(draft) for draft in drafts[: max(affordable, 1)]]
 
     def positive(self, sizes: Iterable[Mapping[str, int]]) -> list[Probe]:
         """For sizes at which the other probes were outside the model's domain."""

@@ -60,6 +60,7 @@ def describe(
         "stream": None if task else _stream(package, workflow),
         "memories": {name: asdict(memory) for name, memory in workflow.memories.items()},
         "input": _first(workflow.inputs),
+        "second_input": _first(dict(list(workflow.inputs.items())[1:])),
         "output": _first(workflow.outputs),
         "recommended": asdict(recommended) | {"seed": None, "repetition_penalty": 1},
         "chat_end_tokens": _chat_end_tokens(tokenizer, workflow),

@@ -23,6 +23,7 @@ _STEPS = {
     "post_processor": "TemplateProcessing ByteLevel RobertaProcessing BertProcessing",
     "decoder": "ByteLevel Replace ByteFallback Fuse Strip Metaspace WordPiece",
 }
+_WORD_STEPS = ["NFC", "Replace", "Lowercase", "Split", "ByteLevel"]
 
 
 @dataclass
@@ -58,6 +59,26 @@ def for_swift(stored: Mapping[str, bytes]) -> SwiftTokenizer:
         files[TOKENIZER] = json.dumps(layout, ensure_ascii=False).encode()
     files[TOKENIZER_CONFIG] = json.dumps(json.loads(files[TOKENIZER_CONFIG]) | settings, indent=2).encode()
     return SwiftTokenizer(files, letter=tokenizer.token_to_id("a") if "ByteFallback" in steps["decoder"] else None)
+
+
+def word_tokenizer(stored: Mapping[str, bytes]) -> bytes | None:
+    """What the library's own `WordTokenizer` reads, for a tokenizer with the steps of CLIP's."""
+    if TOKENIZER not in stored:
+        return None
+    layout = json.loads((tokenizer := parse_tokenizer(stored[TOKENIZER])).to_str())
+    model, steps = layout["model"], [*_steps(layout["normalizer"]), *_steps(layout["pre_tokenizer"])]
+    if steps != _WORD_STEPS or not model.get("end_of_word_suffix") or model["continuing_subword_prefix"]:
+        return None
+    if not (split := layout["pre_tokenizer"]["pretokenizers"][0])["invert"] or "Regex" not in split["pattern"]:
+        return None
+    ids = tokenizer.get_vocab()
+    found = {
+        "pattern": split["pattern"]["Regex"],
+        "spellings": [tokenizer.id_to_token(token) or "" for token in range(max(ids.values()) + 1)],
+        "merges": [[ids[first], ids[second], ids[first + second]] for first, second in model["merges"]],
+        "added": [token["id"] for token in layout["added_tokens"]],
+    }
+    return json.dumps(found, separators=(",", ":")).encode()
 
 
 def tokenizer_facts(tokenizer: Tokenizer) -> dict[str, Any]:

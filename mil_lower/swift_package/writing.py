@@ -20,7 +20,7 @@ from mil_lower.package.targets import oldest_systems
 from mil_lower.runtime.model import Model
 from mil_lower.swift_package.description import describe
 from mil_lower.swift_package.faces import TENSORS, Face, face_of
-from mil_lower.swift_package.tokenizer import for_swift
+from mil_lower.swift_package.tokenizer import for_swift, word_tokenizer
 
 _HERE = Path(__file__).parent
 LIBRARY = _HERE / "library" / "Sources" / "MilLower"
@@ -46,7 +46,9 @@ def swift_package(package: SavedPackage) -> SwiftPackage:
     for number, (function, workflow) in enumerate(workflows.items(), 1):
         tokenizer = _tokenizer(package, function)
         ported = for_swift(tokenizer.files) if tokenizer else None
-        if ported and ported.obstacle:
+        if tokenizer and ported and ported.obstacle and (words := word_tokenizer(tokenizer.files)):
+            sources[f"Models/{number}/words.json"] = words
+        elif ported and ported.obstacle:
             notes.append(f"On Apple's systems, only the methods that take token ids will work, as {ported.obstacle}.")
         elif ported:
             sources |= {f"Models/{number}/Tokenizer/{file}": data for file, data in ported.files.items()}

@@ -44,6 +44,7 @@ def cases_of(
                 array = np.resize(array, want.shape)
             # Late in a long run, what counts of a state is what it does to the outputs.
             demand = min(probe.demand, Demand.ROUGH) if probe.stretch > 1 and key not in ports else probe.demand
+            demand = min(demand, Demand.ROUGH) if step.is_rough and not expected.compresses else demand
             noise = noises[number].get(key, 0) if noises else 0
             case = Case(step.label, array, want, demand, False, probe.stretch, noise)
             if is_random:  # A little noise on an output leaves the rest of it to compare.

@@ -42,7 +42,7 @@ class Expectation:
         self, source: Source, signatures: Mapping[str, Signature], reference: Reference, given: Given, compresses: bool
     ) -> None:
         self.source, self.signatures, self.reference = source, signatures, reference
-        self.notes = [*given.notes, *reference.notes]
+        self.notes, self.compresses = [*given.notes, *reference.notes], compresses
         self.results: dict[Probe, Results] = {}
         # The results that differ from run to run, with how far a package's may be for that. 0 if that is not known.
         self.random: dict[Probe, dict[str, float]] = {}

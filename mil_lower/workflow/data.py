@@ -11,17 +11,20 @@ from mil_lower.graph.types import Array
 from mil_lower.workflow.audio import Audio, AudioMeaning
 from mil_lower.workflow.keypoints import Keypoints
 from mil_lower.workflow.maps import Depth
-from mil_lower.workflow.meanings import ClassScores, Embedding, TokenScores, Values
+from mil_lower.workflow.meanings import ClassScores, Embedding, SharedSpace, TokenScores, Values
 from mil_lower.workflow.picture import Picture, PictureMeaning
+from mil_lower.workflow.points import Masks, Points
 from mil_lower.workflow.segments import Segments
 from mil_lower.workflow.sight import Sight
 from mil_lower.workflow.stages import IDS, POSITION, Call, Generate, Stage, Windows
 from mil_lower.workflow.text import Text, TextMeaning
 
 T = TypeVar("T")
-Medium: TypeAlias = Text | Picture | Audio
-_Map: TypeAlias = Depth | Segments | Keypoints
-Meaning: TypeAlias = Values | TokenScores | ClassScores | Embedding | TextMeaning | PictureMeaning | AudioMeaning | _Map
+Medium: TypeAlias = Text | Picture | Audio | Points
+_Map: TypeAlias = Depth | Segments | Keypoints | Masks
+Meaning: TypeAlias = (
+    Values | TokenScores | ClassScores | Embedding | SharedSpace | TextMeaning | PictureMeaning | AudioMeaning | _Map
+)
 
 SOLE_FUNCTION = "main"  # Core ML's name for the function of a package that has only one.
 

@@ -36,3 +36,14 @@ class Embedding:
     """One vector for the whole input."""
 
     judged_as: ClassVar[JudgedAs] = "embedding"
+
+
+@dataclass(frozen=True)
+class SharedSpace:
+    """A picture's embedding of length 1, in the space of a text's. If it has several rows, the nearest one counts."""
+
+    judged_as: ClassVar[JudgedAs] = "embedding"
+    text: str  # The output with the text's.
+    scale: float  # The logit that the two match is scale · their dot product + bias.
+    bias: float = 0.0
+    activation: Literal["softmax", "sigmoid"] = "softmax"  # Whether the texts compete for a picture.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from mil_lower.converters.hub import tasks
 from mil_lower.converters.hub.families import (
+    contrastive,
     depths,
     moonshine,
     picture_to_text,
     pictures,
     poses,
+    prompted,
     segmenters,
     spectrograms,
     text,
@@ -36,6 +38,8 @@ BY_TASK: dict[tasks.Task, TaskFamily] = {
     tasks.RNNT: transducers.recipe,
     tasks.TDT: transducers.recipe,
     tasks.SPEECH: voices.recipe,
+    tasks.MATCHES: contrastive.recipe,
+    tasks.PROMPTED_MASKS: prompted.recipe,
 }
 # Models that encode their input, and then generate tokens. The first that takes a checkpoint reads it.
 ENCODERS: list[EncoderFamily] = [whisper.encoder, moonshine.encoder, text_to_text.encoder, picture_to_text.encoder]

@@ -61,19 +61,19 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     refuse_other_senses(model.config, request, task.name)
     sentences, bindings = read_sentences(files) if task is tasks.EMBEDDING else None, request.bindings
     files = sentences.transformer if sentences else files
-    tokenizer = _load_tokenizer(files)
+    tokenizer = load_tokenizer(files)
     takes_types, separator, notes = _token_types(model, task, tokenizer, _TYPES in {*bindings.shapes, *bindings.fix})
     module = TextModule(model, task, sentences.embed if sentences else None, separator)
     most, cut_at = positions(model), sentences.most_tokens if sentences else None
     vocab_size = getattr(config := model.config.get_text_config(), "vocab_size", None)
-    pad = _pad_token(vocab_size, config, tokenizer)  # The mask hides any, but RoBERTa's positions skip only its own.
+    pad = pad_token(vocab_size, config, tokenizer)  # The mask hides any, but RoBERTa's positions skip only its own.
     if task is tasks.TEXT_CLASSES:
         module.repad = hide_padding(model, module.run_model, most)
     usual = min(filter(None, (_ANSWER_WINDOW if task is tasks.ANSWERS else _USUAL_TOKENS, most, cut_at)))
     limit = own_limit(model, tokenizer, cut_at)
     is_felt = feels_padding(module, model.config, pad, most)
     if is_felt:  # The results are those of transformers only with the padding that its tokenizer adds.
-        pad = _pad_token(vocab_size, tokenizer, config)
+        pad = pad_token(vocab_size, tokenizer, config)
     text = Text(
         None if module.repad else vocab_size,  # Repadding takes any id as padding, even one that the model lacks.
         pad,
@@ -120,7 +120,7 @@ def _meanings(task: Task, config: Any, tokenizer: Any, limit: int | None) -> dic
     return {"last_hidden_state": TokenFeatures()} if task is tasks.FEATURES else {}
 
 
-def _pad_token(vocab_size: int | None, *owners: Any) -> int:
+def pad_token(vocab_size: int | None, *owners: Any) -> int:
     """That of the first config or tokenizer that names one within the vocabulary."""
     pads = (getattr(owner, "pad_token_id", None) for owner in owners)
     return next((pad for pad in pads if type(pad) is int and 0 <= pad < (vocab_size or pad + 1)), 0)
@@ -156,7 +156,7 @@ def _token_types(model: Any, task: Task, tokenizer: Any, asked: bool) -> tuple[b
     return True, None, [f"{_TYPES} is an input, because the tokenizer's do not follow from its separators."]
 
 
-def _load_tokenizer(files: Files) -> Any:
+def load_tokenizer(files: Files) -> Any:
     """None if the checkpoint has none, or one of its own code. Given no files, transformers makes an empty one."""
     has_vocabulary = any(any(files.folder.glob(pattern)) for pattern in (TOKENIZER, "vocab.*", "*.model"))
     if not has_vocabulary or (files.read_json("tokenizer_config.json") or {}).get("auto_map"):

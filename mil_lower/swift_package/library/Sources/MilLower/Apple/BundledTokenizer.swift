@@ -50,6 +50,6 @@ func bundledTokenizer(_ description: ModelDescription, in folder: URL) async thr
         return BundledTokenizer(inner: inner, facts: facts, sees: description.generate?.sight != nil)
     }
     #endif
-    return nil
+    return try WordTokenizer(description, in: folder)
 }
 #endif

@@ -12,6 +12,7 @@ public struct Arguments: Sendable {
     private(set) var subtask: String?
     /// Left, top, right and bottom.
     private(set) var boxes: [[Double]] = []
+    private(set) var points: [MaskGenerator.Point] = []
     private(set) var function: String?
     private(set) var computeUnits: ComputeUnits?
 
@@ -19,7 +20,7 @@ public struct Arguments: Sendable {
         usage: predict PACKAGE [--text TEXT] [--inputs [NAME=]FILE] [--max-tokens N] [--label LABEL]
                        [--confidence P] [--iou P] [--function NAME] [--compute-units UNITS]
                        [--language CODE] [--task transcribe|translate] [--timestamps]
-                       [--subtask KIND] [--box LEFT,TOP,RIGHT,BOTTOM]
+                       [--subtask KIND] [--box LEFT,TOP,RIGHT,BOTTOM] [--point X,Y[,0]]
         """
 
     init(_ words: [String]) throws {
@@ -36,6 +37,13 @@ public struct Arguments: Sendable {
                 guard let parsed = parse(text) else { throw ModelError("\(parts[0]) cannot be '\(text)'.") }
                 return parsed
             }
+            func numbers(where isValid: ([Double]) -> Bool) throws -> [Double] {
+                try value { text in
+                    let fields = text.split(separator: ",").map { Double($0.trimmingCharacters(in: .whitespaces)) }
+                    let found = fields.compactMap { $0 }
+                    return found.count == fields.count && isValid(found) ? found : nil
+                }
+            }
             switch parts[0] {
             case "--text": texts.append(try value { $0 })
             case "--inputs": inputs.append(try value { $0 })
@@ -48,13 +56,10 @@ public struct Arguments: Sendable {
             case "--timestamps": timestamps = true
             case "--subtask": subtask = try value { $0.lowercased() }
             case "--box":
-                let box = try value { text in
-                    let corners = text.split(separator: ",").compactMap {
-                        Double($0.trimmingCharacters(in: .whitespaces))
-                    }
-                    return corners.count == 4 && corners[0] < corners[2] && corners[1] < corners[3] ? corners : nil
-                }
-                boxes.append(box)
+                boxes.append(try numbers { $0.count == 4 && $0[0] < $0[2] && $0[1] < $0[3] })
+            case "--point":
+                let tap = try numbers { $0.count == 2 || ($0.count == 3 && [0, 1].contains($0[2])) }
+                points.append(.init(x: tap[0], y: tap[1], isOnObject: tap.count == 2 || tap[2] == 1))
             case "--function": function = try value { $0 }
             case "--compute-units": computeUnits = try value { units[$0.uppercased()] }
             case "--runtime": _ = try value { $0 }  // The system decides it.
@@ -87,8 +92,8 @@ public struct Arguments: Sendable {
     }
 
     /// The one picture or recording.
-    func file() throws -> URL {
-        guard texts.isEmpty, inputs.count == 1 else {
+    func file(besideTexts: Bool = false) throws -> URL {
+        guard besideTexts || texts.isEmpty, inputs.count == 1 else {
             throw ModelError("This package reads one file: give it --inputs FILE.")
         }
         return try Arguments.url(of: inputs[0])

@@ -136,6 +136,11 @@ struct Ends<Medium: Decodable, Meaning: Decodable>: Decodable {
     let output: Meaning
 }
 
+/// The settings of the medium after the first.
+struct Second<Medium: Decodable>: Decodable {
+    let secondInput: Medium
+}
+
 /// Throws unless `metadata` is what the fingerprint was made from.
 func check(metadata: String?, against fingerprint: String?) throws {
     guard let fingerprint, let metadata, fingerprint != digest(of: metadata) else { return }

@@ -26,7 +26,7 @@ public final class Model: @unchecked Sendable {
         let parts = PartsEngine(description.parts, engines: description.parts.indices.map(engine.part))
         return Model(
             description, engine: description.parts.isEmpty ? engine : parts,
-            tokenizer: description.tokenizer == nil ? nil : engine)
+            tokenizer: try WordTokenizer(description, in: folder) ?? (description.tokenizer == nil ? nil : engine))
         #endif
     }
 

@@ -121,7 +121,7 @@ struct Spelling: Decodable, Sendable {
     }
 
     /// GPT-2's table: a byte that can be printed stands for itself, and the others follow from 256.
-    private static let bytes: [Unicode.Scalar: UInt8] = {
+    static let bytes: [Unicode.Scalar: UInt8] = {
         let hidden = [UInt8](0...32) + [UInt8](127...160) + [173]
         return (0...255).reduce(into: [:]) { table, byte in
             table[Unicode.Scalar(hidden.firstIndex(of: byte).map { 256 + $0 } ?? Int(byte))!] = byte

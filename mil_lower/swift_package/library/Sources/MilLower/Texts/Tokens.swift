@@ -71,10 +71,11 @@ struct Reading<Meaning: Decodable & Sendable>: Sendable {
     let (model, medium, meaning): (Model, Text, Meaning)
     private let input: ModelDescription.Input
 
-    init(_ model: Model) throws {
-        let ends = try model.description.details(Ends<Text, Meaning>.self)
-        (self.model, medium, meaning) = (model, ends.input, ends.output)
-        input = try model.description.input(named: medium.name)
+    /// `medium` is for a text that is not the model's first input.
+    init(_ model: Model, medium: Text? = nil) throws {
+        self.medium = try medium ?? model.description.details(Ends<Text, Meaning>.self).input
+        (self.model, meaning) = (model, try model.description.details(Ends<ModelDescription.End, Meaning>.self).output)
+        input = try model.description.input(named: self.medium.name)
     }
 
     /// The most tokens that the package takes.
