@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from numbers import Real
 from typing import Any
 
-from mil_lower.answering.listening import samples_of
+from mil_lower.answering.listening import pieces_of
 from mil_lower.answering.options import number
 from mil_lower.answering.task import Task
 from mil_lower.answering.writing import writer_for
@@ -65,7 +65,7 @@ class Transcriber(Task[Audio, TokenScores]):
         if (temperature := options.get("temperature")) is not None:
             several = temperature if isinstance(temperature, Sequence) and temperature else [temperature]
             options["temperature"], *fallback = (number("temperature", one, "a number from 0") for one in several)
-        writer, samples = writer_for(self, options), samples_of(audio, self.medium.rate)
+        writer, samples = writer_for(self, options), pieces_of(audio, self.medium.rate)
         return writer, transcribe(writer, samples, language, task, timestamps, thresholds, fallback)
 
 

@@ -79,6 +79,7 @@ def generate(
     It takes the likeliest token that the checkpoint's rules allow. With --temperature, --top-k, --top-p or --seed it
     samples, and the settings that you leave out are the checkpoint's.
     """
+    from mil_lower.answering.listening import pieces_of
     from mil_lower.cli.subtitles import Cue, is_subtitle_file, save_subtitles
     from mil_lower.converters.checkpoint.tokenizer_files import TOKENIZER_CONFIG
     from mil_lower.generation.chat import Conversation
@@ -86,14 +87,12 @@ def generate(
     from mil_lower.generation.text import find_tokenizer
     from mil_lower.generation.transcripts import transcribe
     from mil_lower.generation.writer import Writer
-    from mil_lower.graph.errors import InvalidError, about
+    from mil_lower.graph.errors import InvalidError
     from mil_lower.package.reading import read_package
     from mil_lower.package.signatures import record_of
     from mil_lower.runtime.model import Model, interpreter_for
-    from mil_lower.samples.audio import read_recording
     from mil_lower.workflow.audio import Audio
     from mil_lower.workflow.interpreter import likeliest
-    from mil_lower.workflow.windows import choose_language
 
     chat = chat or system is not None
     if audio is None and (task or timestamps or output):
@@ -122,9 +121,7 @@ def generate(
     writer = Writer(interpreter_for(model, function), found, choose, stage.rules, max_tokens, as_text)
     writer.remark = lambda line: click.echo(line, err=True)
     if audio is not None:
-        choose_language(workflow, language)  # Before a long file is read.
-        with about(audio):
-            recording = read_recording(Path(audio), next(iter(workflow.media(Audio).values())).rate)
+        recording = pieces_of(audio, next(iter(workflow.media(Audio).values())).rate)
         data = _shown(writer, transcribe(writer, recording, language, task, timestamps or bool(output)), as_json)
         if output:
             save_subtitles(Path(output), [Cue(**segment) for segment in data["segments"] if segment["text"]])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from mil_lower.generation.sampling import Sampler, Sampling
 from mil_lower.generation.text import TextStream
@@ -19,7 +19,7 @@ _CONTEXT = 4  # Tokens before a segment that can change its text.
 
 def transcribe(
     writer: Writer,
-    audio: Array,
+    audio: Iterable[Array],
     language: str | None = None,
     task: str | None = None,
     timestamps: bool = False,

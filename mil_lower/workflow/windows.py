@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.types import Array
+from mil_lower.graph.types import FLOAT32, Array
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.doubts import Thresholds, is_still, until_pause
@@ -82,32 +82,34 @@ class Transcription:
         self.task: int | None = None
         self.stopped = "end_token"  # Or "max_tokens", or "context" if words were lost because that was full.
 
-    def segments(self, audio: Array, max_tokens: int | None = None, timestamps: bool = False) -> Iterator[Segment]:
-        """`audio` is one channel at the model's rate. `max_tokens` counts the tokens of all windows."""
-        interpreter, rate, start, left = self._interpreter, self._medium.rate, 0, max_tokens
-        self._medium.check(audio)
-        length = longest(interpreter.input_type(self._input))
+    def segments(
+        self, pieces: Iterable[Array], max_tokens: int | None = None, timestamps: bool = False
+    ) -> Iterator[Segment]:
+        """`pieces` are of one channel at the model's rate. `max_tokens` counts the tokens of all windows."""
+        interpreter, rate, least, left = self._interpreter, self._medium.rate, self._medium.least, max_tokens
+        length, rest, start = longest(interpreter.input_type(self._input)), iter(pieces), 0
+        self._medium.check(audio := _filled(np.zeros(0, FLOAT32), rest, length + least))
         marks = self._timestamps if timestamps or len(audio) > length else None
-        while start < len(audio) and self.stopped != "max_tokens":
-            window = audio[start : start + length]
-            if marks is None and start + length < len(audio):
-                window = window[: min(until_pause(window, rate), len(audio) - start - self._medium.least)]
+        while len(audio := _filled(audio, rest, length + least)) and self.stopped != "max_tokens":
+            window = audio[:length]
+            if marks is None and length < len(audio):
+                window = window[: min(until_pause(window, rate), len(audio) - least)]
             if (tokens := self._decode(window, marks, left)) is None:
-                start += len(window)
+                audio, start = audio[len(window) :], start + len(window)
                 continue
             left = None if left is None else left - len(tokens)
             ended = bool(tokens) and tokens[-1] in interpreter.stage.end_tokens
             spans, step = [Span(0, len(window), tokens[: len(tokens) - ended])], len(window)
             if marks:
                 spans, step = whole_segments(spans[0].tokens, marks, len(window))
-            if left == 0 and not (ended and start + step == len(audio)):
+            if left == 0 and not (ended and step == len(audio)):
                 self.stopped = "max_tokens"
             elif not ended and step == len(window):
                 self.stopped = "context"
             for span in (span for span in spans if not self._is_still(window[span.start : span.end])):
                 words = [token for token in span.tokens if token < self._words]
                 yield Segment((start + span.start) / rate, (start + span.end) / rate, words)
-            start += step
+            audio, start = audio[step:], start + step
 
     def _is_still(self, samples: Array, is_doubted: bool = False) -> bool:
         return self._thresholds.no_speech_threshold is not None and is_still(samples, self._medium.rate, is_doubted)
@@ -150,6 +152,15 @@ class Transcription:
 
         tokens = list(self._interpreter.tokens(prompt, in_form, max_tokens, rules=self._rules))
         return tokens, sum(logprobs) / max(len(logprobs), 1)
+
+
+def _filled(held: Array, pieces: Iterator[Array], count: int) -> Array:
+    """With further pieces, until it has so many samples or there are no more."""
+    parts, total = [held], len(held)
+    while total < count and (piece := next(pieces, None)) is not None:
+        parts.append(piece.copy())  # The caller may fill it again.
+        total += len(piece)
+    return np.concatenate(parts) if len(parts) > 1 else held
 
 
 def _log_softmax(scores: Array) -> Array:

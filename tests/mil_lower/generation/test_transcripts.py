@@ -51,7 +51,7 @@ def saying(tokens, sureness=20, opening=None):
 
 
 def words(work, audio):
-    return [segment.ids for segment in work.segments(audio)]
+    return [segment.ids for segment in work.segments([audio])]
 
 
 @pytest.mark.parametrize("audio", [NOISE * 0, NOISE * 1e-3, NOISE[:900] * 1e-5, NOISE * 0 + 0.1])
@@ -78,13 +78,13 @@ def test_the_language_is_that_of_the_first_words():
         return saying([OFF + 1, 1, OFF + 4], opening={NO_SPEECH: 20, WELSH: 18} if is_noise else None)(audio, ids)
 
     work = transcription(script)
-    found = list(work.segments(np.concatenate([NOISE / 10, SPEECH])))
+    found = list(work.segments([NOISE / 10, SPEECH]))
     assert work.language == "en" and [(one.start, one.end, one.ids) for one in found] == [(3, 6, [1])]
 
 
 def test_a_segment_in_a_pause_is_dropped():
     work = transcription(saying([OFF + 1, 1, OFF + 2, OFF + 2, 2, OFF + 4]))
-    assert [one.ids for one in work.segments(np.pad(SPEECH[8000:24000], (0, 2 * RATE)), timestamps=True)] == [[1]]
+    assert [one.ids for one in work.segments([SPEECH[8000:24000], np.zeros(2 * RATE)], timestamps=True)] == [[1]]
 
 
 def test_a_loop_is_decoded_again_and_kept_if_nothing_is_better():
@@ -101,7 +101,9 @@ def test_a_loop_is_decoded_again_and_kept_if_nothing_is_better():
 def test_without_timestamps_windows_end_in_pauses():
     audio = np.tile(NOISE / 10, 2)
     audio[40000:43200] = audio[80000:83200] = 0
-    ends = [one.end * RATE for one in transcription(lambda audio, ids: {END: 1}, marks=None).segments(audio)]
+    ends = [
+        one.end * RATE for one in transcription(lambda audio, ids: {END: 1}, marks=None).segments(np.split(audio, 96))
+    ]
     assert 40000 < ends[0] < 43200 and 80000 < ends[1] < 83200 and ends[2:] == [len(audio)]
 
 
