@@ -17,6 +17,7 @@ from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.types import Array
 from mil_lower.package.destination import scratch_beside
 from mil_lower.package.names import Namer
+from mil_lower.samples.audio import wave_writer
 
 _PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 
@@ -53,6 +54,13 @@ def save_pictures(path: Path, outputs: Mapping[str, Any], inputs: Sequence[str])
             picture.save(scratch / "new", _PICTURE_FORMATS[path.suffix.lower()], quality=95)
             (scratch / "new").replace(file)
     return list(map(str, files))
+
+
+def save_speech(path: Path, samples: Sequence[float], rate: int) -> None:
+    with scratch_beside(path) as scratch:
+        with wave_writer(scratch / "new", rate, 1) as write:
+            write(np.array(samples)[:, None])
+        (scratch / "new").replace(path)
 
 
 def save_arrays(path: Path, outputs: Mapping[str, Any]) -> None:

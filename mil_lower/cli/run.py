@@ -80,7 +80,14 @@ def run(
     from mil_lower.cli.answers import answer_of
     from mil_lower.cli.briefs import brief_of
     from mil_lower.cli.objects import at_thresholds, draw_objects, find_objects, object_lines, thresholds_given
-    from mil_lower.cli.outputs import check_output_file, is_picture_file, save_arrays, save_pictures
+    from mil_lower.cli.outputs import (
+        check_output_file,
+        is_audio_file,
+        is_picture_file,
+        save_arrays,
+        save_pictures,
+        save_speech,
+    )
     from mil_lower.cli.streams import run_stream, stream_for
     from mil_lower.cli.subtitles import is_subtitle_file, save_subtitles
     from mil_lower.graph.errors import InvalidError, about
@@ -136,6 +143,8 @@ def run(
         data["pictures"] = written = save_pictures(Path(output), drawn, files)
     elif output and answered and is_subtitle_file(output):
         save_subtitles(Path(output), answered.cues)
+    elif output and answered and is_audio_file(Path(output)) and "sampling_rate" in answered.data:
+        save_speech(Path(output), answered.data["audio"], answered.data["sampling_rate"])
     elif output:
         save_arrays(Path(output), results)
     return _result(package, model, data, lines, written)

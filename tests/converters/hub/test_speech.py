@@ -141,6 +141,8 @@ def test_mms_speaks_as_transformers_does_and_needs_no_tokenizer(tmp_path):
     np.testing.assert_allclose(got["audio"], want["audio"], atol=0.02 * want["audio"].std())
     assert not ours.model.package.tokenizer_files(None)
     np.testing.assert_array_equal(ours(TEXT * 2)["audio"], np.tile(got["audio"], 2))
+    command("run", ours.model.package.path, "--text", TEXT, "-o", tmp_path / "a.wav")
+    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], got["audio"], atol=1e-4)
     for text, options, message in [("☃", {}, "no letter"), ("a", {"speaker_id": 1}, "speakers are 0 to 0")]:
         with pytest.raises(mil_lower.InvalidError, match=message):
             ours(text, **options)
