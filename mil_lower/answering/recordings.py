@@ -74,7 +74,8 @@ class FrameReader(_Listener[Out]):
         assert self.workflow.windows is not None
         if self.workflow.windows.chunks and (chunk_length_s, stride_length_s) != (None, None):
             raise InvalidError("this model reads chunk after chunk, so chunk_length_s and stride_length_s do not apply")
-        length = None if chunk_length_s is None else round(self._steps("chunk_length_s", chunk_length_s))
+        asked = 0.0 if chunk_length_s is None else self._steps("chunk_length_s", chunk_length_s)
+        length = round(asked) if asked else None
         if length and length > (most := longest(self.type) // self.frames.step):
             seconds = most * self.frames.step / self.medium.rate
             _log.warning("chunk_length_s was cut to %g, the package's longest", seconds)

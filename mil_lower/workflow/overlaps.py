@@ -88,7 +88,7 @@ def frame_stream(
         stream = FrameStream(rows, medium, frames, most, chunks.frames)
         stream.lead = chunks.lead
         return stream
-    own = min(length or most, most // frames.step)
+    own = min(most if length is None else length, most // frames.step)
     stream = overlapping(rows, medium, frames, own, *(strides or [round(own * windows.overlap)] * 2))
-    stream.whole = min(length * frames.step, most) if length else most
+    stream.whole = most if length is None else min(length * frames.step, most)
     return stream
