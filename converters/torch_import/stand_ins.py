@@ -194,7 +194,7 @@ _ALWAYS: dict[Any, Callable[..., Any]] = {
     torch.istft: _istft,
     torch.fused_moving_avg_obs_fake_quant: torch.ops.mil_lower.observed_quantize,
     Tensor.__format__: lambda tensor, _: "tensor",  # In the message of a check.
-    ASSERT: lambda condition, message: ASSERT(_truth(condition), message),
+    ASSERT: lambda condition, message: ASSERT(_truth(condition) if torch.is_tensor(condition) else condition, message),
     Tensor.data.__get__: Tensor.detach,
     **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], _truth),
     **dict.fromkeys([Tensor.equal, torch.equal], lambda a, b: a.shape == b.shape and _truth((a == b).all())),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from mil_lower.converters.checkpoint.files import Files
-from mil_lower.converters.hub.families.pictures import PREVIEW, MapModule, picture_recipe, processor_of
+from mil_lower.converters.hub.families.pictures import PREVIEW, PictureModule, picture_recipe, processor_of
 from mil_lower.converters.hub.recipe import Recipe
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
@@ -20,7 +20,7 @@ _DEPTH, _ANGLE = "predicted_depth", "field_of_view"
 _PHOTO = (23, 17)
 
 
-class DepthModule(MapModule):
+class DepthModule(PictureModule):
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         results = self.run_model(pixel_values=pixel_values)
         if (angle := results.get(_ANGLE)) is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,6 @@ from mil_lower.converters.hub.heads import TaskModule
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.processor import PictureProcessor, load_image_processor
 from mil_lower.converters.hub.recipe import Recipe, Size
-from mil_lower.converters.hub.symbolic import keeping_sizes_symbolic
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.types import FLOAT32
@@ -34,15 +33,6 @@ _UNSCALED_SIDE = 480  # The shorter side, if the processor leaves a photo as lar
 class PictureModule(TaskModule):
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         return self.outputs(pixel_values=pixel_values)
-
-
-class MapModule(PictureModule):
-    """For a model whose outputs grow with the picture."""
-
-    def run_model(self, **inputs: torch.Tensor) -> Any:
-        is_flexible = any(isinstance(side, torch.SymInt) for side in inputs["pixel_values"].shape)
-        with keeping_sizes_symbolic(self.model) if is_flexible else nullcontext():
-            return self.model(**inputs)
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
@@ -102,7 +92,7 @@ def _listed_sizes(picture: Picture) -> dict[str, Size]:
     scale = 1 if picture.shortest or picture.target else _UNSCALED_SIDE / _PHOTOS[0][1]
     photos = [(round(width * scale), round(height * scale)) for width, height in _PHOTOS]
     widths, heights = zip(*map(picture.own_size, [*photos, *(photo[::-1] for photo in photos)]), strict=True)
-    why = "That suits photos of 1:1, 4:3, 3:2 and 16:9, and others are stretched to the nearest."
+    why = "That is for photos of 1:1, 4:3, 3:2 and 16:9. One size suits the Neural Engine better."
     height, width = (Size(one[0], unit="pixels", others=sorted(set(one) - {one[0]})) for one in (heights, widths))
     # At the size that it was trained at, a model skips the resizing of its position embeddings.
     return {"height": height, "width": width._replace(why=why, traced=widths[1])}

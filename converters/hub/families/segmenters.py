@@ -12,13 +12,12 @@ import numpy as np
 import torch
 
 from mil_lower.converters.checkpoint.files import Files
-from mil_lower.converters.hub.families.pictures import PREVIEW, MapModule, picture_recipe, processor_of, tried
+from mil_lower.converters.hub.families.pictures import PREVIEW, PictureModule, picture_recipe, processor_of, tried
 from mil_lower.converters.hub.heads import LABELS_KEY, labels_of
 from mil_lower.converters.hub.processor import PictureProcessor
 from mil_lower.converters.hub.recipe import Recipe
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
-from mil_lower.graph.errors import Error
 from mil_lower.workflow.maps import Canvas
 from mil_lower.workflow.meanings import Values
 from mil_lower.workflow.segments import SUBTASKS, Segments, Thresholds
@@ -31,13 +30,13 @@ _SAME = 0.005  # The share of a trial's pixels that may differ.
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     processor, labels = processor_of(model, files), labels_of(model.config)
-    results = _with_settled_switches(model, processor.flat(0).shape)
+    results = tried(model, processor.flat(0).shape)
     names = next((pair for pair in _QUERIES if set(pair) <= results.keys()), task.outputs)
     meaning, is_exact = Segments(labels), True
     if len(names) > 1:
         meaning, is_exact = _of_queries(processor, labels, names[0], names[1], results[names[0]].shape[-1])
     outputs = dict.fromkeys(names, Values()) | {names[0]: meaning}
-    found = picture_recipe(MapModule(model, task._replace(outputs=names)), processor, outputs)
+    found = picture_recipe(PictureModule(model, task._replace(outputs=names)), processor, outputs)
     found.presets.metadata[LABELS_KEY] = json.dumps(labels)
     if meaning.masks is None:
         found.presets.metadata[f"{PREVIEW}.type"] = "imageSegmenter"
@@ -45,20 +44,6 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     if not is_exact:
         found.presets.notes.append(f"Warning: {processor.name} makes masks in a way of its own. The nearest is used.")
     return found
-
-
-def _with_settled_switches(model: Any, shape: tuple[int, ...]) -> Any:
-    """The model's results. A buffer that only steers Python's `if`, as EoMT has one, becomes a list for tracing."""
-    results = tried(model, shape)
-    for name, buffer in [(name, one) for name, one in model.named_buffers(recurse=False) if one.ndim == 1]:
-        delattr(model, name)
-        setattr(model, name, buffer.tolist())
-        try:
-            tried(model, shape)
-        except Error:  # It is used as a tensor.
-            delattr(model, name)
-            model.register_buffer(name, buffer)
-    return results
 
 
 def _of_queries(

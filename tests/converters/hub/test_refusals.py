@@ -1,5 +1,7 @@
 """Checkpoints that a package could not do right, and files that must not be run."""
 
+import sys
+
 import pytest
 
 from mil_lower import Error, convert
@@ -77,3 +79,9 @@ def test_a_processor_that_gives_several_pictures(tmp_path):
     processor = tiny.library().EomtImageProcessorPil(size={"shortest_edge": 16}, do_split_image=True)
     tiny.save(tmp_path, "ViTModel", processor, image_size=16, patch_size=8)
     refused(tmp_path, "EomtImageProcessor does: it gives pixel_values, patch_offsets, and not just one picture")
+
+
+def test_a_timm_checkpoint_without_timm(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    tiny.write(tmp_path / "config.json", {"architecture": "resnet18", "num_classes": 3, "pretrained_cfg": {}})
+    refused(tmp_path, "it is a timm checkpoint, which needs timm .*: pip install timm")

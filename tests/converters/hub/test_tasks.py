@@ -23,6 +23,10 @@ from tests.converters.hub import tiny
         ("LlamaForSequenceClassification", None, "text-classification"),
         ("XLNetForQuestionAnsweringSimple", None, "question-answering"),
         ("DeiTForImageClassificationWithTeacher", None, "image-classification"),
+        ("DPTForDepthEstimation", None, "depth-estimation"),
+        ("Mask2FormerForUniversalSegmentation", None, "image-segmentation"),
+        ("Swin2SRForImageSuperResolution", None, "image-to-image"),
+        ("VitPoseForPoseEstimation", None, "keypoint-detection"),
         ("HubertForCTC", None, "automatic-speech-recognition"),
         ("LlamaForCausalLM", None, None),
         ("GPT2LMHeadModel", None, None),
@@ -58,7 +62,6 @@ def test_the_task_of_a_sentence_transformers_checkpoint(tmp_path, architecture, 
         ({"architectures": ["BertModel"]}, None, r"pip install 'mil-lower\[torch\]'"),
         ({"architectures": ["BertModel"]}, "translate", "'translate' is not one of sentence-similarity"),
         ({"architectures": ["BertForMultipleChoice"]}, None, "BertForMultipleChoice is for none of the tasks"),
-        ({"architecture": "resnet18", "pretrained_cfg": {}}, None, "timm.create_model"),
     ],
 )
 def test_refusals_without_pytorch(tmp_path, monkeypatch, config, task, message):
@@ -68,6 +71,12 @@ def test_refusals_without_pytorch(tmp_path, monkeypatch, config, task, message):
     tiny.write(tmp_path / "config.json", config)
     with pytest.raises(mil_lower.Error, match=message):
         convert(tmp_path, tmp_path / "m.mlpackage", task=task)
+
+
+@pytest.mark.parametrize(("classes", "task"), [(1000, "image-classification"), (0, "image-feature-extraction")])
+def test_the_task_of_a_timm_checkpoint(tmp_path, classes, task):
+    tiny.write(tmp_path / "config.json", {"architecture": "resnet18", "num_classes": classes, "pretrained_cfg": {}})
+    assert read_task(Files(tmp_path), Request()).name == task
 
 
 def test_a_decoder_converts_without_pytorch(tmp_path, monkeypatch):
