@@ -12,6 +12,7 @@ from mil_lower.converters.reference import GraphReference, Reference, Step, Watc
 from mil_lower.converters.source import Request, Source
 from mil_lower.graph import dims
 from mil_lower.graph.errors import InvalidError, UnknownNameError, UnsupportedError
+from mil_lower.graph.evaluation import Evaluator, compute_without_fp16
 from mil_lower.graph.function import Graph
 from mil_lower.graph.numerals import without_thousands
 from mil_lower.graph.streaming.driver import stream
@@ -78,6 +79,10 @@ def _read_clips(read: Callable[[Request], Source], request: Request, dim: str, c
             raise
         except InvalidError as error:
             errors.append(error)
+    if ranges and "--dim" not in str(errors[0]):
+        errors[0].args = (
+            f"{errors[0]}. It was read for clips of {ranges[0][dim]} steps: --dim {dim}=A..B gives others",
+        )
     raise errors[0]
 
 
@@ -98,11 +103,19 @@ def clip_of_steps(schedule: Stream, steps: Sequence[Step], least: int = 0) -> di
     return inputs
 
 
+def evaluator_of(source: Source) -> Reference:
+    """The graph evaluator as a reference, which for a stream runs whole clips."""
+    reference, schedule = GraphReference(source.functions), source.workflow.stream
+    if source.clips is None or schedule is None:
+        return reference
+    return ClipReference(reference, source.clips, next(iter(source.functions.values())), schedule)
+
+
 class ClipReference:
     """Runs the source once on the whole clip, and hands its outputs out call by call."""
 
     def __init__(self, inner: Reference, clips: Graph, graph: Graph, schedule: Stream) -> None:
-        self._inner, self._graph, self._schedule = inner, graph, schedule
+        self._inner, self._clips, self._graph, self._schedule = inner, clips, graph, schedule
         self.name, self.notes, self.independent = f"{inner.name} on whole clips", inner.notes, inner.independent
         (time,) = dims.symbols(tuple(value.shape for value in clips.inputs.values()))
         self._least = time.low
@@ -115,10 +128,20 @@ class ClipReference:
         starts = [number for number, step in enumerate(steps) if not (number and step.continues)]
         for start, end in zip(starts, [*starts[1:], len(steps)], strict=True):
             clip = clip_of_steps(self._schedule, steps[start:end], self._least)
-            (whole,) = self._inner.run([Step(steps[start].label, steps[start].function, clip)])
+            whole = self._whole(Step(steps[start].label, steps[start].function, clip))
             for number in range(end - start):
                 next(inside, None)
                 yield {
                     name: stretch(whole[name], one.axis, number * one.steps - one.delay, one.steps)
                     for name, one in self._schedule.outputs.items()
                 }
+
+    def _whole(self, step: Step) -> Mapping[str, Array]:
+        """`GraphReference` would refuse a clip outside the range that the graph was read for."""
+        if not isinstance(self._inner, GraphReference):
+            return next(iter(self._inner.run([step])))
+        given = {self._clips.inputs[name]: array for name, array in step.inputs.items()}
+        found = Evaluator(given, compute_without_fp16).run(self._clips.results)
+        return {
+            name: x.astype(value.dtype) for (name, value), x in zip(self._clips.outputs.items(), found, strict=True)
+        }

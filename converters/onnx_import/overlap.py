@@ -1,6 +1,6 @@
 """Recognising the overlap-add of `torch.istft` in a graph that has just been imported.
 
-PyTorch exports it as a ScatterND that adds, with a constant table that gives every sample of every frame its place.
+PyTorch exports it as a ScatterND that adds, with a table that gives every sample of every frame its place.
 It then divides by the envelope: the overlap-add of the squared window, which it spells out in the same way.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 from mil_lower.converters.repairs import Repairs
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import constant, known
-from mil_lower.graph.core import Node, Value, nested
+from mil_lower.graph.core import Node, Value, nested, walk
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.ops.fourier import with_length
@@ -19,8 +19,10 @@ from mil_lower.graph.ops.framing import overlap_add
 from mil_lower.graph.passes import ALGEBRA
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.rewrite import Replacement, rewrite
+from mil_lower.graph.streaming.clip import Clip
 from mil_lower.graph.types import Array
 
+_LONGEST_TRIED = 2**13
 _SCATTER_REPAIR = (
     "this scatter adds up overlapping frames, as in PyTorch's exported istft, so the package sums slices instead, "
     "with the same result"
@@ -69,14 +71,29 @@ def _framing(places: Array) -> tuple[int, int] | None:
 
 
 def _as_overlap_add(x: Value, indices: Value, updates: Value) -> Value | None:
-    if x.dtype.kind != "f" or indices.shape[-1] != 1 or (places := known(indices)) is None:
+    if x.dtype.kind != "f" or indices.shape[-1] != 1:
         return None
-    if (found := _framing(places.ravel())) is None or not dims.at_most(int(places.max()) + 1, x.shape[0]):
+    framings = {_framing(places.ravel()) for places in _tables(indices)}
+    if len(framings) != 1 or (found := framings.pop()) is None:
         return None
     (length, hop), others = found, x.shape[1:]
-    samples = ops.moveaxis(ops.reshape(updates, (places.size, *others)), 0, -1)
-    total = overlap_add(ops.reshape(samples, (*others, places.size // length, length)), hop)
+    count = dims.floor_div(indices.size, length)
+    if not dims.at_most((count - 1) * hop + length, x.shape[0]):
+        return None
+    samples = ops.moveaxis(ops.reshape(updates, (indices.size, *others)), 0, -1)
+    total = overlap_add(ops.reshape(samples, (*others, count, length)), hop)
     return x + ops.moveaxis(with_length(total, x.shape[0]), -1, 0)
+
+
+def _tables(indices: Value) -> list[Array]:
+    """The indices if they are constant. If they follow from one flexible dim, they are given for two of its sizes."""
+    if (places := known(indices)) is not None:
+        return [places]
+    symbols = {symbol for node in walk([indices]) for symbol in node.symbols}
+    if len(symbols) != 1 or (size := symbols.pop()).source is not None or not Clip(size).is_table(indices):
+        return []
+    most = min(size.high, size.low + _LONGEST_TRIED)
+    return [Clip(size).table(indices, steps) for steps in size.choices[-2:] or (most, (size.low + most) // 2)]
 
 
 def _with_stored_envelope(x: Value, y: Value) -> Value | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,7 +61,16 @@ def prepare(members: Sequence[Member], options: Options, graphs: Mapping[str, Gr
         manifest.notes += [mark + note for note in member.source.presets.notes]
     manifest.notes += device_notes(graphs.values())
     manifest.notes += [note for s in signatures.values() if s.integers for note in s.integers.notes()]
-    return Prepared(graphs, manifest, members, precision, choose_target(graphs, options.ios), options)
+    passed = {name for m in members for name, memory in m.record.workflow.memories.items() if memory.output}
+    target = choose_target({name: _without_states(graph, passed) for name, graph in graphs.items()}, options.ios)
+    return Prepared(graphs, manifest, members, precision, target, options)
+
+
+def _without_states(graph: Graph, names: set[str]) -> Graph:
+    """For choosing the target. A memory that the host holds is a state only until it is packed."""
+    found = copy(graph)
+    found.states = {name: value for name, value in graph.states.items() if name not in names}
+    return found
 
 
 def chosen_precision(members: Sequence[Member], options: Options) -> str:

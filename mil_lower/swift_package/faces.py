@@ -51,7 +51,7 @@ def _writing(name: str, given: str) -> Face:
 TENSORS = _printing("TensorModel", 'predict(["x": .tensor(tensor)])', "--inputs x=x.npy")
 _STREAMING = Face(
     "TensorModel",
-    "print(try await model.push(samples))  // For each piece.\nprint(try await model.flush())",
+    "print(try await model.push(newSamples))  // For each piece.\nprint(try await model.flush())",
     "--inputs talk.wav",
 )
 _CONTINUING = _writing("LanguageModel", '"Some text"')

@@ -14,6 +14,7 @@ import numpy as np
 
 from mil_lower.comparison.arrays import mean_square
 from mil_lower.comparison.judging import Demand, Goal, Judge, distance, has_signal
+from mil_lower.converters.chunking import evaluator_of
 from mil_lower.converters.reference import SHARED_IMPORTER, GraphReference, Reference, state_key
 from mil_lower.converters.source import Source
 from mil_lower.graph import dims, ops
@@ -55,7 +56,7 @@ class Expectation:
         probes = prober.probes(given.runs, (_MANY_MORE if is_tiny else _MORE) if compresses else 0)
         refusals = self._record_all(probes)
         if not self.results and reference.independent:  # Its runtime lacks a form of some op.
-            self.reference = GraphReference(source.functions)
+            self.reference = evaluator_of(source)
             self.notes.append(f"{refusals[probes[0]]}. {SHARED_IMPORTER}")
             self._record_all(probes)
         if refused := next((probe for probe in probes if probe.given and probe not in self.results), None):

@@ -22,7 +22,7 @@ from tests.test_stored_formats import FORMAT_1
 pytestmark = pytest.mark.swift
 
 BUNDLE = "import Foundation\nextension Bundle { static let module = Bundle.main }"
-GIVEN = "url: URL, recordingURL: URL, photoURL: URL, tensor: Tensor"
+GIVEN = "url: URL, recordingURL: URL, photoURL: URL, tensor: Tensor, newSamples: [Float]"
 
 
 def blocks(page):

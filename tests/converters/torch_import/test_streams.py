@@ -66,6 +66,20 @@ def test_a_module_streams(tmp_path, monkeypatch, name):
     assert name != "denoiser" or mil_lower.verify(module, package).passed
 
 
+def test_an_onnx_export_with_an_inverse_stft_streams(tmp_path):
+    """The exporter spells the overlap-add as a scatter, with indices that follow from the length."""
+    pytest.importorskip("onnxscript")
+
+    def gated(x, conv):
+        z = torch.stft(x, 16, 8, window=torch.hann_window(16), return_complex=True)
+        return torch.istft(z * conv(z.abs()).sigmoid(), 16, 8, window=torch.hann_window(16))
+
+    module, file, x = Layers(gated, nn.Conv1d(9, 9, 3, padding=1)).eval(), tmp_path / "m.onnx", noise(1, 101)
+    torch.onnx.export(module, (noise(1, 64),), file, output_names=["y"], dynamic_shapes=({1: "t"},), verbose=False)
+    package = mil_lower.convert(file, tmp_path / "m.mlpackage", stream={"t": 8}, precision="fp32").package
+    np.testing.assert_allclose(mil_lower.pipeline(package)(x)["y"], module(x).detach(), atol=1e-4)
+
+
 def test_a_backward_layer_is_refused_by_name(tmp_path):
     with pytest.raises(mil_lower.Error, match=r"'0/recurrent' \(test_streams.py:\d+\) .* runs backwards in time"):
         convert(MODULES["both-ways"], tmp_path)

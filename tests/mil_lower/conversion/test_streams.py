@@ -129,6 +129,7 @@ def test_a_model_that_keeps_its_own_state_is_run_on_every_frame(tmp_path):
 
 def test_the_app_can_hold_the_memory(tmp_path):
     made = mil_lower.convert(FILTER, tmp_path / "m.mlpackage", stream={"t": 8}, cache="io", precision="fp32")
+    assert made.target == "iOS16"
     assert not made.states and [one.name for one in made.inputs] == ["x", "padding", "stream_memory"]
     np.testing.assert_allclose(mil_lower.pipeline(made.package)(speech(99))["y"], whole(speech(99)), atol=1e-5)
 
@@ -174,5 +175,6 @@ def test_a_running_sum_keeps_what_is_far_below_its_last_digit(tmp_path):
     graph = mil_lower.graph.Graph()
     graph.output("y", mil_lower.graph.cumsum(graph.input("x", "float32", (1, "t")), 1))
     x = np.concatenate([np.full(8, 2.0**14), np.full(1600, 2.0**-11)]).astype("float32")
-    package = mil_lower.convert(graph, tmp_path / "m.mlpackage", stream={"t": 8}).package
-    assert mil_lower.pipeline(package)(x)["y"][0, -1] == pytest.approx(x.sum(dtype=float), abs=2**-6)
+    made = mil_lower.convert(graph, tmp_path / "m.mlpackage", stream={"t": 8})
+    assert "speech, ending within a chunk, 13 steps" in made.verification.cases
+    assert mil_lower.pipeline(made.package)(x)["y"][0, -1] == pytest.approx(x.sum(dtype=float), abs=2**-6)
