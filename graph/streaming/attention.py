@@ -83,9 +83,9 @@ def _band(clip: Clip, node: Node, chunk: int) -> Band:
         share = math.gcd(rows, advance)
         for count in range(1, calls * share // 2):
             if _repeats(bias, rows // share * count, advance // share * count):
-                block = math.lcm(chunk // math.gcd(chunk, share), chunk * count // math.gcd(chunk * count, share))
+                block = math.lcm(clip.least_chunk, chunk * count // math.gcd(chunk * count, share))
                 raise Refusal(
-                    f"its mask repeats every {block} steps of the clip. Use a chunk of {block} or {2 * block}"
+                    f"its mask and the strides repeat every {block} steps. Use a chunk of {block} or {2 * block}"
                 )
         raise Refusal("its mask does not repeat from chunk to chunk")
     return band

@@ -26,6 +26,7 @@ class Refusal(UnsupportedError):
 class Clip:
     def __init__(self, time: Symbol) -> None:
         self.time = time
+        self.least_chunk = 1  # That all strides divide. The driver sets it.
         self._growth: dict[Dim, tuple[Fraction, int]] = {}
         self._tables: dict[tuple[Value, int], Array] = {}
 

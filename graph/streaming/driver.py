@@ -53,6 +53,7 @@ def stream(graph: Graph, dim: str, chunk: int) -> tuple[Graph, Stream]:
     clip = Clip(_time(graph, dim))
     graph = simplify(graph)  # Attention that is spelled out becomes one op.
     period, strided = _period(graph, clip)
+    clip.least_chunk = period
     survey = _Builder(graph, clip, dims.ceil_div(chunk, period) * period, Plan())
     if chunk % period:
         near = [size for size in (chunk - chunk % period, chunk - chunk % period + period) if size]

@@ -4,7 +4,7 @@ import re
 from functools import reduce
 
 import numpy as np
-from hypothesis import assume, given
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from mil_lower.graph.errors import Error
@@ -19,9 +19,11 @@ def least_chunk(graph, chunk=1):
     except Error as error:
         if not (advice := re.search(r"(use a multiple|Use a chunk) of (\d+)", str(error))):
             raise
+        assert int(advice[2]) > chunk
         return least_chunk(graph, int(advice[2]))
 
 
+@settings(phases=[Phase.generate])  # Shrinking a failure would take minutes.
 @given(STACKS, st.integers(1, 3), st.integers(0, 11))
 def test_a_stream_gives_the_whole_clips_result_from_its_first_step_to_its_last(layers, multiple, more):
     graph = graph_of(lambda x: reduce(lambda x, layer: layer(x), layers, x))

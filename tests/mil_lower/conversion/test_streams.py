@@ -1,8 +1,10 @@
 """`convert(stream=...)`, and what `verify`, `pipeline` and `run` make of such a package."""
 
 import json
+from functools import partial
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import soundfile
@@ -50,10 +52,13 @@ def whole(samples):
     return onnxruntime.InferenceSession(FILTER.SerializeToString()).run(None, {"x": samples.reshape(1, 1, -1)})[0]
 
 
-def run(*arguments, status=0):
-    done = CliRunner().invoke(cli, ["run", *map(str, arguments), "--json"])
-    assert done.exit_code == status, done.output
+def command(*arguments):
+    done = CliRunner().invoke(cli, [*map(str, arguments), "--json"])
+    assert done.exit_code == 0, done.output
     return json.loads(done.stdout)
+
+
+run = partial(command, "run")
 
 
 def test_the_summary_gives_the_delay_and_one_state(summary):
@@ -128,10 +133,12 @@ def test_a_model_that_keeps_its_own_state_is_run_on_every_frame(tmp_path):
 
 
 def test_the_app_can_hold_the_memory(tmp_path):
-    made = mil_lower.convert(FILTER, tmp_path / "m.mlpackage", stream={"t": 8}, cache="io", precision="fp32")
-    assert made.target == "iOS16"
-    assert not made.states and [one.name for one in made.inputs] == ["x", "padding", "stream_memory"]
-    np.testing.assert_allclose(mil_lower.pipeline(made.package)(speech(99))["y"], whole(speech(99)), atol=1e-5)
+    onnx.save(FILTER, tmp_path / "m.onnx")
+    flags = ["--stream", "t=8", "--cache", "io", "--precision", "fp32", "-o", tmp_path / "m.mlpackage"]
+    made = command("convert", tmp_path / "m.onnx", *flags)
+    assert (made["target"], made["states"]) == ("iOS16", [])
+    assert [one["name"] for one in made["inputs"]] == ["x", "padding", "stream_memory"]
+    np.testing.assert_allclose(mil_lower.pipeline(made["package"])(speech(99))["y"], whole(speech(99)), atol=1e-5)
 
 
 def test_a_stream_that_forgets_its_start_or_its_end_fails_against_the_whole_clip(tmp_path, monkeypatch):
