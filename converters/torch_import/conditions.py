@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
@@ -98,7 +99,8 @@ def conditions_of(
     return list(found.values())
 
 
-def _as_source(size: Dim, symbols: Sequence[Symbol]) -> str:
+@dims.cached
+def _as_source(size: Dim, symbols: tuple[Symbol, ...]) -> str:
     if isinstance(size, int):
         return str(size)
     text = sympy.pycode(size.xreplace({symbol: sympy.Symbol(f"s{index}") for index, symbol in enumerate(symbols)}))
@@ -126,6 +128,19 @@ def _line(place: str) -> str:
     return show_frame(
         user_frame([frame for frame in frames if not frame[0].lstrip("(").startswith(("_", "fx/", "utils/"))])
     )
+
+
+def is_certain(condition: Condition, ranges: Ranges) -> bool:
+    """Whether a quick look at all sizes at once shows that it holds at each. Most conditions do."""
+    if math.prod(len(ranges[symbol]) for symbol in condition.symbols) > _MOST_POINTS_FOR_OWN:
+        return False
+    grid = np.ix_(*(np.array(ranges[symbol], float) for symbol in condition.symbols))
+    names = {f"s{index}": sizes for index, sizes in enumerate(grid)} | {"min": np.minimum, "max": np.maximum}
+    try:
+        with np.errstate(all="raise"):
+            return bool(np.all(eval(condition.source, names)))
+    except (ArithmeticError, NameError, TypeError, ValueError):  # It has more than arithmetic.
+        return False
 
 
 def declared_ranges(shapes: Iterable[Shape]) -> dict[Symbol, Sequence[int]]:

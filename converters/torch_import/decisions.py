@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -18,7 +19,7 @@ import torch
 
 from mil_lower.converters.torch_import.frames import callers, user_place
 from mil_lower.converters.torch_import.origins import is_users, show_frame
-from mil_lower.converters.torch_import.private import Sizes, formula_of
+from mil_lower.converters.torch_import.private import QUOTIENTS, Sizes, formula_of
 
 _EXPORTS = itertools.count()  # Each export has the same names for its sizes, and must not find another's entries.
 
@@ -32,11 +33,23 @@ class Decision(NamedTuple):
 
 @contextmanager
 def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
-    sizes, usual_hash, export = Sizes(), torch.SymInt.__hash__, next(_EXPORTS)
+    sizes, export = Sizes(), next(_EXPORTS)
+    usual_hash = torch.SymInt.__hash__
+    noted: set[Any] = set()
+    has_quotient = cache(lambda formula: formula.has(*QUOTIENTS))
 
     def noting(asked: Any, kind: type, ask: Callable[[], Any]) -> Any:
+        if not asked.free_symbols:
+            return ask()
+        is_hard = kind is bool and has_quotient(asked) and not sizes.from_data(asked) and not _asker()
+        if is_hard and (answer := sizes.traced_answer()) is not None:
+            # PyTorch would try to prove this, which takes far longer than it takes us to try every size.
+            if asked not in noted:
+                noted.add(asked)
+                decisions.append(Decision(asked if answer else ~asked, show_frame(user_place()), False))
+            return sympy.sympify(answer)
         count, answer = sizes.guard_count(), ask()
-        if asked.free_symbols and _asker():
+        if _asker():
             held = (asked if answer else ~asked) if kind is bool else sympy.Eq(asked, answer)
             decisions.append(Decision(held, show_frame(user_place()), True, kind is bool))
         decisions.extend(Decision(guard, show_frame(user_place()), False) for guard in sizes.guards(count))
@@ -52,7 +65,15 @@ def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
         decisions.extend(Decision(sympy.Ne(formula, key), line, True, True) for key in _keys_near(frame))
         return hash((formula, export))
 
-    with sizes.answering(noting), patch.object(torch.SymInt, "__hash__", as_key):
+    symbols_in = cache(sympy.Basic.free_symbols.fget)
+    with (
+        sizes.answering(noting),
+        sizes.without_op_cache(),
+        patch.object(torch.SymInt, "__hash__", as_key),
+        # PyTorch asks these of the same few formulas many thousand times, and SymPy walks them anew each time.
+        patch.object(sympy.Basic, "free_symbols", property(lambda formula: set(symbols_in(formula)))),
+        patch.object(sympy.Expr, "is_number", property(cache(sympy.Expr.is_number.fget))),
+    ):
         yield
 
 

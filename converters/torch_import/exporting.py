@@ -30,7 +30,7 @@ from mil_lower.converters.torch_import.questions import (
 )
 from mil_lower.converters.torch_import.scripts import following_script_functions
 from mil_lower.converters.torch_import.snapshot import Snapshot
-from mil_lower.converters.torch_import.stand_ins import StandIns
+from mil_lower.converters.torch_import.stand_ins import OnlyShapes, StandIns
 from mil_lower.converters.torch_import.structure import WITNESS, named_outputs
 from mil_lower.converters.torch_import.tape import Tape
 from mil_lower.graph import dims
@@ -72,6 +72,7 @@ class _Export:
     decisions: list[Decision]
     is_needed: bool
     may_drop: bool
+    only_shapes: bool
     assigns: bool = False
     outline: Any = None
     settled: set[str] = field(default_factory=set)
@@ -98,6 +99,7 @@ class _Export:
             tape.sizes.answering(partial(self.interview.answer, tape)),
             following_script_functions(),
             StandIns(),
+            OnlyShapes() if self.only_shapes else nullcontext(),
             Masks(note) if self.may_drop else nullcontext(),
         ):
             outputs = _output_tensors(flat.call.on(module, tensors))
@@ -190,11 +192,16 @@ def traced_sizes(call: Call, shapes: Mapping[str, Shape]) -> dict[Symbol, int]:
 
 
 def export(
-    flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int] | None = None, may_drop: bool = True
+    flat: Flat,
+    shapes: Mapping[str, Shape],
+    sizes: dict[Symbol, int] | None = None,
+    may_drop: bool = True,
+    only_shapes: bool = False,
 ) -> Trace:
     """Flexible axes are left to PyTorch to reason about. `guards.py` then checks what it assumed of them.
 
-    With `may_drop`, the trace may leave out shortcuts, which the caller must check.
+    With `may_drop`, the trace may leave out shortcuts, which the caller must check. With `only_shapes`, its
+    conditions are right and its results are not.
     """
     sizes = sizes or traced_sizes(flat.call, shapes)
     blanks = {name: t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()}
@@ -206,7 +213,7 @@ def export(
         interview = Interview(given, flat.lessons)
         with flat.mode.entered(), quietly(), export_patches():
             stored = flat.fixed() | _registered(flat.mode.module)
-            flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop)
+            flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop, only_shapes)
             try:
                 program = torch.export.export(flat, tuple(blanks.values()), dynamic_shapes=flexible, strict=False)
             except _Outlined:

@@ -21,6 +21,7 @@ from mil_lower.converters.torch_import.conditions import (
     conditions_of,
     declared_ranges,
     flags_that_hold,
+    is_certain,
     points,
 )
 from mil_lower.converters.torch_import.exporting import Flat, Trace, export
@@ -105,13 +106,14 @@ def exported_sizes(program: ExportedProgram, inputs: Mapping[str, Value]) -> Siz
     return next(points(ranges, conditions, least), least) if ranges else {}
 
 
-def holds_for(program: ExportedProgram, inputs: Mapping[str, Value]) -> bool:
+def holds_for(trace: Trace, inputs: Mapping[str, Value]) -> bool:
     """Whether the trace covers inputs of these fixed shapes."""
-    for value, recorded in zip(inputs.values(), recorded_inputs(program).values(), strict=True):
+    for value, recorded in zip(inputs.values(), recorded_inputs(trace.program).values(), strict=True):
         for ours, fixed in zip(value.shape, map(fixed_size, recorded.shape), strict=True):
             if ours < 2 if fixed is None else ours != fixed:
                 return False
-    return all(condition.holds() for condition in conditions_of(program, [value.shape for value in inputs.values()]))
+    shapes = [value.shape for value in inputs.values()]
+    return all(condition.holds() for condition in conditions_of(trace.program, shapes, trace.decisions))
 
 
 def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[int]], traced: Sizes) -> str:
@@ -137,6 +139,8 @@ class Search:
         breaches: list[Breach] = []
         path: list[Condition] = []  # The module's own conditions so far. They come first.
         for condition in [*conditions, *map(above_one, self._ranges)] if self._ranges else ():
+            if is_certain(condition, self._ranges):
+                continue
             self._traces_left = _MOST_TRACES
             given = path if condition.is_own else [breach.condition for breach in breaches]
             if sizes := self._difference([*region, *given, condition.negated()], conditions):
@@ -229,7 +233,7 @@ class Search:
         if len(ones) == len(sizes):
             return []
         try:
-            trace = export(flat, shapes, sizes)
+            trace = export(flat, shapes, sizes, only_shapes=True)
         except Error:
             return []
         return conditions_of(trace.program, shapes.values(), trace.decisions)

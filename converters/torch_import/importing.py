@@ -11,7 +11,6 @@ from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.source import Request, Source
 from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.failures import quietly, reported
-from mil_lower.converters.torch_import.mutation import without_shared_writes
 from mil_lower.converters.torch_import.program import (
     changed_buffers,
     changed_weights,
@@ -21,6 +20,7 @@ from mil_lower.converters.torch_import.program import (
 )
 from mil_lower.converters.torch_import.reference import TorchReference
 from mil_lower.converters.torch_import.structure import WITNESS
+from mil_lower.converters.torch_import.views import without_shared_writes
 from mil_lower.graph import limits
 from mil_lower.graph.binding import open_dims
 from mil_lower.graph.core import Value
@@ -43,7 +43,7 @@ def import_source(
     unsupported: list[str] = []
     with quietly():
         with reported("PyTorch cannot rewrite the model without its writes into tensors"):
-            program = without_shared_writes(program)
+            program = without_shared_writes(program, is_ours=module is not None)
         if module is None and (weights := changed_weights(program)):
             raise UnsupportedError(f"it changes '{weights[0]}': convert the module, or make that tensor a buffer")
         buffers = changed_buffers(program)

@@ -1,7 +1,7 @@
 """Ops that write into a tensor.
 
 Most, such as `relu_` or `x += y`, write into a tensor that nothing else looks at, and mean the same as their functional
-form. A program with any other write is rewritten by PyTorch, which takes as long as exporting it.
+form. `views.py` rewrites a program that has any other.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 
 from mil_lower.converters.torch_import.private import OpOverload, memory_of, pytree, schema_of
 
@@ -43,22 +42,13 @@ def _parameters(op: Any) -> list[tuple[str, str]]:
     ]
 
 
-def without_shared_writes(program: ExportedProgram) -> ExportedProgram:
-    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)]
-    if not any(writes(node.target) for graph in graphs for node in graph.nodes):
-        return program
-    if all(map(_writes_are_private, graphs)):
-        return program
-    return program.run_decompositions({})
-
-
 def storages(node: fx.Node) -> Iterator[int]:
     for item in pytree.tree_leaves(node.meta.get("val")):
         if isinstance(item, torch.Tensor):
             yield memory_of(item)
 
 
-def _writes_are_private(graph: fx.Graph) -> bool:
+def writes_are_private(graph: fx.Graph) -> bool:
     """Whether each write is into memory that the graph made itself, and that no earlier node's result is read from."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     sharing: dict[int, list[fx.Node]] = {}

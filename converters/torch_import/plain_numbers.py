@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+_MOST_PLACES = 100  # Code that is compiled anew in each call would never be done.
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -77,6 +78,8 @@ class PlainNumbers:
 
     def learn(self, frame: FrameType) -> bool:
         """Whether the frame's code uses a function that is not replaced yet. If so, it will be from the next export."""
+        if len(self._places) == _MOST_PLACES:
+            return False
         names = frame.f_globals
         meant = {name: names.get(name, getattr(builtins, name, None)) for name in frame.f_code.co_names}
         if ours := {name: STAND_INS[id(item)] for name, item in meant.items() if id(item) in STAND_INS}:

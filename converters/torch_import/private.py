@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, lru_cache
 from typing import Any
 from unittest.mock import patch
 
@@ -17,9 +17,10 @@ from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.export import _trace
 from torch.export.pt2_archive import _package
 from torch.fx.experimental import proxy_tensor, sym_node
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimConstraints, GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import functions
@@ -76,6 +77,7 @@ def functional_graph(function: Callable[..., Any], examples: list[Any], result: 
 
 # Symbolic numbers
 
+QUOTIENTS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
 SIZE_FUNCTIONS = frozenset(functions.__all__)
 GUARD_NAMES = SYMPY_INTERP  # What the source of a guard may call.
 ASKING_FILES = (torch.__file__, torch.overrides.__file__, sym_node.__file__)  # Between `if n > 8:` and the answer.
@@ -127,15 +129,25 @@ class Sizes:
     def guards(self, since: int = 0) -> list[Any]:
         return [guard.expr for guard in self._env.guards[since:]]
 
+    def without_op_cache(self) -> AbstractContextManager[object]:
+        """With flexible sizes, PyTorch's cache of results' types costs more than it saves."""
+        return patch.object(detect_fake_mode(), "cache_enabled", False)
+
     def guard_count(self) -> int:
         return len(self._env.guards)
 
-    def from_data(self, formula: Any) -> list[Any]:
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def from_data(formula: Any) -> list[Any]:
         return sorted((symbol for symbol in formula.free_symbols if symbol.name.startswith(("u", "zuf"))), key=str)
 
     def asked(self) -> torch.SymBool:
         """The condition that is being answered."""
         return torch.SymBool(self._asked)
+
+    def traced_answer(self) -> Any:
+        """Its answer at the traced sizes, or None if it depends on data."""
+        return self._asked.hint
 
     def answering(self, answer: Callable[[Any, type, Callable[[], Any]], Any]) -> AbstractContextManager[object]:
         """Whenever Python needs a symbolic number's value, `answer` gets its formula, its type and PyTorch's answer."""
@@ -180,19 +192,13 @@ def really_computing() -> Iterator[None]:
 
 @contextmanager
 def export_patches() -> Iterator[None]:
-    solve = DimConstraints.solve
-
-    def lenient(constraints: DimConstraints) -> None:
-        """PyTorch solves its guards only to word advice, and trips on an equality that holds for every size."""
-        with suppress(AssertionError):
-            solve(constraints)
-
     def is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
         """`nn.Transformer` looks at a mask's numbers only to choose a kernel. Applying the mask is always right."""
         return is_causal is True
 
     with (
-        patch.object(DimConstraints, "solve", lenient),
+        # PyTorch solves its guards only to word advice. That is slow, and trips on an equality that always holds.
+        patch.object(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         patch.object(torch.SymFloat, "__format__", lambda number, _: str(number), create=True),  # For messages.
         patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal),
     ):

@@ -14,6 +14,7 @@ import linecache
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import sympy
@@ -78,9 +79,7 @@ class Interview:
         self._by_call: Counter[tuple[Any, int]] = Counter()
 
     def answer(self, tape: Tape, formula: Any, kind: type, ask: Callable[[], Any]) -> Any:
-        asker = next(callers(), None) if formula.free_symbols else None
-        is_model = asker is not None and is_model_code(asker.f_code.co_filename)
-        if asker and is_model and kind is not bool and self._lessons.numbers.learn(asker):
+        if kind is not bool and formula.free_symbols and (asker := _asker()) and self._lessons.numbers.learn(asker):
             raise Again
         try:
             return ask()
@@ -89,7 +88,7 @@ class Interview:
                 raise
             if not (formula := tape.known(formula, self._lessons.changing)).free_symbols:
                 return formula
-            if not (is_model and kind is bool):
+            if not (kind is bool and _asker()):
                 raise
         if (earlier := self._answers.get(formula)) is None:
             earlier = self._answers[formula] = self._decide(tape, formula)
@@ -119,6 +118,11 @@ class Interview:
     def is_check(self, error: BaseException) -> bool:
         """Whether the module itself raised this, on its first look at the question that it asked last."""
         return self.last is not None and self.last.times == 1 and is_rejection(error)
+
+
+def _asker() -> FrameType | None:
+    frame = next(callers(), None)
+    return frame if frame and is_model_code(frame.f_code.co_filename) else None
 
 
 def is_rejection(error: BaseException) -> bool:

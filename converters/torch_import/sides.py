@@ -33,7 +33,7 @@ from mil_lower.converters.torch_import.program import (
 )
 from mil_lower.converters.torch_import.reference import TorchReference
 from mil_lower.converters.torch_import.tensors import array_of
-from mil_lower.converters.torch_import.trials import Trials
+from mil_lower.converters.torch_import.trials import Trials, attempt
 from mil_lower.converters.torch_import.truths import truth_of
 from mil_lower.graph import dims, ops
 from mil_lower.graph.constants import as_value
@@ -120,10 +120,20 @@ class Sides:
             raise refusal
         try:
             if general := self._general(first, breaches):
-                return general.source
-            return self._joined(self._split([], first), breaches[0].condition)
+                return self._with_samples(general.source, [first, general])
+            parts = self._split([], first)
+            return self._with_samples(self._joined(parts, breaches[0].condition), [side for _, side in parts])
         except Error as error:
             raise UnsupportedError(f"{refusal}\nThe sides of that branch cannot be joined: {error}") from error
+
+    def _with_samples(self, source: Source, sides: Sequence[Side]) -> Source:
+        """With the user's sample at the sizes of each side, so that the package is run on all of them."""
+        samples = []
+        for side in dict.fromkeys(sides):
+            trials = side.search.trials
+            if attempt(trials.source, steps := trials.steps(trials.traced, None)[:1]):
+                samples.append(steps[0].inputs)
+        return replace(source, samples=samples)
 
     def _blank(self) -> Graph:
         return self._graph.without_results()

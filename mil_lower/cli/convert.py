@@ -81,7 +81,7 @@ from mil_lower.cli.verify import sample_flags
 def convert(model: str | dict[str, str], output: str | None, **options: Any) -> Result:
     """Convert MODEL to an .mlpackage.
 
-    MODEL is an ONNX file, a .pt2 file from torch.export, or a checkpoint: a folder or a Hugging Face id. A LoRA
+    MODEL is an ONNX file, a .pt2 or TorchScript file, or a checkpoint: a folder or a Hugging Face id. A LoRA
     adapter converts with its base.
 
     Several, each as NAME=MODEL, become the functions of one package, and adapters share their base's weights. A flag's

@@ -40,6 +40,8 @@ class TensorProber(Prober):
             for port in signature.inputs
             if self._kinds[port.name] in _SIGNALS and np.dtype(port.dtype).kind in "fc" and not port.image
         ]
+        takes_pictures = source.traced and any(port.image for port in signature.inputs)
+        self._samples = () if takes_pictures else source.samples  # No picture need give those tensors.
         super().__init__(source, signals)
 
     def positive(self, sizes: Iterable[Mapping[str, int]]) -> list[Probe]:
@@ -81,7 +83,7 @@ class TensorProber(Prober):
         kinds, name = set(self._kinds.values()), self._ordinary_name()
         # What a model makes of noise counts only if nothing else does.
         unreal = Demand.ROUGH if self._recordings() else Demand.FULL
-        for number, sample in enumerate(self._source.samples, 1):
+        for number, sample in enumerate(self._samples, 1):
             yield Draft(label := f"example {number}", [Step(label, self.function, sample)], Demand.FULL)
         first = self._probe(self._styled(name, Style(), Demand.FULL))
         yield Draft(first.label, first.steps, Demand.FULL)

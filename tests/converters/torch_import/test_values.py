@@ -33,6 +33,7 @@ def asserted(x):
     assert x.min() > -1e9 and x.max() < 1e9, f"out of range: {x.max()}"
     assert not torch.isnan(x).any()
     torch._assert(torch.isfinite(x).all(), "not finite")
+    torch._assert(x.ndim < 4, "too many axes")
     return x * 2
 
 
