@@ -247,7 +247,7 @@ def _notes(signature: Signature, workflow: Workflow) -> Iterator[str]:
             shifted = f"({scaled} - {mean})" if any(image.mean) else scaled
             yield f"The model reads {port.feature} as {shifted}{f' / {std}' * (set(image.std) != {1})}."
         if isinstance(picture := workflow.inputs.get(port.name), Picture):
-            yield f"For {port.feature}, {picture}."
+            yield f"For {port.feature}, {workflow.sight.tiling or picture if workflow.sight else picture}."
             crops = picture.fit in ("crop", "unscaled") or min(picture.share or [1]) < 1
             if crops and any(isinstance(meaning, Depth | Segments) for meaning in workflow.outputs.values()):
                 yield (

@@ -29,7 +29,11 @@ def stream_model(files: Files, config: Any, model_class: Any, purpose: str) -> t
     tensors = {name: _tensor(name, entry) for name, entry in read_entries(files).items()}
     with blaming("transformers cannot load it"):
         model, report = model_class.from_pretrained(None, config=config, state_dict=tensors, **LOADING)
-    refuse_gaps(*gaps_after_tuning(model, files, report), purpose)
+    mismatched, missing = gaps_after_tuning(model, files, report)
+    # An encoder's pooler is often left out, as no decoder reads it. If one does, NaN makes the check of its trace fail.
+    for name in (poolers := [name for name in missing if ".pooler." in name]):
+        model.get_parameter(name).data.fill_(math.nan)
+    refuse_gaps(mismatched, set(missing).difference(poolers), purpose)
     return model.eval().requires_grad_(False), sorted(report["unexpected_keys"])
 
 

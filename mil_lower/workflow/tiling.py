@@ -75,6 +75,11 @@ class Tiling:
             found.insert(0 if self.overview == "first" else len(found), small)
         return found
 
+    def __str__(self) -> str:
+        """What an app should do to a picture."""
+        how = "lay them on the input in reading order" if self.rule == "area" else "encode each"
+        return f"cut a picture into squares of {self.cell} pixels and {how}, as `pipeline` and the Swift do"
+
     def _scaled(self, picture: Size) -> Size:
         """The shorter side is rounded up to an even number."""
         ratio = picture[0] / picture[1]

@@ -114,6 +114,13 @@ def test_a_wrong_call_is_named(arguments, message, made):
         mil_lower.pipeline(made("llava")[2])(*arguments)
 
 
+def test_an_encoder_may_lack_its_pooler(tmp_path):
+    model, processor = save_small(tmp_path, "vision-encoder-decoder")
+    model.save_pretrained(tmp_path, state_dict={k: x for k, x in model.state_dict().items() if "pooler" not in k})
+    mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=32)
+    assert agreement(model, processor, tmp_path / "m.mlpackage", PHOTOS) > 45
+
+
 def test_a_caption_goes_on_from_a_text(made):
     model, processor, package = made("blip")
     ids = model.generate(**processor(PHOTOS[0], "a photo of</s>", return_tensors="pt"), max_new_tokens=5)[0]
