@@ -31,6 +31,7 @@ __all__ = ["GuardOnDataDependentSymNode", "HigherOrderOperator", "OpOverload", "
 # Ops and tensors
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+TO_COPY = torch.ops.aten._to_copy.default
 wrapper_tensor = torch.Tensor._make_wrapper_subclass
 assume, ASSERT = torch._check, torch._assert
 

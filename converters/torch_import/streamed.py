@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mil_lower.converters.torch_import.private import NO_TORCH_FUNCTION, pytree, schema_of, wrapper_tensor
+from mil_lower.converters.torch_import.private import NO_TORCH_FUNCTION, TO_COPY, pytree, schema_of, wrapper_tensor
 from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.rows import Rows
 from mil_lower.graph.types import FLOAT32
@@ -67,7 +67,7 @@ class Streamed(torch.Tensor):
         made = [cls.like(blank, (key, i), partial(load, i)) for i, blank in enumerate(blanks)]
         if op is torch.ops.aten.t.default:
             made[0].transpose_of = args[0]
-        elif op is torch.ops.aten._to_copy.default and (read := args[0].load_range):
+        elif op is TO_COPY and (read := args[0].load_range):
             made[0].load_range = lambda start, stop: read(start, stop).to(blanks[0].dtype)
         return results.unflatten(made)
 

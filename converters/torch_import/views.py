@@ -77,7 +77,8 @@ def _base(node: fx.Node, parents: dict[fx.Node, fx.Node]) -> fx.Node:
 def _parents(graph: fx.Graph) -> dict[fx.Node, fx.Node] | None:
     """For each view of a tensor that is written, what it views. A write's result views what was written into."""
     written = {memory for node in graph.nodes if writes(node.target) for memory in storages(node)}
-    parents, seen = {}, set()
+    parents = {}
+    seen: set[int] = set()
     for node in graph.nodes:
         if node.op == "output" or not ((memory := set(storages(node)) & written) or writes(node.target)):
             continue
