@@ -60,7 +60,7 @@ from mil_lower.cli.verify import sample_flags
 @click.option(
     "--cache",
     type=click.Choice(["state", "io"]),
-    help="Where a language model's cache or a stream's memory lives: Core ML state (the default), or the app.",
+    help="Where memories live: Core ML state (a language model's default), or inputs and outputs (a stream's).",
 )
 @click.option(
     "--weights",

@@ -101,7 +101,7 @@ def _member(source: Source, options: Options, inputs: Any, name: str | None = No
         source, interface = as_detector(source, interface, detector)
     graphs = {function: simplify(graph) for function, graph in centre_keys(source.functions, source.workflow).items()}
     if source.workflow.stream:
-        laid_out = held_by_host(source.workflow) if options.cache == "io" else source.workflow
+        laid_out = source.workflow if options.cache == "state" else held_by_host(source.workflow)
     else:
         graphs, laid_out = lay_out(graphs, source.workflow, options.cache)
     signatures, target = {}, target_for(options.ios)

@@ -21,7 +21,10 @@ _MOST_ROWS = 2**14  # Rule N3.
 
 
 def held_by_host(workflow: Workflow) -> Workflow:
-    """The workflow of a package that takes its memory as an input, and returns the new one."""
+    """The workflow of a package that takes its memory as an input, and returns the new one.
+
+    That is the default, since a stream shifts its memory, and a state that is shifted may fail to load (rule N16).
+    """
     memories = {name: replace(memory, output=_NEW_MEMORY) for name, memory in workflow.memories.items()}
     return replace(workflow, memories=memories)
 

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import mil_lower
 import mil_lower.graph
+import mil_lower.graph as g
 from mil_lower.cli.group import cli
 from mil_lower.graph.streaming import layouts
 from mil_lower.samples.recordings import speech
@@ -61,10 +62,11 @@ def command(*arguments):
 run = partial(command, "run")
 
 
-def test_the_summary_gives_the_delay_and_one_state(summary):
+def test_the_summary_gives_the_delay_and_one_memory(summary):
     # Sample 1 is made from frame 1, whose window ends at sample 5. That comes with sample 4, in a chunk of even size.
     assert summary.to_dict()["stream"] == {"chunk": 160, "steps": {"y": 160}, "delay": {"y": 3}, "padding": "padding"}
-    assert [state.name for state in summary.states] == ["stream_memory"] and summary.precision == "fp16"
+    assert [one.name for one in summary.inputs] == ["x", "padding", "stream_memory"]
+    assert (summary.states, summary.target, summary.precision) == ([], "iOS16", "fp16")
     assert "3 late (0.1875 ms)" in str(summary) and "ONNX Runtime on whole clips" in str(summary)
 
 
@@ -132,12 +134,11 @@ def test_a_model_that_keeps_its_own_state_is_run_on_every_frame(tmp_path):
     np.testing.assert_allclose(answer["peak"], [[[frame.max()]] for frame in (a, b, c)])
 
 
-def test_the_app_can_hold_the_memory(tmp_path):
+def test_the_memory_can_be_a_state(tmp_path):
     onnx.save(FILTER, tmp_path / "m.onnx")
-    flags = ["--stream", "t=8", "--cache", "io", "--precision", "fp32", "-o", tmp_path / "m.mlpackage"]
+    flags = ["--stream", "t=8", "--cache", "state", "--precision", "fp32", "-o", tmp_path / "m.mlpackage"]
     made = command("convert", tmp_path / "m.onnx", *flags)
-    assert (made["target"], made["states"]) == ("iOS16", [])
-    assert [one["name"] for one in made["inputs"]] == ["x", "padding", "stream_memory"]
+    assert [one["name"] for one in made["states"]] == ["stream_memory"]
     np.testing.assert_allclose(mil_lower.pipeline(made["package"])(speech(99))["y"], whole(speech(99)), atol=1e-5)
 
 
@@ -185,3 +186,15 @@ def test_a_running_sum_keeps_what_is_far_below_its_last_digit(tmp_path):
     made = mil_lower.convert(graph, tmp_path / "m.mlpackage", stream={"t": 8})
     assert "speech, ending within a chunk, 13 steps" in made.verification.cases
     assert mil_lower.pipeline(made.package)(x)["y"][0, -1] == pytest.approx(x.sum(dtype=float), abs=2**-6)
+
+
+@pytest.mark.slow
+def test_a_running_sum_is_right_after_an_hour(tmp_path):
+    graph = g.Graph()
+    graph.output("y", g.cumsum(abs(graph.input("x", "float32", (1, "t"))), 1))
+    mil_lower.convert(graph, tmp_path / "m.mlpackage", stream={"t": 16000})
+    session, second = mil_lower.pipeline(tmp_path / "m.mlpackage").open(), speech(16000)
+    for _ in range(3600):
+        last = session.push({"x": second[None]})["y"]
+    total = np.abs(second).cumsum(dtype=float)
+    np.testing.assert_allclose(last[0], 3599 * total[-1] + total, rtol=1e-5)
