@@ -83,6 +83,7 @@ def save_matcher(folder: Path, model_type: str, loaders: Sequence[str] = ()) -> 
 
 def save_prompted(folder: Path, model_type: str, loaders: Sequence[str] = ()) -> Path:
     """The checkpoints for videos have the same parts, and more for their memory."""
+    import torch
     import transformers
 
     own = _OWNERS.get(model_type, model_type)
@@ -92,7 +93,13 @@ def save_prompted(folder: Path, model_type: str, loaders: Sequence[str] = ()) ->
     }
     parts["prompt_encoder_config"] = {"hidden_size": 32, "image_size": 128, "patch_size": 16}
     config = transformers.AutoConfig.for_model(model_type, **parts)
-    _lively(transformers.AutoModel, config).save_pretrained(folder)
+    model = _lively(transformers.AutoModel, config)
+    if norms := [one for one in model.modules() if isinstance(one, torch.nn.BatchNorm2d)]:
+        for norm in norms:  # Without statistics of its own, a deep net's values grow to millions.
+            norm.train().momentum = None
+        pixels = torch.tensor(np.asarray(photo(128, 128)) / 58 - 2).float().permute(2, 0, 1)
+        model.vision_encoder(torch.stack([pixels.rot90(turns, (1, 2)) for turns in range(4)]))
+    model.save_pretrained(folder)
     size = {"height": 128, "width": 128}
     if own in ("sam", "sam_hq"):
         transformers.SamImageProcessorPil(size={"longest_edge": 128}, pad_size=size).save_pretrained(folder)

@@ -36,7 +36,7 @@ def with_tokenizer_files(source: Source, files: Files, loaded: Any = None) -> So
     kept, notes = settings_to_keep(settings) if source.workflow.generate else {}, []
     advice = "`generate` will need --tokenizer or --ids." if source.workflow.generate else "It takes token ids."
     try:
-        kept |= tokenizer_files(files, loaded)
+        kept |= tokenizer_files(files, loaded, only_reads=not source.workflow.generate)
     except Error as error:
         notes.append(f"The package holds no tokenizer: {error}. {advice}")
         if settings.get("stop_strings"):
@@ -49,11 +49,11 @@ def with_tokenizer_files(source: Source, files: Files, loaded: Any = None) -> So
     )
 
 
-def tokenizer_files(files: Files, loaded: Any = None) -> dict[str, bytes]:
+def tokenizer_files(files: Files, loaded: Any = None, only_reads: bool = False) -> dict[str, bytes]:
     """The contents of a tokenizer's folder, by file name. There is a tokenizer.json if one can be had.
 
     transformers rebuilds most tokenizers from their class and settings, so one that it has `loaded` may differ from the
-    checkpoint's tokenizer.json, and takes its place.
+    checkpoint's tokenizer.json, and takes its place. `only_reads` says that the model writes no text.
     """
     files.fetch([TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, _SPECIAL_TOKENS, _PROCESSOR_TEMPLATE])
     config = files.read_json(TOKENIZER_CONFIG) or {}
@@ -62,7 +62,7 @@ def tokenizer_files(files: Files, loaded: Any = None) -> dict[str, bytes]:
     template = _chat_template(files, config.pop("chat_template", None))
     arguments: list[str]
     if loaded is not None:
-        kept, arguments = _from_loaded(loaded, files, config)
+        kept, arguments = _from_loaded(loaded, files, config, only_reads)
         template = own.encode() if isinstance(own := loaded.chat_template, str) else template
     elif (files.folder / TOKENIZER).is_file():
         kept, arguments = {TOKENIZER: _with_added_tokens((files.folder / TOKENIZER).read_bytes(), config)}, []
@@ -101,7 +101,9 @@ def _from_vocabulary(files: Files, config: dict[str, Any]) -> Any:
     return load_with_transformers(files.folder)
 
 
-def _from_loaded(tokenizer: Any, files: Files, config: dict[str, Any]) -> tuple[dict[str, bytes], list[str]]:
+def _from_loaded(
+    tokenizer: Any, files: Files, config: dict[str, Any], only_reads: bool = False
+) -> tuple[dict[str, bytes], list[str]]:
     """The files, and the settings that only this tokenizer's class needs. Adds to `config` what that leaves unsaid."""
     config |= {"tokenizer_class": type(tokenizer).__name__, **tokenizer.special_tokens_map}
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -109,7 +111,7 @@ def _from_loaded(tokenizer: Any, files: Files, config: dict[str, Any]) -> tuple[
             return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}, []
         except Exception as error:  # The library raises nothing narrower, for a step that is written in Python.
             raise UnsupportedError(f"its tokenizer cannot be saved ({error})") from None
-    if (same := _same_as_json(tokenizer, files)) is not None:
+    if only_reads and (same := _same_as_json(tokenizer, files)) is not None:
         return {TOKENIZER: same}, []
     # This one is written in Python, as Marian's is. Only transformers can run it, from the files that it came in.
     paths = [files.folder / name for name in (*tokenizer.vocab_files_names.values(), "added_tokens.json")]
@@ -123,9 +125,10 @@ def _same_as_json(tokenizer: Any, files: Files) -> bytes | None:
     """The checkpoint's tokenizer.json, made to drop the punctuation that `tokenizer` drops, if they then agree."""
     from tokenizers import Regex, normalizers
 
-    if not (path := files.folder / TOKENIZER).is_file():
+    try:
+        own = parse_tokenizer((files.folder / TOKENIZER).read_bytes())
+    except (OSError, InvalidError):
         return None
-    own = parse_tokenizer(path.read_bytes())
     if dropped := [mark for mark in string.punctuation if tokenizer.encode(f"a{mark}b") == tokenizer.encode("ab")]:
         dropping = normalizers.Replace(Regex("[" + "".join(f"\\{mark}" for mark in dropped) + "]"), "")
         own.normalizer = normalizers.Sequence([dropping, *filter(None, [own.normalizer])])

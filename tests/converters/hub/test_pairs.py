@@ -4,6 +4,7 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,11 @@ from PIL import Image
 
 import mil_lower
 from mil_lower.cli.group import cli
+from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.checkpoint.tokenizer_files import tokenizer_files
+from mil_lower.generation.text import Tokenizer
 from mil_lower.package.reading import read_package
-from scripts.small_pairs import LABELS, PROMPTS, save_matcher, save_prompted, their_classes, their_masks
+from scripts.small_pairs import LABELS, PROMPTS, clip_tokenizer, save_matcher, save_prompted, their_classes, their_masks
 from scripts.small_pictures import photo
 from tests.converters.hub import tiny
 
@@ -155,3 +159,18 @@ def test_verify_sees_a_wrong_decoder_and_makes_a_kit_of_both_functions(tmp_path)
     model.save_pretrained(save_prompted(tmp_path / "other", "sam"))
     outputs = mil_lower.verify(tmp_path / "other", package).outputs
     assert outputs["image_embeddings"].passed and not outputs["pred_masks"].passed
+
+
+@pytest.mark.parametrize("lowers", [True, False])
+def test_a_tokenizer_json_takes_the_place_of_a_python_tokenizer_only_if_they_agree(tmp_path, lowers):
+    """As SigLIP's, this one drops more punctuation than its tokenizer.json."""
+    backend = clip_tokenizer().backend_tokenizer
+    (tmp_path / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
+
+    def encode(text):
+        return backend.encode(text.replace("/", "")).ids + ([] if lowers or text.islower() else [0])
+
+    loaded = SimpleNamespace(encode=encode, chat_template=None, special_tokens_map={}, vocab_files_names={})
+    kept = tokenizer_files(Files(tmp_path), loaded, only_reads=True)
+    assert ("tokenizer.json" in kept) == lowers
+    assert not lowers or Tokenizer(kept).encode("tea/coffee") == backend.encode("teacoffee").ids
