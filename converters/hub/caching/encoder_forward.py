@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from mil_lower.converters.hub.wrapping import Wrapper
 from mil_lower.converters.remembering import KEYS, SOURCE, VALUES
+from mil_lower.converters.torch_import.private import assume
 
 
 class _TracedCache(cache_utils.Cache):
@@ -52,8 +53,8 @@ class DecoderForward(Wrapper):
 
     def forward(self, ids: Tensor, position: Tensor, encoded: Tensor, mask: Tensor | None = None) -> dict[str, Tensor]:
         start = position.item()  # These models count positions with Python's integers.
-        torch._check(start >= 0)
-        torch._check(start <= self._context - ids.shape[1])
+        assume(start >= 0)
+        assume(start <= self._context - ids.shape[1])
         cache = cache_utils.EncoderDecoderCache(
             _TracedCache(False, self._context, start),
             _TracedCache(True, encoded.shape[1], 0),
