@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,7 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 
 Tensors = dict[str, torch.Tensor]
+Edits = Mapping[fx.Node, Callable[[torch.Tensor], torch.Tensor]]
 
 _CANNOT_RUN = "PyTorch cannot run the model on these inputs"
 _ABSENT = np.zeros((0,) * 8)  # For an output that the module leaves out at some sizes. It equals no other.
@@ -33,12 +34,14 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 class _Watcher(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, names: Collection[str], watch: Watch | None) -> None:
+    def __init__(self, module: fx.GraphModule, names: Collection[str], watch: Watch | None, edits: Edits) -> None:
         super().__init__(module)
+        self.edits = edits
         self.names, self.watch, self.extra_traceback = names, watch, False
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
+        result = self.edits[node](result) if node in self.edits else result
         if self.watch and node.name in self.names and isinstance(result, torch.Tensor):
             self.watch(node.name, array_of(result).copy())
         return result
@@ -85,6 +88,7 @@ class TorchReference:
     buffers: Tensors  # Those that change, as they start.
     shows_tensors: bool = True  # False if the program holds for only some sizes.
     around: Callable[[], AbstractContextManager[Any]] = nullcontext  # Each call of the module.
+    edits: Edits = field(default_factory=dict)  # Of the results of the program's nodes.
     name: str = "PyTorch"
     notes: Sequence[str] = ()
     independent: bool = True
@@ -105,7 +109,8 @@ class TorchReference:
             arrays = {**fixed, **fed_back, **step.state, **step.inputs}
             with reported(_CANNOT_RUN), torch.no_grad():
                 if eager and watch and self.shows_tensors:
-                    self._run_program(arrays, {path: held.clone() for path, held in buffers.items()}, names, watch)
+                    with suppress(RuntimeError, IndexError):  # It may need a shortcut that only the module has.
+                        self._run_program(arrays, {path: held.clone() for path, held in buffers.items()}, names, watch)
                 if eager:
                     outputs = eager.run(self._tensors(arrays), buffers, self.around())
                 else:
@@ -134,7 +139,7 @@ class TorchReference:
     ) -> Tensors:
         stored = self.program.state_dict | self.program.constants | buffers
         given = arguments(self.program, self._tensors(arrays), stored.__getitem__)
-        results = _Watcher(self.program.graph_module, names, watch).run(*given, enable_io_processing=False)
+        results = _Watcher(self.program.graph_module, names, watch, self.edits).run(*given, enable_io_processing=False)
         outputs, changed = sort_results(self.program, results)
         buffers.update(changed)
         return outputs

@@ -68,6 +68,7 @@ def _encoder_layer(x: Any, width: int, *rest: Any) -> Any:
 
 
 _ALWAYS: dict[str, Callable[..., Any]] = {
+    "aten::_convolution": lambda *given: torch.convolution(*given[:9]),  # The rest only choose a kernel.
     "aten::_native_multi_head_attention": _attention,
     "aten::_transformer_encoder_layer_fwd": _encoder_layer,
     "prim::GetAttr": getattr,

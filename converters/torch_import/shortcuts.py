@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,10 @@ import torch
 from mil_lower.converters.reference import GraphReference, Step
 from mil_lower.converters.torch_import.exporting import Shortcut
 from mil_lower.converters.torch_import.masks import Maker, Masks
+from mil_lower.converters.torch_import.private import TorchDispatchMode
+from mil_lower.converters.torch_import.program import sort_results
 from mil_lower.converters.torch_import.questions import is_rejection
+from mil_lower.converters.torch_import.reference import TorchReference
 from mil_lower.converters.torch_import.tape import ALL
 from mil_lower.converters.torch_import.trials import STYLES, Style, Trials, attempt, is_close, nudged
 from mil_lower.graph import dims
@@ -41,8 +45,28 @@ class _Selection:
     only_first: bool = False  # Of the masks that a maker makes, the others stay as they are.
 
 
+class _StableSorts(TorchDispatchMode):
+    """PyTorch may sort equal elements in any order, which must not count as a difference."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in (torch.ops.aten.sort.default, torch.ops.aten.sort.stable):
+            settings = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+            return torch.ops.aten.sort.stable(args[0], **settings | {"stable": True})
+        return op(*args, **(kwargs or {}))
+
+
 def _mask(shape: Sequence[int], count: int) -> Array:
     return np.arange(int(np.prod(shape))).reshape(shape) < count
+
+
+def _tensor_mask(like: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.from_numpy(_mask(like.shape, count)).to(like)
 
 
 def fault_of(shortcut: Shortcut, witnesses: Mapping[str, Value], trials: Trials) -> str | None:
@@ -56,7 +80,9 @@ def fault_of(shortcut: Shortcut, witnesses: Mapping[str, Value], trials: Trials)
     is_shown = False
     for cases in trial_sets:
         for selection, style in cases:
-            if (agrees := experiments.agrees(selection, style)) is False:
+            with _StableSorts():
+                agrees = experiments.agrees(selection, style)
+            if agrees is False:
                 return ", and the other side of this branch gives another result"
             is_shown |= bool(agrees)
         if is_shown and not shortcut.has_twins:
@@ -92,9 +118,11 @@ class _Experiments:
     def agrees(self, selection: _Selection, style: Style) -> bool | None:
         """None if the module does not take the shortcut, or cannot run."""
         steps = [self._with_masks(step, selection) for step in self._trials.steps(self._trials.traced, style, False)]
-        got = attempt(self._ours(selection), steps)
-        answer = self._shortcut.question.answer
-        if got and all(results[name] == answer for results in got for name in self._shortcut.conditions):
+        # The program rounds and breaks ties as the module does. Only the graph has a `max` of nothing, and its like.
+        got = attempt(self._program(selection), steps)
+        if got is None or (selection.counts and not self._takes_shortcut(got)):
+            got = attempt(self._ours(selection), steps)
+        if got and not self._takes_shortcut(got):
             return None
         try:
             want = self._theirs(steps, selection)
@@ -117,13 +145,23 @@ class _Experiments:
         masks = {name: _mask(x.shape, selection.counts[name]).astype(x.dtype) for name, x in chosen.items()}
         return replace(step, inputs={**step.inputs, **masks})
 
+    def _takes_shortcut(self, got: Sequence[Mapping[str, Array]]) -> bool:
+        answer = self._shortcut.question.answer
+        return any(results[name] != answer for results in got for name in self._shortcut.conditions)
+
+    def _counts(self, selection: _Selection) -> dict[str, int]:
+        """By the names of the masks' witnesses."""
+        made, most = self._shortcut.earlier | self._shortcut.masks, 1 if selection.only_first else None
+        return {name: count for maker, count in selection.counts.items() for name in made[maker][:most]}
+
+    def _program(self, selection: _Selection) -> TorchReference:
+        source = self._trials.source
+        nodes, _ = sort_results(source.program, source.program.graph.output_node().args[0])
+        edits = {nodes[name]: partial(_tensor_mask, count=count) for name, count in self._counts(selection).items()}
+        return replace(source, module=None, graph=self._graph, edits=edits)
+
     def _ours(self, selection: _Selection) -> GraphReference:
-        made = self._shortcut.earlier | self._shortcut.masks
-        counts = {
-            self._witnesses[name]: count
-            for maker, count in selection.counts.items()
-            for name in made[maker][: 1 if selection.only_first else None]
-        }
+        counts = {self._witnesses[name]: count for name, count in self._counts(selection).items()}
 
         def apply(node: Node, arrays: list[Array], attrs: dict[str, Any]) -> list[Array]:
             pairs = zip(node.outputs, compute_without_fp16(node, arrays, attrs), strict=True)
@@ -138,7 +176,7 @@ class _Experiments:
             seen[maker] += 1
             if maker not in selection.counts or (selection.only_first and seen[maker] > 1):
                 return mask
-            return torch.from_numpy(_mask(mask.shape, selection.counts[maker])).to(mask)
+            return _tensor_mask(mask, selection.counts[maker])
 
         def watching() -> Masks:
             seen.clear()

@@ -5,6 +5,8 @@ import warnings
 import pytest
 
 import mil_lower
+from mil_lower.converters.reading import read_source
+from mil_lower.converters.source import Request
 from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph import Graph
 from tests.converters.torch_import.modules import (
@@ -208,6 +210,19 @@ def without_nans(x):
 @pytest.mark.parametrize("function", [offset_by_largest, truncated, without_nans])
 def test_shortcuts(function, tmp_path):
     check(function, tmp_path, (noise(30),), (-noise(30).abs(),), (noise(30).abs() + 1,))
+
+
+def test_a_shortcut_that_every_sample_takes(tmp_path):
+    check(lambda x: offset_by_largest(x.tanh() - 2), tmp_path, (noise(30),))
+
+
+def test_two_ways_that_differ_only_in_the_order_of_ties(tmp_path):
+    def function(x, sorts_as_it_likes=True):
+        kept = x[x > -9]
+        return kept[kept.sign().argsort(stable=not sorts_as_it_likes or bool(len(kept) <= 200))]
+
+    source = read_source(Function(function), Request(inputs=noise(300)))
+    assert_same(source.functions["main"].evaluate({"xs_0": noise(300).numpy()}), function(noise(300), False))
 
 
 def test_a_shortcut_on_a_mask_that_is_an_input(tmp_path):
