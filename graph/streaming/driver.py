@@ -20,7 +20,7 @@ from mil_lower.graph.evaluation import Evaluator
 from mil_lower.graph.function import Graph
 from mil_lower.graph.passes import simplify
 from mil_lower.graph.passes.running import after_pass
-from mil_lower.graph.streaming import attention, carrying, layouts, windows
+from mil_lower.graph.streaming import attention, carrying, layouts, patches, windows
 from mil_lower.graph.streaming.call import Call, Flow, Memory, Plan
 from mil_lower.graph.streaming.clip import Clip, Refusal
 from mil_lower.graph.streaming.schedule import Series, Stream
@@ -29,6 +29,7 @@ from mil_lower.graph.types import Type
 
 Rule = Callable[[Call, Node, layouts.Operands], list[Flow]]
 
+_WHOLE = "it needs the whole clip"
 _RULES: Mapping[Way, Rule] = {
     Way.STEPWISE: layouts.stepwise,
     Way.RESHAPES: layouts.reshapes,
@@ -205,21 +206,20 @@ class _Builder:
                 self._flows |= dict.fromkeys(node.outputs, _refused(node, reason))
 
     def _streamed(self, node: Node) -> Mapping[Value, Flow | UnsupportedError]:
-        clip, flows = self._clip, self._flows
+        clip, flows, start = self._clip, self._flows, next_serial()
+        if (masked := patches.with_masks(node, clip)) is not None:
+            return self._as_formula(node, [masked], start)
         timed = [(at, x.axis) for at, value in enumerate(node.operands) if isinstance(x := flows.get(value), Flow)]
         timing = _timing(node, timed)
         read = [flows.get(value, value) for value in _read(node, timing)]
         if failed := [x for x in read if isinstance(x, UnsupportedError)]:
             return dict.fromkeys(node.outputs, failed[0])
-        whole = _refused(node, "it needs the whole clip")
         if timing is None and node.op.body is not None:
-            start, results = next_serial(), expand(node)
-            self._visit(walk(results, start))
-            return {value: flows.get(result, whole) for value, result in zip(node.outputs, results, strict=True)}
+            return self._as_formula(node, expand(node), start)
         if timing is None:
             raise Refusal("it is a branch that depends on the clip" if node.regions else "it needs the clip's length")
         if timing is Way.WHOLE:
-            return dict.fromkeys(node.outputs, whole)
+            return dict.fromkeys(node.outputs, _refused(node, _WHOLE))
         if not (outputs := [value for value in node.outputs if clip.axes(value)]):
             raise Refusal("it keeps a fixed number of the clip's steps")
         if len(clip.axes(outputs[0])) > 1:
@@ -229,6 +229,12 @@ class _Builder:
         found = _rule(timing)(self.call, node, [x for x in read if not isinstance(x, UnsupportedError)])
         last = dict.fromkeys(node.outputs, _refused(node, "its last state needs the whole clip"))
         return {**last, **dict(zip(outputs, found, strict=True))}
+
+    def _as_formula(self, node: Node, results: Sequence[Value], start: int) -> Mapping[Value, Flow | UnsupportedError]:
+        """`results` are the node's, from nodes that were made since `start`."""
+        self._visit(walk(results, start))
+        found = (self._flows.get(result) or _refused(node, _WHOLE) for result in results)
+        return dict(zip(node.outputs, found, strict=True))
 
     def _check_lookup(self, node: Node) -> None:
         """Indices that count the steps would leave their table."""

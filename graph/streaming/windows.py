@@ -24,6 +24,10 @@ from mil_lower.graph.types import INT32, Array, with_dim
 
 _TRIED_CALLS, _TRIED_STEPS = 8, 256  # The least length of the clip on which a pattern of indices is read.
 _LOCAL_COORDINATES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn")
+_BY_LENGTH = (
+    "the places that it reads depend on the length of the clip, "
+    "as they do with align_corners, or in resizing to a size and not by a factor"
+)
 
 
 def slides(window: Window, call: Call, node: Node, operands: Operands) -> list[Flow]:
@@ -105,17 +109,26 @@ def picks(call: Call, node: Node, operands: Operands) -> list[Flow]:
     (axis,), unit = clip.axes(indices), call.unit(x.rate)
     rate = call.count(indices.shape[axis])
     calls = 2 * max(_TRIED_CALLS, _TRIED_STEPS // unit, clip.time.low // call.unit(call.chunk))
-    length = int(dims.substitute(x.size, {clip.time: (tried := calls * call.unit(call.chunk))}))
-    table = np.moveaxis(clip.table(indices, tried), axis, -1) % length
-    pattern = table[..., calls // 2 * call.unit(rate) :][..., : call.unit(rate)] - calls // 2 * unit
-    reads = partial(_repeated, pattern, unit)
-    if (
-        pattern.shape[-1] < call.unit(rate)
-        or ((regular := reads(np.arange(table.shape[-1]))).clip(0, length - 1) != table).any()
-    ):
-        raise Refusal("the steps that it reads follow no pattern that repeats with each chunk")
-    before, after = max(-int(regular.min()), 0), int(regular.max()) - length + 1
-    x = padded(call, x, before, after + unit if after > 0 else 0, "edge")
+    tried, period = calls * call.unit(call.chunk), math.lcm(clip.period(x.size), clip.period(indices.shape[axis]))
+
+    def read(steps: int) -> tuple[Array, int]:
+        """The indices for a clip of that many steps, and the length of what they index."""
+        length = int(dims.substitute(x.size, {clip.time: steps}))
+        return np.moveaxis(clip.table(indices, steps), axis, -1) % length, length
+
+    pattern = read(tried)[0][..., calls // 2 * call.unit(rate) :][..., : call.unit(rate)] - calls // 2 * unit
+    reads, before, after = partial(_repeated, pattern, unit), 0, 0
+    for rest in sorted({0, 1, period // 2, period - 1}):  # A clip may end at any place in a chunk.
+        table, length = read(tried + rest)
+        if (
+            pattern.shape[-1] < call.unit(rate)
+            or ((regular := reads(np.arange(table.shape[-1]))).clip(0, length - 1) != table).any()
+        ):
+            raise Refusal(
+                _BY_LENGTH if rest else "the steps that it reads follow no pattern that repeats with each chunk"
+            )
+        before, after = max(-int(regular.min()), before), max(int(regular.max()) - length + 1, after)
+    x = padded(call, x, before, after and after + unit, "edge")
     delay = call.least_delay(x, pattern.reshape(-1, pattern.shape[-1]).max(0) + before)
     places = np.moveaxis(reads(np.arange(rate) - delay), -1, axis) + before
     steps = call.steps(x, int(places.min()), int(np.ptp(places)) + 1)
@@ -140,7 +153,7 @@ def resizes(call: Call, node: Node, operands: Operands) -> list[Flow]:
     given, stretch = stretches[axis].scale, Stretch(float(scale))
     is_even = math.isclose(given, scale, rel_tol=1e-7) if given else (outputs * x.rate == inputs * rate).all()
     if not is_even or how.coordinates not in _LOCAL_COORDINATES:
-        raise Refusal("the places that it reads depend on the length of the clip, as they do with align_corners")
+        raise Refusal(_BY_LENGTH)
     if how.antialias or how.exclude_outside:
         raise Refusal("it resizes time with antialiasing, or with exclude_outside")
 

@@ -33,6 +33,12 @@ def cumulative_norm(x):
     return x - x.sum(1, keepdim=True).cumsum(-1) / (4 * torch.arange(1, x.shape[-1] + 1))
 
 
+def emphasis(x):
+    y = x.clone()
+    y[..., 1:] -= 0.97 * x[..., :-1]
+    return torch.cat([y[..., 0].unsqueeze(-1), y[..., 1:] - 0.5 * y[..., :-1]], -1)
+
+
 def local_encoder(x, layer):
     ones = torch.ones(x.shape[-1], x.shape[-1], dtype=torch.bool)
     return layer(x.mT, ones.triu(3) | ones.tril(-10))
@@ -45,6 +51,7 @@ MODULES = {
     "unfold": Layers(lambda x: F.unfold(x.mT[:, None], (3, 2), dilation=(2, 1), padding=(2, 1))),
     "pools": Layers(lambda x: F.interpolate(F.max_pool1d(x, 3, 2, 1, ceil_mode=True), scale_factor=3.0, mode="linear")),
     "cumulative-norm": Layers(cumulative_norm),
+    "emphasis": Layers(emphasis),
     "projected-lstm": Layers(lambda x, lstm: lstm(x.mT)[0], nn.LSTM(4, 6, proj_size=3, batch_first=True)),
     "local-encoder": Layers(local_encoder, nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)),
     "both-ways": Layers(lambda x, lstm: lstm(x.mT)[0], nn.LSTM(4, 4, batch_first=True, bidirectional=True)),
@@ -57,7 +64,7 @@ def convert(module, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["denoiser", "fold", "unfold", "pools", "cumulative-norm", "projected-lstm", "local-encoder"]
+    "name", ["denoiser", "fold", "unfold", "pools", "cumulative-norm", "emphasis", "projected-lstm", "local-encoder"]
 )
 def test_a_module_streams(tmp_path, monkeypatch, name):
     monkeypatch.setattr("mil_lower.samples.stream_probes._MOST_CALLS", 36)
@@ -78,6 +85,12 @@ def test_an_onnx_export_with_an_inverse_stft_streams(tmp_path):
     torch.onnx.export(module, (noise(1, 64),), file, output_names=["y"], dynamic_shapes=({1: "t"},), verbose=False)
     package = mil_lower.convert(file, tmp_path / "m.mlpackage", stream={"t": 8}, precision="fp32").package
     np.testing.assert_allclose(mil_lower.pipeline(package)(x)["y"], module(x).detach(), atol=1e-4)
+
+
+def test_resizing_to_the_inputs_length_is_refused(tmp_path):
+    """For an odd length, that stretches the whole clip a little."""
+    with pytest.raises(mil_lower.Error, match="not by a factor"):
+        convert(Layers(lambda x: F.interpolate(F.avg_pool1d(x, 2), x.shape[-1])), tmp_path)
 
 
 def test_a_backward_layer_is_refused_by_name(tmp_path):

@@ -120,6 +120,14 @@ def gathered(x, stride, offsets):
     return g.take(x, g.minimum(g.maximum(places, 0), x.shape[2] - 1), 2).sum(3)
 
 
+def patched(x, pads, in_place):
+    """The steps at each end are kept as they are, as in pre-emphasis."""
+    middle = conv(x, sum(pads) + 1)
+    if in_place:
+        return ops.update_slice(x, middle, (0, 0, pads[0]))
+    return g.concatenate([x[..., : pads[0]], middle, x[..., x.shape[2] - pads[1] :]], 2)
+
+
 def residual(x, layer):
     y = layer(x)
     if dims.most(y.shape[2]) not in range(dims.most(x.shape[2]) - 64, dims.most(x.shape[2]) + 64):
@@ -161,6 +169,7 @@ _PLAIN = st.one_of(
     ),
     _layer(fold, count=st.integers(2, 3)),
     _layer(gathered, stride=st.integers(1, 2), offsets=st.lists(st.integers(-3, 3), min_size=1, max_size=2)),
+    _layer(patched, pads=_PADS, in_place=st.booleans()),
     st.sampled_from([looped, running_mean, merged]),
 )
 STACKS = st.lists(_PLAIN | _layer(residual, layer=_PLAIN), min_size=1, max_size=4)

@@ -37,6 +37,10 @@ def centred_stft(x, window, pad_mode):
         (lambda x: centred_stft(x, "hann", "reflect"), 8, 0, True),
         # Only three steps later is it known that a step is not among the last three.
         (lambda x: x[..., :-3], 4, 3, False),
+        # Pre-emphasis, in its two usual spellings, and a clip that is framed by its own ends.
+        (lambda x: g.concatenate([x[..., :1], x[..., 1:] - x[..., :-1]], 2), 4, 0, False),
+        (lambda x: ops.update_slice(x, x[..., 1:] - x[..., :-1], (0, 0, 1)), 4, 0, False),
+        (lambda x: g.concatenate([x[:, ::-1, 1:3], x, x[..., -2:]], 2), 4, 1, True),
     ],
 )
 def test_the_delay_is_the_least(function, chunk, delay, is_told_of_the_end):
@@ -60,6 +64,12 @@ def test_steps_before_the_first_call_may_depend_on_another_input():
     np.testing.assert_allclose(
         streamed(graph, 3, noise(20), voice=noise(1)), whole(graph, noise(20), voice=noise(1)), atol=1e-5
     )
+
+
+def halved_and_restored(x):
+    """The indices are regular for an even length alone."""
+    half = conv(x, 2, 2)
+    return g.take(half, g.arange(x.shape[2]) * half.shape[2] // x.shape[2], 2)
 
 
 def in_blocks(x):
@@ -88,6 +98,7 @@ def test_attention_in_blocks_waits_for_no_more_than_its_block():
         (lambda x: x + weight(2, 5000)[:, : x.shape[2]], "outlast the table"),
         (lambda x: x + g.take(weight(5000), g.arange(x.shape[2])), "outlast the table"),
         (lambda x: x[..., -1], "fixed number"),
+        (halved_and_restored, "to a size and not by a factor"),
         (lambda x: pad(x, (1, 0), "wrap"), "with its end"),
         (lambda x: g.concatenate([x, x], 2), "one clip after another"),
         (lambda x: x.reshape(-1), "output 'y' .* several clips"),
