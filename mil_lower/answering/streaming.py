@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -26,6 +27,8 @@ from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.streams import Streamer
 
 Outputs = dict[str, Array]
+
+_log = logging.getLogger("mil_lower")
 
 
 def stream_of(package: SavedPackage, function: str | None = None) -> Stream | None:
@@ -76,7 +79,7 @@ class StreamPipeline:
     def stream(self, pieces: Iterable[Any], state: State | None = None) -> Iterator[Outputs]:
         """What each piece adds to the outputs, and lastly what the end of the clip adds. A whole clip will do too."""
         session = self.open(state)
-        is_whole = isinstance(pieces, str | os.PathLike | bytes | Mapping | np.ndarray)
+        is_whole = isinstance(pieces, str | os.PathLike | bytes | Mapping) or hasattr(pieces, "__array__")
         yield from map(session.push, self._pieces(pieces) if is_whole else pieces)
         yield session.flush()
 
@@ -150,13 +153,26 @@ class StreamPipeline:
             raise InvalidError(f"input '{name}' is {self.types[name]}, which is not a waveform: pass an array")
         if isinstance(given, Mapping):
             samples, rate = with_rate(given)
-            samples = np.atleast_2d(as_floats(samples))
+            if (samples := np.atleast_2d(as_floats(samples))).ndim > 2 or not samples.size:
+                raise InvalidError(f"the audio has the shape {list(samples.shape)}, which is not samples by channels")
             samples = samples.T if len(samples) < samples.shape[1] else samples
-            yield self._channels(name, resample(samples, rate, self.rates.get(name, rate)))
-            return
-        file = given if isinstance(given, bytes) else Path(os.path.expanduser(given))
-        with about(given):
-            yield from (self._channels(name, block) for block, _ in read_blocks(file, self.rates.get(name)))
+            blocks, label = iter([(resample(samples, rate, self.rates.get(name, rate)), rate)]), None
+        else:
+            file, label = (given, None) if isinstance(given, bytes) else (Path(os.path.expanduser(given)), given)
+            blocks = read_blocks(file, self.rates.get(name))
+        with about(label):
+            for number, (block, rate) in enumerate(blocks):
+                yield self._channels(name, block)
+                if not number:
+                    self._warn(name, label or "the audio", block.shape[1], rate)
+
+    def _warn(self, name: str, label: object, channels: int, rate: int) -> None:
+        if name not in self.rates:
+            _log.warning(
+                "%s: the model's rate is not known, so it stays at %s Hz. Convert with --sample-rate", label, rate
+            )
+        if channels > 1 == channels_of(self.types[name], self.schedule.inputs[name].axis):
+            _log.warning("%s: its %d channels were averaged", label, channels)
 
     def _channels(self, name: str, samples: Array) -> Array:
         """[steps, channels] in the input's shape. Channels are averaged to one, or one is copied to all."""

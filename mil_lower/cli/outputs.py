@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,14 @@ def is_audio_file(path: Path) -> bool:
 
 
 def check_output_file(path: Path, inputs: Iterable[str]) -> None:
+    """Each of the inputs is a file, or NAME=FILE."""
     if path.suffix.lower() not in (".npz", ".wav", *_PICTURE_FORMATS, *SUBTITLE_SUFFIXES) or path.is_dir():
         raise InvalidError(
             f"{path}: the outputs need a file whose name ends in .npz, for a picture in .png or .jpg, "
             "for audio in .wav, or for subtitles in .srt or .vtt"
         )
-    if path.exists() and any(os.path.exists(given) and path.samefile(given) for given in inputs):
+    files = [os.path.expanduser(file) for given in inputs for file in (given, given.partition("=")[2])]
+    if path.exists() and any(os.path.exists(file) and path.samefile(file) for file in files):
         raise InvalidError(f"{path} holds the inputs: save the outputs under another name")
 
 
@@ -56,11 +59,18 @@ def save_pictures(path: Path, outputs: Mapping[str, Any], inputs: Sequence[str])
     return list(map(str, files))
 
 
-def save_speech(path: Path, samples: Sequence[float], rate: int) -> None:
+@contextmanager
+def audio_saver(path: Path, rate: int, channels: int) -> Iterator[Callable[[Array], None]]:
+    """Gives a function that adds [frames, channels]. The file appears once it is whole."""
     with scratch_beside(path) as scratch:
-        with wave_writer(scratch / "new", rate, 1) as write:
-            write(np.array(samples)[:, None])
+        with wave_writer(scratch / "new", rate, channels) as write:
+            yield write
         (scratch / "new").replace(path)
+
+
+def save_speech(path: Path, samples: Sequence[float], rate: int) -> None:
+    with audio_saver(path, rate, 1) as write:
+        write(np.array(samples)[:, None])
 
 
 def save_arrays(path: Path, outputs: Mapping[str, Any]) -> None:

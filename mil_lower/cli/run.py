@@ -93,9 +93,8 @@ def run(
     from mil_lower.graph.errors import InvalidError, about
     from mil_lower.package.reading import read_package
 
-    files = [argument.partition("=")[2] for argument in inputs] + list(inputs)
     if output:
-        check_output_file(Path(output), files)
+        check_output_file(Path(output), inputs)
     saved = read_package(package)
     thresholds = thresholds_given(saved, function, confidence, iou)
     with about(package):
@@ -119,9 +118,9 @@ def run(
             raise InvalidError(f"{output}: a text that is generated has no arrays to save. Leave out -o, or use --json")
         results = at_thresholds(saved, answered.outputs, thresholds)
     elif pipeline := stream_for(model, function, inputs):
-        briefs, answer = run_stream(pipeline, inputs, output, wants_answer=as_json and not output)
+        briefs, answer, written = run_stream(pipeline, inputs, output, wants_answer=as_json and not output)
         data, lines = _in_brief(model, briefs, output)
-        return _result(package, model, data | ({"answer": answer} if answer else {}), lines, [output] if output else [])
+        return _result(package, model, data | ({"answer": answer} if answer else {}), lines, written)
     else:
         given, results = _call_on_arrays(model, package, function, inputs, thresholds)
 
@@ -132,6 +131,7 @@ def run(
             lines = answered.lines
         elif not any(isinstance(result, dict) for result in results.values()):  # A dictionary's brief is the answer.
             lines = [*answered.lines, *lines]
+    files = [argument.partition("=")[2] for argument in inputs] + list(inputs)
     if seen := find_objects(saved, results, files, given):
         data["objects"] = [found._asdict() for found in seen.objects]
         lines = object_lines(seen.objects, answered.lines if answered else None, confidence)
@@ -140,7 +140,7 @@ def run(
     if output and draws:
         picture = draw_objects(*seen) if seen else answered and answered.drawn
         drawn = {"answer": picture} if picture else results
-        data["pictures"] = written = save_pictures(Path(output), drawn, files)
+        data["pictures"] = written = save_pictures(Path(output), drawn, inputs)
     elif output and answered and is_subtitle_file(output):
         save_subtitles(Path(output), answered.cues)
     elif output and answered and is_audio_file(Path(output)) and "sampling_rate" in answered.data:

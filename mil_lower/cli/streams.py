@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,25 +14,26 @@ import numpy as np
 from mil_lower.answering.opening import stream_pipeline
 from mil_lower.answering.streaming import StreamPipeline
 from mil_lower.cli.briefs import Brief, Tally, listed
-from mil_lower.cli.outputs import is_audio_file, save_arrays
+from mil_lower.cli.outputs import audio_saver, check_output_file, is_audio_file, save_arrays
 from mil_lower.graph.errors import InvalidError, about
 from mil_lower.graph.streaming.schedule import Series
 from mil_lower.graph.types import Array, Type, with_dim
 from mil_lower.package.destination import scratch_beside
+from mil_lower.package.names import Namer
 from mil_lower.package.packing import input_types
 from mil_lower.package.signatures import clip_signature, record_of
 from mil_lower.progress import progress
 from mil_lower.runtime.model import Model, State
-from mil_lower.samples.audio import AUDIO_SUFFIXES, channels_of, read_blocks, wave_writer
+from mil_lower.samples.audio import AUDIO_SUFFIXES, channels_of, read_blocks
 from mil_lower.samples.files import files_by_input, read_sample
 
 _LEAST_RATE = 1000  # An output with fewer steps in a second is not taken for audio.
 
 
 class _Sound(NamedTuple):
-    name: str
-    channels: int
+    file: Path
     rate: int
+    channels: int
 
 
 def stream_for(model: Model, function: str | None, inputs: Sequence[str]) -> StreamPipeline | None:
@@ -43,30 +44,33 @@ def stream_for(model: Model, function: str | None, inputs: Sequence[str]) -> Str
 
 def run_stream(
     pipeline: StreamPipeline, inputs: Sequence[str], output: str | None, wants_answer: bool
-) -> tuple[dict[str, Brief], dict[str, Any] | None]:
-    """The outputs in brief, and as nested lists if an answer is wanted."""
+) -> tuple[dict[str, Brief], dict[str, Any] | None, list[str]]:
+    """The outputs in brief, the same as nested lists if an answer is wanted, and the files that were written."""
     clip, state = _read(pipeline, inputs)
     outputs, path = pipeline.schedule.outputs, Path(output) if output else None
     if path and not is_audio_file(path) and path.suffix.lower() != ".npz":
         raise InvalidError(f"{path}: the outputs of a stream need a file whose name ends in .wav or .npz")
-    sound = _sound(pipeline, clip, path) if path and is_audio_file(path) else None
+    sounds = _sounds(pipeline, clip, path) if path and is_audio_file(path) else {}
+    for sound in sounds.values():
+        check_output_file(sound.file, inputs)
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_beside(path)) if path else None
-        keeps = wants_answer or bool(path and not sound)
+        keeps = wants_answer or bool(path and not sounds)
         tracks = {name: _Track(empty, outputs[name]) for name, empty in pipeline.joined([]).items()}
         for track in tracks.values() if keeps else ():
             track.file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-        with wave_writer(scratch / "new", sound.rate, sound.channels) if scratch and sound else nullcontext() as write:
-            for part in progress(pipeline.stream(clip, state), "Running", "block"):
-                for name, track in tracks.items():
-                    track.add(part[name])
-                if write and sound:
-                    write(np.moveaxis(part[sound.name], outputs[sound.name].axis, 0).reshape(-1, sound.channels))
+        writers = {name: stack.enter_context(audio_saver(*sound)) for name, sound in sounds.items()}
+        for part in progress(pipeline.stream(clip, state), "Running", "block"):
+            for name, track in tracks.items():
+                track.add(part[name])
+            for name, write in writers.items():
+                write(np.moveaxis(part[name], outputs[name].axis, 0).reshape(-1, sounds[name].channels))
         arrays = {name: track.whole() for name, track in tracks.items() if keeps}
-        if scratch and path:
-            (scratch / "new").replace(path) if sound else save_arrays(path, arrays)
+        if path and not sounds:
+            save_arrays(path, arrays)
         answer = {name: listed(array) for name, array in arrays.items()} if wants_answer else None
-    return {name: track.brief(name) for name, track in tracks.items()}, answer
+    written = [str(sound.file) for sound in sounds.values()] or ([output] if output else [])
+    return {name: track.brief(name) for name, track in tracks.items()}, answer, written
 
 
 def _read(pipeline: StreamPipeline, inputs: Sequence[str]) -> tuple[dict[str, Any], State | None]:
@@ -90,9 +94,13 @@ def _read(pipeline: StreamPipeline, inputs: Sequence[str]) -> tuple[dict[str, An
     return arrays | heard, state
 
 
-def _sound(pipeline: StreamPipeline, clip: Mapping[str, Any], path: Path) -> _Sound:
-    """The first output that is audio. Its rate follows from the input's, if it is audio too."""
+def _sounds(pipeline: StreamPipeline, clip: Mapping[str, Any], path: Path) -> dict[str, _Sound]:
+    """The outputs that are audio. Their rates follow from the input's, if it is audio too.
+
+    The first goes to `path`, and the others to files like it that end in their names.
+    """
     stream, record = pipeline.schedule, record_of(pipeline.model.package, pipeline.function)
+    sounds, namer = dict[str, _Sound](), Namer()
     calls = None  # In a second.
     for name, series in stream.inputs.items():
         if name in pipeline.rates:
@@ -107,8 +115,11 @@ def _sound(pipeline: StreamPipeline, clip: Mapping[str, Any], path: Path) -> _So
             if rate is None:
                 raise InvalidError(f"{path}: the rate of '{name}' is not known. Convert with --sample-rate")
             if rate >= _LEAST_RATE:
-                return _Sound(name, channels, round(rate))
-    raise InvalidError(f"{path}: no output is audio. Save an .npz")
+                file = path.with_stem(f"{path.stem}-{namer.claim(name)}") if sounds else path
+                sounds[name] = _Sound(file, round(rate), channels)
+    if not sounds:
+        raise InvalidError(f"{path}: no output is audio. Save an .npz")
+    return sounds
 
 
 class _Track:

@@ -76,10 +76,9 @@ class Streamer:
     def flush(self) -> Iterator[dict[str, Array]]:
         """The rest of the outputs, once the clip has ended."""
         stream, made = self._stream, self._calls
-        rest = clip_length(stream, {name: self._count(name) for name in stream.inputs})
-        clip = made * stream.chunk + rest
-        for number in range(stream.calls(clip) - made if clip else 0):
-            yield self._outputs(number, stream.after_end(number, rest))
+        clip = clip_length(stream, {name: made * one.steps + self._count(name) for name, one in stream.inputs.items()})
+        for number in range(made, stream.calls(clip) if clip else 0):
+            yield self._outputs(number - made, stream.after_end(number, clip))
 
     def _count(self, name: str) -> int:
         return int(self._waiting[name].shape[self._stream.inputs[name].axis]) if name in self._waiting else 0

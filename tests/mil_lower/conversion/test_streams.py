@@ -105,6 +105,8 @@ def test_a_session_takes_a_buffer_that_is_filled_again(summary):
         (np.array([np.nan]), "NaN"),
         ({"z": np.zeros(9)}, "no input 'z'"),
         ("missing.wav", "no such file"),
+        ({"raw": np.zeros(0), "sampling_rate": 16000}, "not samples by channels"),
+        ({"raw": np.zeros((2, 3, 9)), "sampling_rate": 8000}, "not samples by channels"),
     ],
 )
 def test_bad_clips(summary, clip, message):
@@ -123,6 +125,30 @@ def test_run_reads_and_writes_whole_files(summary, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["y"][0, 0], written)
     soundfile.write(tmp_path / "slow.flac", np.stack([samples] * 2, 1), 8000)
     assert np.shape(run(summary.package, "--inputs", tmp_path / "slow.flac")["answer"]["y"]) == (1, 1, 10000)
+
+
+def test_run_keeps_an_input_that_is_named_from_the_home_folder(summary, tmp_path, monkeypatch):
+    """zsh expands the tilde of -o, but not one after an equals sign."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    soundfile.write(file := tmp_path / "in.wav", speech(300), 16000)
+    done = CliRunner().invoke(cli, ["run", str(summary.package), "--inputs", "x=~/in.wav", "-o", str(file)])
+    assert done.exit_code == 2 and "holds the inputs" in done.output
+
+
+def test_two_recordings_in_and_two_out(tmp_path, caplog):
+    model = parse("(float[1, t] a, float[1, t] b) => (float[1, t] mid, float[1, t] side) {mid=Add(a,b) side=Sub(a,b)}")
+    package = mil_lower.convert(model, tmp_path / "m.mlpackage", stream={"t": 64}, precision="fp32").package
+    a, b = speech(600).reshape(2, 300)
+    soundfile.write(tmp_path / "a.wav", np.stack([2 * a, 0 * a], 1), 8000, "FLOAT")
+    soundfile.write(tmp_path / "b.wav", b, 8000, "FLOAT")
+    inputs = [word for name in "ab" for word in ("--inputs", f"{name}={tmp_path / name}.wav")]
+    said = CliRunner().invoke(cli, ["run", str(package), *inputs, "-o", str(tmp_path / "out.wav")]).output
+    assert "a.wav: its 2 channels were averaged" in caplog.text and "stays at 8000 Hz" in caplog.text
+    assert "out-side.wav" in said
+    np.testing.assert_allclose(soundfile.read(tmp_path / "out.wav")[0], a + b, atol=1e-6)
+    np.testing.assert_allclose(soundfile.read(tmp_path / "out-side.wav")[0], a - b, atol=1e-6)
+    with pytest.raises(mil_lower.Error, match="300 of 'a', 200 of 'b'"):
+        mil_lower.pipeline(package)({"a": a, "b": b[:200]})
 
 
 def test_a_model_that_keeps_its_own_state_is_run_on_every_frame(tmp_path):
