@@ -1,6 +1,7 @@
 """Reading a checkpoint's task, which needs no PyTorch."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -65,7 +66,11 @@ def test_the_task_of_a_sentence_transformers_checkpoint(tmp_path, architecture, 
     ],
 )
 def test_refusals_without_pytorch(tmp_path, monkeypatch, config, task, message):
-    monkeypatch.setattr(sys, "path", [])
+    def find_spec(name, *_):
+        if name in ("torch", "transformers"):
+            raise ModuleNotFoundError(name)
+
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
     for name in ("torch", "transformers"):
         monkeypatch.delitem(sys.modules, name, raising=False)
     tiny.write(tmp_path / "config.json", config)
