@@ -96,6 +96,8 @@ def _fixed(process: Process, size: Size) -> Iterator[Picture]:
         for rounding in (None, "nearest"):
             yield Picture("stretch", share=None if (across, down) == size else share, rounding=rounding)
             yield Picture("crop", share=share, rounding=rounding)
+            if size[0] != size[1]:  # To cover an oblong, a square is scaled to its longer side.
+                yield Picture("crop", share=[max(share)] * 2, rounding=rounding)
     yield Picture("unscaled")
 
 

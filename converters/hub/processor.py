@@ -44,7 +44,8 @@ class PictureProcessor:
         self, processor: Any, config: Any, keywords: Mapping[str, Any] | None = None, unpads: bool = False
     ) -> None:
         self.processor, self.name = processor, type(processor).__name__.removesuffix("Pil")
-        self.mode = "L" if getattr(config, "num_channels", 3) == 1 else "RGB"
+        channels, *_ = (getattr(config, "pretrained_cfg", None) or {}).get("input_size", [3])  # timm's.
+        self.mode = "L" if getattr(config, "num_channels", channels) == 1 else "RGB"
         self._keywords, self._unpads = keywords or {}, unpads
 
     def results(self, pixels: Array) -> Any:

@@ -34,12 +34,6 @@ class Upscaler(PictureTask[Enlarged]):
                 advance(1)
         return whole
 
-    def lines(self, answer: Image.Image) -> list[str]:
-        return [f"enlarged to {answer.width}x{answer.height}, in tiles such as this:"]
-
-    def draw(self, photo: Image.Image, answer: Image.Image) -> Image.Image:
-        return answer
-
 
 def _tiles(length: int, tile: int, multiple: int) -> list[tuple[int, int]]:
     """Where each starts, and how much of it is left to the one before. The model's windows lie alike in all."""

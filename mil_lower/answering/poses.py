@@ -70,10 +70,9 @@ def _boxes(given: Any) -> list[Box]:
     try:
         rows = np.array([sides(box) for box in given], float)
         rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else rows  # transformers has a list for each picture.
-        boxes = [(left, top, width, height) for left, top, width, height in np.atleast_2d(rows).tolist() if len(rows)]
+        listed = np.atleast_2d(rows).tolist() if rows.size else []
+        boxes = [(left, top, width, height) for left, top, width, height in listed]
     except (TypeError, ValueError, KeyError):
-        if isinstance(given, Sequence | np.ndarray) and not len(given):
-            return []
         raise InvalidError("boxes must be a list of (left, top, width, height), or of a detector's objects") from None
     if not np.isfinite(boxes).all() or any(min(box[2:]) <= 0 for box in boxes):
         raise InvalidError("each box must be finite, with a width and a height above 0")

@@ -55,8 +55,9 @@ def answer_of(
     if are_words := "return_timestamps" in given and isinstance(task, FrameReader):
         given["return_timestamps"] = "word"
     answer = task.from_command(texts, file, **given)
-    # Pixels would swamp the JSON, so it only describes a picture. -o saves it.
-    data = brief_of(task.output, answer).data if isinstance(answer, Image.Image) else plain(task.brief(answer))
+    is_picture = isinstance(answer, Image.Image)  # Its pixels would swamp the JSON. -o saves them, from all its tiles.
+    data = brief_of(task.output, answer).data if is_picture else plain(task.brief(answer))
+    outputs = {**task.first_outputs, task.output: answer} if is_picture else task.first_outputs
     cues = cues_of(answer["chunks"], are_words) if "return_timestamps" in given else ()
     drawn = task.draw(image_of(file), answer) if draws and isinstance(task, PictureTask) else None
-    return Answered(data, task.lines(answer), task.first_outputs, not isinstance(task.medium, Text), cues, drawn)
+    return Answered(data, task.lines(answer), outputs, not isinstance(task.medium, Text), cues, drawn)

@@ -142,6 +142,14 @@ def test_tiles_give_what_the_whole_picture_does(size):
     np.testing.assert_allclose(np.asarray(ours, int), theirs, atol=1)
 
 
+def test_run_saves_all_the_tiles(tmp_path):
+    package = made("swin2sr")[1]
+    answer, picture = drawn(tmp_path, package)
+    run(package, "--inputs", tmp_path / "photo.png", "-o", tmp_path / "out.npz")
+    assert (answer["height"], answer["width"], 3) == picture.shape == (240, 320, 3)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["reconstruction"], picture)
+
+
 def test_a_picture_smaller_than_a_tile():
     assert mil_lower.pipeline(made("swin2sr")[1], runtime="simulator")(photo(5, 3)).size == (10, 6)
 
@@ -159,8 +167,8 @@ def test_poses(tmp_path):
     estimate = mil_lower.pipeline(package, runtime="simulator")
     detected = [{"box": {"xmin": 20, "ymin": 10, "xmax": 90, "ymax": 110}}]
     assert estimate(photo(), boxes=detected, threshold=3.5)[0]["keypoints"].tolist() == answer["keypoints"]
-    assert estimate(photo(), boxes=[]) == []
-    for boxes in ([[1, 2, 3]], [[0, 0, 0, 5]], "all", [{"xmin": 1}], [[0, 0, np.nan, 5]]):
+    assert estimate(photo(), boxes=[]) == estimate(photo(), boxes=[[]]) == []
+    for boxes in ([[1, 2, 3]], [[0, 0, 0, 5]], "all", np.array(5), [{"xmin": 1}], [[0, 0, np.nan, 5]]):
         with pytest.raises(mil_lower.Error, match="box"):
             estimate(photo(), boxes=boxes)
 
@@ -186,3 +194,16 @@ def test_timm(tmp_path, crop_mode):
         assert {one["label"]: one["score"] for one in found} == pytest.approx(
             dict(zip(tiny.LABELS.values(), want, strict=True)), abs=1e-4
         )
+
+
+def test_timm_for_grey_and_oblong_pictures(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet", num_classes=3, in_chans=1, zero_init_last=False).eval()
+    model.pretrained_cfg |= {"input_size": (1, 32, 48), "crop_pct": 0.9, "mean": (0.4,), "std": (0.3,)}
+    timm.models._hub.save_for_hf(model, tmp_path, model_args={"in_chans": 1}, safe_serialization=True)
+    tiny.converted(tmp_path)
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model.pretrained_cfg))
+    for picture in (photo(140, 70), photo(106, 144)):
+        found = mil_lower.pipeline(tmp_path / "m.mlpackage", runtime="simulator")(picture, function_to_apply="none")
+        want = model(transform(picture.convert("L"))[None])[0].tolist()
+        assert [one["score"] for one in found] == pytest.approx(sorted(want, reverse=True), abs=1e-4)
