@@ -25,7 +25,7 @@ sys.path[0] = str(ROOT)
 import mil_lower  # noqa: E402
 from mil_lower.package.reading import read_package  # noqa: E402
 from mil_lower.package.signatures import record_of  # noqa: E402
-from scripts import small_decoders, small_pairs, small_pictures  # noqa: E402
+from scripts import small_decoders, small_pairs, small_pictures, small_vision_language  # noqa: E402
 
 PAGE = ROOT / "docs" / "architectures.md"
 MOST_SECONDS = 300
@@ -45,6 +45,15 @@ def _picture_notes(summary: Any) -> list[str]:
     return [note for mark, note in marks.items() if mark in str(summary)]
 
 
+def _seeing_notes(summary: Any) -> list[str]:
+    marks = {
+        "The nearest": "resized in the nearest way",
+        "pads each": "padded",
+        "several pictures": "each picture alone",
+    }
+    return [note for mark, note in marks.items() if mark in " ".join(str(summary).split())]
+
+
 def _decoder_notes(summary: Any) -> list[str]:
     decoder = record_of(read_package(summary.package)).workflow.generate
     return ["recurrent"] * decoder.recurrent + ["one token in each call"] * (decoder.chunk == 1)
@@ -53,9 +62,8 @@ def _decoder_notes(summary: Any) -> list[str]:
 class Table(NamedTuple):
     loaders: Sequence[str]  # transformers' classes that list the task's types.
     method: str  # For the page.
-    figure: Callable[
-        [Any, Path], float | None
-    ]  # Of what `save` returns, and the package. None if it would say nothing.
+    # Of what `save` returns, and the package. None if it would say nothing. A text beside it limits what agrees.
+    figure: Callable[[Any, Path], float | tuple[float, str] | None]
     least: float = 30  # For it to agree.
     unit: str = "dB"
     save: Callable[[Path, str, Sequence[str]], object] = small_pictures.save_small  # A folder, a type and the loaders.
@@ -74,6 +82,16 @@ TABLES = {
         save=small_decoders.save_small,
         options={"context": 128, "task": "text-generation"},
         notes=_decoder_notes,
+    ),
+    "image-text-to-text": Table(
+        ["AutoModelForImageTextToText"],
+        "Each has `--precision fp16` and a context of 512, and its processor's sizes are scaled down. The figure is "
+        "the SNR of five tokens' logits in a chat with a wide and a tall photo, or after one photo if it has no chat "
+        "template. If that falls short, one photo is tried, and then one that the package has resized for both.",
+        small_vision_language.widest_agreement,
+        save=small_vision_language.save_small,
+        options={"context": 512, "precision": "fp16"},
+        notes=_seeing_notes,
     ),
     "depth-estimation": Table(
         ["AutoModelForDepthEstimation"],
@@ -128,12 +146,14 @@ def measure(task: str, model_type: str) -> Result:
             summary = mil_lower.convert(folder, Path(folder) / "m.mlpackage", **table.options)
         except mil_lower.Error as error:
             print(f"{model_type}: {error}", file=sys.stderr)
-            reason = str(error).removeprefix(f"{folder}: ").splitlines()[0].split("with a cache: ", 1)[-1]
+            reason = str(error).removeprefix(f"{folder}: ").splitlines()[0]
+            reason = re.split("with (?:a cache|its pictures): ", reason, maxsplit=1)[-1]
             return "refused", "", _quoted(reason)
         figure, notes = table.figure(saved, Path(summary.package)), table.notes(summary)
     if figure is None:
         return "not tried", "", "it converts, but a random model's answer is constant"
-    return "agrees" if figure >= table.least else "differs", f"{figure:.0f}", ", ".join(notes)
+    figure, limit = figure if isinstance(figure, tuple) else (figure, "")
+    return f"agrees {limit}".strip() if figure >= table.least else "differs", f"{figure:.0f}", ", ".join(notes)
 
 
 def _quoted(reason: str) -> str:
@@ -165,8 +185,10 @@ def section(task: str, results: Mapping[str, Result]) -> str:
         rows.setdefault((result, notes), []).append(f"`{name}` ({figure})" if figure else f"`{name}`")
     counts = Counter(result for result, _, _ in results.values())
     least = f"{table.least:g} {table.unit}".replace(" %", "%")
+    limited = sum(count for result, count in counts.items() if result.startswith("agrees "))
+    more = f", and {limited} more within a limit" * bool(limited)
     return (
-        f"\n## {task}\n\n**{counts['agrees']} of {len(results) - counts['not tried']} convert and agree.** "
+        f"\n## {task}\n\n**{counts['agrees']} of {len(results) - counts['not tried']} convert and agree{more}.** "
         f"{table.method} It must reach {least}.\n\n| result | notes | `model_type` ({table.unit}) |\n|---|---|---|\n"
     ) + "".join(f"| {' | '.join(key)} | {', '.join(rows[key])} |\n" for key in sorted(rows))
 

@@ -102,11 +102,9 @@ class PictureChat(TextWriter):
         if images is None or self._sight.marker in text:
             return text, {"pictures": pictures, **options}
         if self.tokenizer.chat_template is None:
-            return self._sight.marker * len(pictures) + text, {
-                "pictures": pictures,
-                "return_full_text": False,
-                **options,
-            }
+            usual = self._sight.usual_prompt if not text and len(pictures) == 1 else ""
+            marked = usual or self._sight.marker * len(pictures) + text
+            return marked, {"pictures": pictures, "return_full_text": False, **options}
         content = [{"type": "image", "image": picture} for picture in pictures]
         content += [{"type": "text", "text": text}] if text else []
         return [{"role": "user", "content": content}], {"return_full_text": False, **options}

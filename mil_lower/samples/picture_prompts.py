@@ -37,12 +37,11 @@ def prompt_steps(
     stage, sight, framing = source.workflow.generate, source.workflow.sight, source.workflow.media(Picture)[PIXELS]
     assert stage is not None and sight is not None
     size = framing.input_size(image.size, source.functions[sight.encoder].inputs[PIXELS].type)
-    (inputs, *_), grid = (sight if sight.has_sheet else replace(sight, texts={"": ""}, tiling=None)).calls(
-        image.convert("RGB"), framing, size
-    )
+    sight = sight if sight.has_sheet else replace(sight, texts={"": ""}, tiling=None)
+    (inputs, *_), grid = sight.calls(image.convert("RGB"), framing, size)
     inputs[PIXELS] = picture_tensor(inputs[PIXELS], source, signatures)
     encode = Step(f"{label}, {sight.encoder}", sight.encoder, inputs)
-    picture = sight.encoded([next(source.open_reference().run([encode]))[FEATURES]], grid)
+    picture = sight.encoded([next(source.open_reference().run([encode]))[FEATURES]], grid, image.size)
     end = _BEFORE + len(picture.features)
     if end >= stage.context:
         raise InvalidError(f"a picture leaves no room in the context of {stage.context} tokens")

@@ -74,10 +74,15 @@ class Interpreter:
         sight, framing = self.stage.sight, self.workflow.media(Picture)[PIXELS]
         assert sight is not None
         calls, grid = sight.calls(image, framing, framing.input_size(image.size, self.input_type(PIXELS)))
-        return sight.encoded([self._engine(sight.encoder, inputs)[FEATURES] for inputs in calls], grid)
+        return sight.encoded([self._engine(sight.encoder, inputs)[FEATURES] for inputs in calls], grid, image.size)
 
     def show(self, shown: Sequence[Shown]) -> None:
         """Sets the pictures of the prompt that is read next."""
+        if shown and (count := len(shown[0].prompt)) > self.stage.look.tokens:
+            raise InvalidError(
+                f"the prompt has {count} tokens, but this model reads it in one call of {self.stage.look.tokens}: "
+                "shorten its text, and give it one picture"
+            )
         if (at := first_difference(self._shown, shown)) is not None and at < len(self.held):
             self.held[at] = _UNKNOWN
         self._shown = shown
@@ -110,17 +115,23 @@ class Interpreter:
             return reader, stop, {}
         furthest, others = sight.stop(shown, at, min(at + stage.look.tokens, end)), {}
         stop = min(stop, furthest)
-        if any(at <= place < stop for one in shown if one.places[-1] >= at for place in one.places):
+        if any(at < one.span.stop and one.span.start < stop and at != len(one.prompt) - 1 for one in shown):
             reader, stop = stage.look, furthest
             others = sight.features(shown, at, stop, self.types[reader.name][FEATURES].shape)
         return reader, stop, others | sight.positions(shown, at, reader.tokens)
+
+    def read_before_last(self, ids: Sequence[int]) -> None:
+        """If they see the last token, it is read with them, and then left for `decode` to read again."""
+        if self._shown and len(ids) == len(self._shown[0].prompt):
+            self.read(ids, len(ids))
+        self.read(ids, len(ids) - 1)
 
     def scores(self, ids: Sequence[int]) -> Array:
         """The logits of the token after `ids`. The tokens before the last need none (rule N18)."""
         position = len(ids) - 1
         if any(position in one.places[-1:] for one in self._shown):
             raise InvalidError("the prompt ends with a picture: put some text after it")
-        self.read(ids, position)
+        self.read_before_last(ids)
         logits: Array = self.read(ids, len(ids), self.stage.cheapest(position, 1, logits=True))[LOGITS][0, 0]
         if not np.isfinite(logits).all():
             raise UnsupportedError(

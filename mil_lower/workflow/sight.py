@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from mil_lower.workflow.tiling import Tiling
 
 PIXELS, GRID = "pixel_values", "grid"  # The encoder's inputs. The second is for a sheet: its cells across and down.
 FEATURES = "features"  # [1, tokens, width]. The encoder gives them, and the function that looks takes them.
-LEFT = "picture_tokens_left"  # For each token that it takes, how many of its picture's are left, or 0 for text.
+# For each token that it takes, how many of its picture's are left. For text it is 0, or negative if that sees ahead.
+LEFT = "picture_tokens_left"
 POSITIONS = "position_ids"  # [3, tokens], if a token's position has a row and a column too.
 
 
@@ -36,6 +38,12 @@ class Shown:
 
     picture: Encoded
     places: Sequence[int]  # Of its tokens.
+    prompt: Sequence[int] = ()  # All its ids, if they all see each other.
+
+    @property
+    def span(self) -> range:
+        """The places whose keys and values may depend on what comes later within it."""
+        return range(len(self.prompt)) if self.prompt else range(self.places[0], self.places[-1] + 1)
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,10 @@ class Sight:
     grid: list[int] | None = None  # Of its tokens then, if positions need that.
     has_grid_positions: bool = False
     is_whole: bool = False  # A picture's tokens all see each other, so one call must read them.
+    has_whole_prompt: bool = False  # So do all those of the prompt.
+    row_end: str = ""  # What stands between the rows of a sheet's tokens.
+    ending: str = ""  # What follows a prompt that has pictures.
+    usual_prompt: str = ""  # For a picture that comes without a text.
     text_gets_special_tokens: bool = True  # From the tokenizer.
     chat_gets_special_tokens: bool = False
 
@@ -63,7 +75,7 @@ class Sight:
 
     @property
     def has_sheet(self) -> bool:
-        return self.tiling is not None and self.tiling.rule == "area"
+        return self.tiling is not None and self.tiling.has_sheet
 
     def calls(self, image: Image.Image, framing: Picture, size: Size) -> tuple[list[dict[str, Any]], Size]:
         """The inputs of each call of the encoder, which takes pictures of that size. And the picture's grid."""
@@ -80,10 +92,18 @@ class Sight:
             sheet.paste(cell, (number % across * tiling.cell, number // across * tiling.cell))
         return [{PIXELS: sheet, GRID: np.array(grid, INT32)}], grid
 
-    def encoded(self, outputs: Sequence[Array], grid: Size) -> Encoded:
-        """From the features of each call."""
+    def encoded(self, outputs: Sequence[Array], grid: Size, picture: Size) -> Encoded:
+        """From the features of each call, for a picture of that size."""
         features = np.concatenate([rows[0] for rows in outputs])
+        if self.tiling and self.tiling.rule == "canvas":
+            return Encoded(features[self.tiling.kept(picture, grid, math.isqrt(outputs[0].shape[1]))], grid)
         return Encoded(features[: grid[0] * grid[1]] if self.has_sheet else features, grid)
+
+    def text(self, grid: Size, tokens: int) -> str:
+        """What takes the place of a marker."""
+        rows = grid[1] if self.row_end else 1
+        run = self.row_end.join([self.placeholder * ((self.run or tokens) // rows)] * rows)
+        return (self.texts.get(grid_name(grid)) or self.texts[""]).replace(self.placeholder, run)
 
     def check_markers(self, text: str, pictures: int) -> None:
         if (count := text.count(self.marker)) != pictures:
@@ -99,13 +119,13 @@ class Sight:
         self.check_markers(text, len(pictures))
         first, *rest = text.split(self.marker)
         for picture, after in zip(pictures, rest, strict=True):
-            own = self.texts.get(grid_name(picture.grid)) or self.texts[""]
-            first += own.replace(self.placeholder, self.placeholder * (self.run or len(picture.features))) + after
-        places = np.flatnonzero(np.equal(ids := list(tokenize(first)), self.token)).tolist()
+            first += self.text(picture.grid, len(picture.features)) + after
+        ids = list(tokenize(first + self.ending * bool(pictures)))
+        places, whole = np.flatnonzero(np.equal(ids, self.token)).tolist(), tuple(ids * self.has_whole_prompt)
         ends = np.cumsum([0, *(len(picture.features) for picture in pictures)]).tolist()
         if pictures and len(places) != ends[-1]:
             raise InvalidError(f"the prompt has {self.placeholder} outside its pictures: take that out of the text")
-        return ids, [Shown(one, places[a:b]) for one, a, b in zip(pictures, ends, ends[1:], strict=False)]
+        return ids, [Shown(one, places[a:b], whole) for one, a, b in zip(pictures, ends, ends[1:], strict=False)]
 
     def stop(self, shown: Sequence[Shown], start: int, stop: int) -> int:
         """Where a call must end, so that it does not take only the first part of a whole picture."""
@@ -115,11 +135,12 @@ class Sight:
     def features(self, shown: Sequence[Shown], start: int, stop: int, shape: Sequence[Any]) -> dict[str, Array]:
         """The inputs with which a call looks at the tokens from `start` to `stop`."""
         features, left = np.zeros(shape, FLOAT32), np.zeros(shape[:2], INT32)
+        left[0, : stop - start] = np.minimum(np.arange(start, stop) - len(shown[0].prompt), 0)
         for one in shown:
             places = np.array(one.places)
             taken = (places >= start) & (places < stop)
             features[0, places[taken] - start] = one.picture.features[taken]
-            left[0, places[taken] - start] = places[-1] + 1 - places[taken]
+            left[0, places[taken] - start] = one.span.stop - places[taken]
         return {FEATURES: features, LEFT: left}
 
     def positions(self, shown: Sequence[Shown], start: int, count: int) -> dict[str, Array]:
@@ -147,4 +168,4 @@ def shortened(text: str, placeholder: str, run: int) -> str:
 def first_difference(old: Sequence[Shown], new: Sequence[Shown]) -> int | None:
     """The first place at which two prompts do not show the same."""
     changed = [one for one, others in [(a, new) for a in old] + [(b, old) for b in new] if one not in others]
-    return min((one.places[0] for one in changed), default=None)
+    return min((one.span.start for one in changed), default=None)

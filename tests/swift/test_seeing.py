@@ -20,7 +20,8 @@ for each: Case in try ModelDescription.decoded(FileHandle.standardInput.readData
     let picture = try Picture(width: each.width, height: each.height, pixels: each.pixels)
     let grid = each.tiling.grid(of: picture, slots: 20)
     let cells = try each.tiling.cells(of: picture, in: grid, by: .lanczos)
-    print([grid.width, grid.height] + cells.flatMap(\\.pixels).map(Int.init))
+    let kept = each.tiling.rule == .canvas ? each.tiling.kept(of: picture, in: grid, side: 5) : []
+    print([grid.width, grid.height] + kept + cells.flatMap(\\.pixels).map(Int.init))
 }
 """
 CHAT = """
@@ -40,25 +41,32 @@ for order in [[0, 1], [0, 2], [2, 1]] {
 def test_every_rule_gives_the_same_cells():
     rng, cases, want = np.random.default_rng(0), [], []
     tilings = [Tiling("cover", 4, 16, overview="last"), Tiling("ratio", 6, 6, 1, "first"), Tiling("area", 4, 300, 50)]
+    tilings += [Tiling("full", 4, 300), Tiling("longest", 4, 18)]
+    tilings += [Tiling("canvas", 8, overview="first", choices=[[1, 2], [2, 1], [2, 2], [1, 1], [3, 1]])]
     for tiling in tilings * 40:
         width, height = rng.choice([*range(1, 50), *[6, 12, 24] * 8], 2).tolist()
         image = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
         grid = tiling.grid(image.size, 20)
-        want.append([*grid, *np.ravel(tiling.cells(image, grid, "lanczos")).tolist()])
+        kept = tiling.kept(image.size, grid, 5) if tiling.choices else []
+        want.append([*grid, *kept, *np.ravel(tiling.cells(image, grid, "lanczos")).tolist()])
         cases.append({"tiling": asdict(tiling), "width": width, "height": height, "pixels": list(image.tobytes())})
     assert list(map(json.loads, run(program(TILE), input=json.dumps(cases)).splitlines())) == want
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("model_type", ["idefics3", "qwen3_vl", "gemma3", "blip"])
+@pytest.mark.parametrize(
+    "model_type", ["idefics3", "qwen3_vl", "gemma3", "blip", "llava_next", "mistral3", "paligemma"]
+)
 def test_the_text_is_pythons(model_type, tmp_path):
-    save_small(tmp_path / "model", model_type)
+    if model_type == "mistral3":
+        pytest.importorskip("torchvision")  # For its processor.
+    _, processor = save_small(tmp_path / "model", model_type)
     mil_lower.convert(tmp_path / "model", package := tmp_path / "m.mlpackage", context=256, precision="fp16")
     files = [tmp_path / f"{number}.png" for number in range(3)]
     for file, picture in zip(files, (photo(), photo(90, 200), photo(90, 200, mirrored=True)), strict=True):
         picture.save(file)
     assert_agrees(package, "--inputs", files[0], "--text", "What is it?", "--max-tokens", 6)
-    if model_type != "blip":
+    if processor.chat_template:
         want = []
         for first, second in ((0, 1), (0, 2), (2, 1)):
             chat = [_asking(files[first], "What is this?"), {"role": "assistant", "content": "A cat."}]

@@ -38,7 +38,7 @@ class KnownIntegers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         leaves, tree = pytree.tree_flatten((args, kwargs))
-        traced = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not _is_real(leaf)]
+        traced = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_real(leaf)]
         writes = _WRITES.fullmatch(name) is not None
         if any(id(leaf) not in self._examples for leaf in traced):
             if writes:
@@ -50,7 +50,7 @@ class KnownIntegers(TorchFunctionMode):
             result = func(*by_position, **by_name)
             reals = pytree.tree_leaves(result)
             floats = [isinstance(real, Tensor) and real.is_floating_point() for real in reals]
-        if _is_real(args[0]) if writes else not any(floats):
+        if is_real(args[0]) if writes else not any(floats):
             return result
         if traced:
             found = pytree.tree_leaves(_traced(func, name, args, kwargs))
@@ -60,7 +60,7 @@ class KnownIntegers(TorchFunctionMode):
         return pytree.tree_unflatten(list(paired), pytree.tree_structure(result))
 
 
-def _is_real(item: Any) -> bool:
+def is_real(item: Any) -> bool:
     return type(item) is Tensor
 
 
@@ -76,6 +76,7 @@ def _traced(func: Any, name: str, args: Any, kwargs: Any) -> Any:
             if isinstance(value[0], Tensor) and value[0].numel() == x.numel():
                 x.copy_(value[0].reshape(x.shape))
                 return None
+        parts = tuple(slice(*map(_number, (p.start, p.stop, p.step))) if isinstance(p, slice) else p for p in parts)
         with untraced():
             index = tuple(one for part in parts for one in (part.nonzero(as_tuple=True) if _is_mask(part) else [part]))
         args = (x, index, *value)
@@ -86,7 +87,7 @@ def _traced(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _is_mask(item: Any) -> bool:
-    return _is_real(item) and item.dtype == torch.bool and item.ndim > 0
+    return is_real(item) and item.dtype == torch.bool and item.ndim > 0
 
 
 def _is_full(item: Any) -> bool:
@@ -96,4 +97,4 @@ def _is_full(item: Any) -> bool:
 
 def _number(item: Any) -> Any:
     with untraced():
-        return item.item() if _is_real(item) and not item.ndim and item.dtype in (torch.int32, torch.int64) else item
+        return item.item() if is_real(item) and not item.ndim and item.dtype in (torch.int32, torch.int64) else item

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT32, INT32, Array
 from mil_lower.workflow.sight import FEATURES, GRID, PIXELS
 
+_TILES = "image_size_to_num_patches"  # With this function, a model counts the tiles of a canvas.
+
 
 class Tower(Wrapper):
     def __init__(self, model: Any, view: View, wiring: Wiring) -> None:
@@ -37,10 +40,11 @@ class Tower(Wrapper):
         with ExitStack() as undo:
             if torch.compiler.is_exporting():
                 undo.enter_context(KnownIntegers()).pair(pixels, batch[view.key])
-            if grid is None:
+            if (tiling := view.sight.tiling) and hasattr(source := sys.modules[type(self._model).__module__], _TILES):
+                undo.enter_context(mock.patch.object(source, _TILES, return_value=1))
+            if grid is None or tiling is None:
                 return {FEATURES: wiring.encode(batch | {view.key: pixels})}
-            cells = batch["input_ids"].shape[1]
-            sheet = Sheet(grid, cells, math.isqrt(int(batch["image_grid_thw"].prod()) // cells))
+            sheet = Sheet(grid, (view.size[0] // tiling.cell, view.size[1] // tiling.cell))
             undo.enter_context(sheet.shown_to(self._model))
             return {FEATURES: torch.where(sheet.is_real[:, None], wiring.encode(batch | {view.key: pixels}), 0.0)}
 

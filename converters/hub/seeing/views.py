@@ -19,18 +19,31 @@ from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.processor import PictureProcessor
 from mil_lower.converters.hub.seeing.arranging import Arrangement, find_arrangement
 from mil_lower.converters.hub.seeing.prompting import Batch, Prompter, noise
-from mil_lower.graph.errors import Error
+from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.types import Array
-from mil_lower.workflow.picture import FILTERS, Picture, Size
+from mil_lower.workflow.picture import FILTERS, Filter, Picture, Size
 from mil_lower.workflow.sight import Sight, grid_name, shortened
 from mil_lower.workflow.tiling import Tiling
 
 ENCODE, PICTURE_TOKENS = "encode", "picture_tokens"
 _USUAL_TOKENS = 576
 _SIZES = ((523, 331), (167, 250), (1210, 437), (90, 70), (700, 700))
-_SIDES = (672, 448, 512, 768, 384, 336, 896, 224)  # Most patch sizes divide one of these.
+_LARGE, _SMALL = (2300, 1700), (35, 33)  # They meet most limits on a picture's size.
+_SIDES = (672, 448, 512, 768, 384, 336, 896, 224, 192, 112)  # Most patch sizes divide one of these.
+_IN_TILES = (
+    (0.6, 0.9),
+    (1, 1),
+    (1.3, 1.2),
+    (2.2, 1.3),
+    (1.1, 3.1),
+    (4.4, 3.3),
+    (6, 1),
+    (2.9, 3),
+)  # Rules differ there.
 _MOST_TOKENS = 2048  # Of a picture at one of those.
+_MOST_RULES = 12
 _SAME = 0.5  # A mean difference in levels. torchvision's filters round a little differently from Pillow's.
+_FILTERS = [name for name in FILTERS if name.upper() in Image.Resampling.__members__]
 _AS_IT_IS = {"do_resize": False}
 
 
@@ -43,7 +56,7 @@ class View:
     example: Batch  # The model's inputs for one call of the encoder, with only the picture's tokens.
     key: str  # Which of them has the pixels.
     arrange: Arrangement
-    trial: Image.Image  # A picture on which to compare the package with transformers.
+    trial: Image.Image  # On which to compare the package with transformers. It must differ from the example's.
     keywords: Mapping[str, Any] = field(default_factory=dict)  # For the processor, to go with it.
     note: str = ""
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -52,26 +65,26 @@ class View:
     def most_tokens(self) -> int:
         """Of a picture."""
         tiling, tokens = self.sight.tiling, int(self.example["input_ids"].shape[1])
-        return tokens * (1 if tiling is None or self.sight.has_sheet else math.prod(tiling.grids()[-1]) + 1)
+        if tiling is None or tiling.has_sheet:
+            return tokens
+        row_ends = math.isqrt(tokens) * bool(tiling.choices)
+        return max(tokens * _tile_count(tiling, grid) + row_ends * grid[1] for grid in tiling.grids())
 
 
 class Views:
-    """`tokens` is the most that the user wants for a picture that is read at its own size."""
+    """`tokens` is the most that the user wants for a picture, and `room` the most that suit the context."""
 
-    def __init__(self, prompter: Prompter, tokens: int | None) -> None:
-        self._prompter, self._tokens = prompter, tokens
+    def __init__(self, prompter: Prompter, tokens: int | None, room: int) -> None:
+        self._prompter, self._tokens, self._room = prompter, tokens, room
         self._placeholder = str(prompter.tokenizer.convert_ids_to_tokens(prompter.token))
         first = self._results(noise(_SIZES[0]))
         self._key = max(first, key=lambda name: first[name].size * (first[name].dtype.kind == "f"))
 
     def __iter__(self) -> Iterator[View]:
         """The most faithful is first."""
-        shapes = {results[self._key].shape for _, results in self._trials}
-        sides = {shape[-3:] for shape in shapes}
-        for find in (self._framed, self._tiled) if len(sides) == 1 and min(sides)[:1] == (3,) else (self._on_a_sheet,):
-            with suppress(Error):
-                yield from find()
-        yield from itertools.islice(self._at_one_size(), 1)
+        for find in (self._framed, self._tiled, self._on_a_canvas, self._on_a_sheet, self._at_one_size):
+            with suppress(Error), blaming("its processor is not of this kind"):
+                yield from itertools.islice(find(), 1)
 
     def _results(self, image: Image.Image, **keywords: Any) -> dict[str, Array]:
         """Through the whole processor, which may have settings of its own for pictures."""
@@ -81,6 +94,20 @@ class Views:
     @cached_property
     def _trials(self) -> list[tuple[Image.Image, dict[str, Array]]]:
         return [(image, self._results(image)) for image in map(noise, _SIZES)]
+
+    @cached_property
+    def _counts(self) -> dict[Size, int]:
+        """The tokens for pictures of some sizes."""
+        counts = {image.size: self._count(results["input_ids"]) for image, results in self._trials}
+        for size in (_LARGE, _SMALL):
+            with suppress(Error):
+                counts[size] = self._count(self._results(Image.new("RGB", size))["input_ids"])
+        return counts
+
+    @cached_property
+    def _has_tiles(self) -> bool:
+        shapes = {results[self._key].shape[-3:] for _, results in self._trials}
+        return len(shapes) == 1 and len(shape := shapes.pop()) == 3 and shape[0] == 3
 
     def _tiles(self, results: Mapping[str, Array]) -> Array:
         return results[self._key].reshape(-1, *results[self._key].shape[-3:])
@@ -94,38 +121,67 @@ class Views:
         return PictureProcessor(process, None)
 
     def _framed(self) -> Iterator[View]:
-        if all(len(self._tiles(results)) == 1 for _, results in self._trials):
-            (framing, is_exact), image = self._first_tile.framing(), self._trials[0][0]
-            text, batch = self._prompter.expansion(image)
+        is_one = self._has_tiles and all(len(self._tiles(results)) == 1 for _, results in self._trials)
+        if is_one and len(set(self._counts.values())) == 1:
+            (framing, is_exact), (text, batch) = self._first_tile.framing(), self._prompter.expansion(noise(_SIZES[0]))
             note = "" if is_exact else "frames a picture in a way of its own. The nearest framing was recorded"
-            yield replace(self._view({"": text}, batch, framing, image), note=note)
+            yield replace(self._view({"": text}, batch, framing, noise(_SIZES[1], 1)), note=note)
 
     def _tiled(self) -> Iterator[View]:
-        side, settings = self._tiles(self._trials[0][1]).shape[-1], self._first_tile.image_settings()
-        mean, std = (np.reshape(settings[name], (3, 1, 1)) for name in ("mean", "std"))
+        side = self._trials[0][1][self._key].shape[-1]
+        for plain, overview in itertools.product(
+            self._tilings(side) if self._has_tiles else (), ("last", "first", None)
+        ):
+            if filter := self._filter_for(tiling := replace(plain, overview=overview)):  # type: ignore[arg-type]
+                # With more pixels, the rule `ratio` might take a larger grid of the same proportions.
+                grids, step = sorted(tiling.grids(), key=lambda grid: grid == (1, 1)), math.ceil(0.75 * side)
+                sizes = [(across * step, down * step) for across, down in grids]
+                texts = {grid_name(tiling.grid(size)): self._prompter.expansion(noise(size))[0] for size in sizes}
+                batch, framing = self._prompter.expansion(noise(sizes[0]))[1], Picture("stretch", filter)
+                yield self._view(texts, batch, framing, noise(sizes[0][::-1], 1), tiling)
 
-        def fits(tiling: Tiling, filter: Any, trials: slice) -> bool:
-            for image, results in self._trials[trials]:
-                ours = np.array(tiling.cells(image, tiling.grid(image.size), filter)).transpose(0, 3, 1, 2)
-                theirs = 255 * (self._tiles(results) * std + mean)
-                if ours.shape != theirs.shape or np.abs(ours - theirs).mean() > _SAME:
-                    return False
-            return True
+    def _on_a_canvas(self) -> Iterator[View]:
+        side = self._trials[0][1][self._key].shape[-1]
+        sizes = getattr(self._prompter.images, "image_grid_pinpoints", None) or ()
+        if not (grids := [[width // side, height // side] for height, width in sizes]):
+            return
+        tiling = Tiling("canvas", side, overview="first", choices=grids)
+        if not (filter := self._filter_for(tiling)):
+            return
+        grid = next(grid for grid in tiling.grids() if grid != (1, 1))
+        text, batch = self._prompter.expansion(noise(size := (grid[0] * side, grid[1] * side)))
+        tokens = next(n for n in range(1, side) if len(tiling.kept(size, grid, n)) == self._count(batch["input_ids"]))
 
-        counts = [len(self._tiles(results)) for _, results in self._trials]
-        for plain, overview in itertools.product(self._tilings(side), ("last", "first", None)):
-            tiling = replace(plain, overview=overview)  # type: ignore[arg-type]
-            if counts == [_tile_count(tiling, tiling.grid(size)) for size in _SIZES]:
-                filters = sorted(FILTERS, key=lambda name: name != self._filter)
-                if filter := next((name for name in filters if fits(tiling, name, slice(None))), None):
-                    grids = sorted(tiling.grids(), key=lambda grid: grid == (1, 1))
-                    images = [noise((across * side, down * side)) for across, down in grids]
-                    texts = dict(
-                        zip(map(grid_name, grids), (self._prompter.expansion(x)[0] for x in images), strict=True)
-                    )
-                    batch = self._prompter.expansion(images[0])[1]
-                    yield self._view(texts, batch, Picture("stretch", filter), images[0], tiling)
-                    return
+        def is_whole(across: int, down: int) -> bool:
+            """Some models shrink the features of a large canvas."""
+            found = self._results(Image.new("RGB", size := (across * side, down * side)))["input_ids"]
+            return self._count(found) == len(tiling.kept(size, (across, down), tokens))
+
+        kept = replace(tiling, choices=[grid for grid in grids if is_whole(*grid)])
+        trial, texts = noise((size[1] * 5 // 6, size[0]), 1), {"": text}
+        view = self._view(texts, batch, Picture("stretch", filter), trial, kept, tokens=tokens**2 + 1)
+        most = math.prod(kept.grids()[-1])
+        yield (
+            view
+            if kept == tiling
+            else replace(view, note=f"gives a large picture more than the package's {most} tiles")
+        )
+
+    def _filter_for(self, tiling: Tiling) -> Filter | None:
+        """With which the tiling gives the processor's tiles."""
+        if any(len(self._tiles(found)) != _tile_count(tiling, tiling.grid(x.size)) for x, found in self._trials):
+            return None
+        mean, std = (np.reshape(self._first_tile.image_settings()[name], (3, 1, 1)) for name in ("mean", "std"))
+
+        def fits(filter: Filter, image: Image.Image, results: Mapping[str, Array]) -> bool:
+            ours = np.array(tiling.cells(image, tiling.grid(image.size), filter)).transpose(0, 3, 1, 2)
+            theirs = 255 * (self._tiles(results) * std + mean)
+            return ours.shape == theirs.shape and bool(np.abs(ours - theirs).mean() <= _SAME)
+
+        filters = sorted(_FILTERS, key=lambda name: name != self._filter)
+        found = next((name for name in filters if all(fits(name, *trial) for trial in self._trials)), None)
+        more = (noise((int(across * tiling.cell), int(down * tiling.cell))) for across, down in _IN_TILES)
+        return found if found and all(fits(found, image, self._results(image)) for image in more) else None
 
     def _tilings(self, side: int) -> Iterator[Tiling]:
         """The processor's settings only suggest what to try."""
@@ -134,52 +190,78 @@ class Views:
         yield from (Tiling("ratio", side, most, least) for least in counts for most in counts if least < most)
 
     def _on_a_sheet(self) -> Iterator[View]:
-        grids = [results.get("image_grid_thw", np.zeros((1, 3)))[0] for _, results in self._trials]
-        if not (patch := getattr(self._prompter.images, "patch_size", None)) or not np.all(grids):
-            return
-        merge = max(math.isqrt(int(grids[0].prod()) // self._count(self._trials[0][1]["input_ids"])), 1)
-        cell, wanted = patch * merge, [(int(grid[2]) // merge, int(grid[1]) // merge) for grid in grids]
-        areas = sorted({1, *(n * factor // 2 for n in self._numbers for factor in (1, 2, 2 * cell * cell) if n > 1)})
-        tilings = [Tiling("area", cell, most, least) for most in areas[::-1] for least in areas if least <= most]
-        tiling = max(
-            tilings, key=lambda one: sum(one.grid(size) == grid for size, grid in zip(_SIZES, wanted, strict=True))
-        )
-        is_exact = list(map(tiling.grid, _SIZES)) == wanted
-        own = tiling.most // cell**2
-        tokens = self._tokens or min(own, _USUAL_TOKENS)
-        most = tiling.most if tokens == own else tokens * cell**2
-        tiling = replace(tiling, most=most, least=min(tiling.least, most))
+        """Cells of several sizes may explain the numbers of tokens."""
+        cells = sorted({n * merge for n in self._numbers for merge in (1, 2, 3, 4) if 4 <= n <= 64})
+        rules = [min(self._sheet_rules(cell), key=self._miss) for cell in cells]
+        for rule in sorted(rules, key=self._miss)[:_MOST_RULES]:
+            with suppress(Error):
+                yield self._sheet_view(rule)
+
+    def _sheet_rules(self, cell: int) -> Iterator[Tiling]:
+        factors = (1, 2, cell * cell // 2, 2 * cell * cell)
+        areas = sorted({1, *(n * factor // 2 for n in self._numbers for factor in factors if n > 3)})
+        for most in (area for area in areas if area >= 4 * cell * cell):
+            yield from (Tiling("area", cell, most, least) for least in areas if least <= most)
+            yield Tiling("full", cell, most)
+        yield from (Tiling("longest", cell, length) for length in self._numbers if length > cell)
+
+    def _miss(self, tiling: Tiling) -> float:
+        """A few large misses count for little, since a processor may split a large picture."""
+        return sum(min(abs(math.prod(tiling.grid(size)) / count - 1), 0.4) for size, count in self._counts.items())
+
+    def _sheet_view(self, own: Tiling) -> View:
+        cell, is_side = own.cell, own.rule == "longest"
+        limit = math.ceil(own.most / cell) ** 2 if is_side else own.most // cell**2
+        tokens = self._tokens or (limit if own.rule == "full" else min(limit, _USUAL_TOKENS))
+        most = own.most if tokens == limit else math.isqrt(tokens) * cell if is_side else tokens * cell**2
+        tiling = replace(own, most=most, least=min(own.least, most))
         # Scaling a small picture up rounds both sides up, which may pass the limit.
         slots = max(tokens, *(math.prod(tiling.grid((n, 12))) for n in range(3, 48)))
-        across = math.isqrt(slots - 1) + 1
-        size = (across * cell, math.ceil(slots / across) * cell)
-        found = find_arrangement(lambda image: self._results(image, **_AS_IT_IS)[self._key], size)
-        text, batch = self._prompter.expansion(noise(size), **_AS_IT_IS)
-        if found is None or (count := self._count(batch["input_ids"])) * cell**2 != math.prod(size):
-            return
-        if self._placeholder * count in text:
-            grid = tiling.grid((7 * cell, 5 * cell), count)
-            trial, framing = noise((grid[0] * cell, grid[1] * cell)), Picture("stretch", self._filter)
-            view = self._view({"": text}, batch, framing, trial, tiling, (*found, size))
-            notes = [] if is_exact else ["sizes a picture in a way of its own. The nearest rule was recorded"]
-            if tokens < own:
-                notes.append(
-                    f"gives a large picture more than the package's {tokens} tokens (--dim {PICTURE_TOKENS}=N)"
-                )
-            yield replace(view, keywords=_AS_IT_IS, note=", and ".join(notes), dims={PICTURE_TOKENS: tokens})
+        down = min(range(math.isqrt(slots), math.isqrt(slots) // 2, -1), key=lambda n: -slots % n)
+        size = (math.ceil(slots / down) * cell, down * cell)
+        keywords = self._keywords_for(size, cell)
+        found = find_arrangement(lambda image: self._results(image, **keywords)[self._key], size)
+        text, batch = self._prompter.expansion(noise(size), **keywords)
+        if found is None or found[0].padding is not None:
+            raise UnsupportedError("it does more than cut a picture into cells")
+        first, *between, last = re.split(f"(?:{re.escape(self._placeholder)})+", text)
+        trial, framing = noise((5 * cell, 7 * cell), 1), Picture("stretch", self._filter)
+        for _ in range(3):  # Until it is of a size that the rule keeps.
+            trial = tiling.resized(trial, tiling.grid(trial.size, slots), framing.filter)
+        view = self._view({"": first + self._placeholder + last}, batch, framing, trial, tiling, (*found, size))
+        photo, results = self._trials[1]
+        ours = self._results(own.resized(photo, own.grid(photo.size), framing.filter), **keywords)[self._key]
+        is_exact = not self._miss(own) and ours.shape == results[self._key].shape
+        is_exact = is_exact and np.abs(ours - results[self._key]).mean() * 255 * min(view.settings["std"]) <= _SAME
+        notes = [] if is_exact else ["sizes a picture in a way of its own. The nearest rule was recorded"]
+        if tokens < limit:
+            notes.append(f"gives a large picture more than the package's {tokens} tokens (--dim {PICTURE_TOKENS}=N)")
+        sight = replace(view.sight, row_end=between[0] if between else "")
+        return replace(view, sight=sight, keywords=keywords, note=", and ".join(notes), dims={PICTURE_TOKENS: tokens})
+
+    def _keywords_for(self, size: Size, cell: int) -> Mapping[str, Any]:
+        """With which the processor gives each cell of such a picture a token."""
+        for keywords in (_AS_IT_IS, {}):
+            with suppress(Error):
+                if self._count(self._results(noise(size), **keywords)["input_ids"]) * cell**2 == math.prod(size):
+                    return keywords
+        raise UnsupportedError("it has other tokens than those of its cells")
 
     def _at_one_size(self) -> Iterator[View]:
-        """For any other processor: a size that it takes as it is."""
+        """For any other processor: a size that it takes as it is. One that leaves room in the context comes first."""
         tile = self._trials[0][1][self._key].shape[-1]
-        for side in dict.fromkeys([*_SIDES, tile, *(n for n in self._numbers if 32 <= n <= 1024)]):
+        sides = dict.fromkeys([*_SIDES, tile, *(n for n in self._numbers if 32 <= n <= 1024)])
+        limits = [self._tokens] if self._tokens else sorted({min(self._room, _MOST_TOKENS), _MOST_TOKENS})
+        for most, side in itertools.product(limits, sides):
             with suppress(Error):
-                text, batch = self._prompter.expansion(image := noise(size := (side, side)))
-                if self._count(batch["input_ids"]) > (self._tokens or _MOST_TOKENS):
+                text, batch = self._prompter.expansion(noise(size := (side, side)))
+                if (tokens := self._count(batch["input_ids"])) > most:
                     continue
                 if found := find_arrangement(lambda image: self._results(image)[self._key], size):
-                    view = self._view({"": text}, batch, Picture("pad", self._filter), image, None, (*found, size))
+                    framing, trial = Picture("pad", self._filter), noise(size, 1)
+                    view = self._view({"": text}, batch, framing, trial, None, (*found, size))
                     note = f"cuts up a picture in a way of its own. The package pads each to {side}x{side} pixels first"
-                    yield replace(view, note=f"{note}, so its answers may differ")
+                    yield replace(view, note=f"{note}, so its answers may differ", dims={PICTURE_TOKENS: tokens})
 
     def _view(
         self,
@@ -189,14 +271,15 @@ class Views:
         trial: Image.Image,
         tiling: Tiling | None = None,
         arranged: tuple[Arrangement, dict[str, Any], Size] | None = None,
+        tokens: int | None = None,
     ) -> View:
-        """`batch` is for the picture of the first text. Unless it is `arranged`, it has tiles."""
+        """Unless `batch` is `arranged`, it has tiles. Each gives its share of the tokens, or else so many."""
         leading, token = () if arranged else batch[self._key].shape[:-3], self._prompter.token
-        tokens = self._count(batch["input_ids"]) // math.prod(leading)
+        tokens = tokens or self._count(batch["input_ids"]) // math.prod(leading)
         places, example = (batch["input_ids"][0] == token).nonzero()[:tokens, 0], {}
         for name, value in ((name, value) for name, value in batch.items() if name != "token_type_ids"):  # For masks.
             shape = getattr(value, "shape", ())
-            if shape[:2] == batch["input_ids"].shape:
+            if shape[:2] == batch["input_ids"].shape and name != self._key:
                 value = value[:, places]
             elif leading and shape[: len(leading)] == leading:
                 value = value[(slice(1),) * len(leading)]
@@ -204,10 +287,11 @@ class Views:
         shape = tuple(example[self._key].shape)
         arrange, settings, size = arranged or (Arrangement(shape), self._first_tile.image_settings(), shape[:-3:-1])
         runs = re.findall(f"(?:{re.escape(self._placeholder)})+", "\0".join(texts.values()))
-        run = math.gcd(tokens, *(len(text) // len(self._placeholder) for text in runs))
+        lengths, varies = [len(text) // len(self._placeholder) for text in runs], tiling and "" in texts
+        run = math.gcd(0 if varies else tokens, *lengths)
         short = {grid: shortened(text, self._placeholder, run) for grid, text in texts.items()}
-        sight = Sight(ENCODE, self._prompter.marker, self._placeholder, token, short, run, tiling)
-        sight = replace(sight, run=None) if sight.has_sheet else sight
+        sight = Sight(ENCODE, self._prompter.marker, self._placeholder, token, short, None if varies else run, tiling)
+        sight = replace(sight, ending=self._prompter.ending, usual_prompt=self._prompter.usual_prompt)
         return View(sight, framing, (size[0], size[1]), settings, example, self._key, arrange, trial)
 
     def _count(self, ids: Any) -> int:
@@ -223,10 +307,10 @@ class Views:
         return sorted({value for value in values if type(value) is int and value > 0})
 
     @property
-    def _filter(self) -> Any:
+    def _filter(self) -> Filter:
         number = getattr(self._prompter.images, "resample", None)
-        return next((name for name in FILTERS if Image.Resampling[name.upper()] == number), "bicubic")
+        return next((name for name in _FILTERS if Image.Resampling[name.upper()] == number), "bicubic")
 
 
 def _tile_count(tiling: Tiling, grid: Size) -> int:
-    return math.prod(grid) + (tiling.overview is not None and grid != (1, 1))
+    return math.prod(grid) + (tiling.overview is not None and (grid != (1, 1) or bool(tiling.choices)))

@@ -6,6 +6,7 @@ let them see each other, or give them positions with a row and a column.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.torch_import.eval_mode import evaluating
 from mil_lower.graph.errors import UnsupportedError
-from mil_lower.workflow.sight import FEATURES, LEFT, POSITIONS
+from mil_lower.workflow.sight import FEATURES, LEFT, PIXELS, POSITIONS
 
 _EMBEDDINGS, _MASK = "inputs_embeds", "attention_mask"
 
@@ -26,6 +27,8 @@ _EMBEDDINGS, _MASK = "inputs_embeds", "attention_mask"
 class Wiring:
     def __init__(self, model: Any, batch: Mapping[str, Any], token: int) -> None:
         self._model, self._text = model, model.get_decoder()
+        pixels = inspect.signature(model.forward).parameters.get(PIXELS)
+        self.writer = self._text if pixels and pixels.default is pixels.empty else model  # It runs on tokens alone.
         lists = [part for part in self._text.modules() if isinstance(part, nn.ModuleList)]
         self._layers = max(lists, key=lambda part: sum(map(Tensor.numel, part.parameters())), default=nn.ModuleList())
         # What reads the output of each layer.
@@ -35,6 +38,7 @@ class Wiring:
         self._output: Any = None  # Of the text model, for its last token.
         self._added: dict[int, Tensor] = {}  # By the layer after which it is added.
         self._whole: list[nn.Module] = []  # The layers in which a picture's tokens see the later ones.
+        self.has_whole_prompt = False  # They see the text after them too.
         with blaming("transformers cannot run it on a picture"), evaluating(model), self._watching():
             self.logits: Tensor = model(**batch, use_cache=False).logits
         if not isinstance(embeddings := self._given.get(_EMBEDDINGS), Tensor) or not len(self._places):
@@ -43,8 +47,8 @@ class Wiring:
         self.features = torch.cat([embeddings[0, self._places], *self._added.values()], -1)
         positions = self._given.get(POSITIONS)
         self._axes = len(positions) if isinstance(positions, Tensor) and positions.ndim == 3 else 0
-        # Of the picture's tokens, as [3, tokens].
-        self.positions: Tensor | None = self._given[POSITIONS][-3:, 0, self._places] if self._axes else None
+        # Of all tokens, as [3, tokens].
+        self.positions: Tensor | None = self._given[POSITIONS][-3:, 0] if self._axes else None
 
     @property
     def is_whole(self) -> bool:
@@ -66,9 +70,11 @@ class Wiring:
         def note_mask(layer: Any, args: Any, kwargs: Any) -> None:
             if isinstance(mask := kwargs.get(_MASK), Tensor) and mask.ndim == 4 and len(self._places) > 1:
                 self._whole += [layer] if mask[0, 0, self._places[0], self._places[1]] == 0 else []
+                self.has_whole_prompt |= bool(mask[0, 0, self._places[0], -1] == 0)
 
         def note_end(part: Any, args: Any, output: Any) -> None:
-            self._output = type(output)(last_hidden_state=output.last_hidden_state[:, -1:])
+            name = "logits" if "logits" in output else "last_hidden_state"
+            self._output = type(output)(**{name: output[name][:, -1:]})
 
         with ExitStack() as undo:
             undo.enter_context(self._text.register_forward_hook(note_end))
@@ -105,6 +111,8 @@ class Wiring:
 
         def enter(embeddings: Tensor | None, part: Any, args: Any, kwargs: Any) -> Any:
             if left is not None and embeddings is not None:
+                if kwargs.get(_EMBEDDINGS) is None:
+                    kwargs[_EMBEDDINGS] = part.get_input_embeddings()(kwargs.pop("input_ids"))
                 kwargs[_EMBEDDINGS] = torch.where(left[..., None] > 0, embeddings, kwargs[_EMBEDDINGS])
             if self._axes:  # A fourth axis has the plain positions.
                 grid = inputs[POSITIONS][:, None].long()
@@ -120,7 +128,7 @@ class Wiring:
             assert left is not None
             count, slots = kwargs[_MASK].shape[-2:]
             ahead = torch.arange(slots) - (torch.arange(count) + start)[:, None]
-            return args, kwargs | {_MASK: torch.where((ahead >= 0) & (ahead < left.mT), 0.0, kwargs[_MASK])}
+            return args, kwargs | {_MASK: torch.where((ahead >= 0) & (ahead < left.abs().mT), 0.0, kwargs[_MASK])}
 
         with ExitStack() as undo:
             undo.enter_context(_before(self._text, partial(enter, next(pieces, None))))

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import mil_lower
 from mil_lower.device import validate_on_device as script
 from mil_lower.package.reading import read_package
+from mil_lower.workflow.sight import Sight
 from mil_lower.workflow.tiling import Tiling
-from scripts.small_vision_language import agreement, photo, save_small
+from scripts.small_vision_language import agreement, photo, save_small, widest_agreement
 from tests.converters.hub.tiny import library
 from tests.mil_lower.device import stand_in
 from tests.swift.building import command
@@ -27,6 +28,12 @@ KINDS = {
     "tiles": "idefics3",
     "a sheet, positions in a grid, and features added to later layers": "qwen3_vl",
     "tokens that see each other": "gemma3",
+    "tiles by the nearest proportions": "internvl",
+    "tiles on a canvas": "llava_next",
+    "a sheet with windows": "qwen2_5_vl",
+    "a sheet with a text between its rows": "mistral3",
+    "a prompt whose tokens all see each other": "paligemma",
+    "a model that cannot run without a picture": "blip-2",
     "an encoder-decoder": "vision-encoder-decoder",
     "a tower and a decoder that attends to it": "blip",
 }
@@ -36,6 +43,8 @@ KINDS = {
 def made(tmp_path_factory):
     @cache
     def make(model_type):
+        if model_type == "mistral3":
+            pytest.importorskip("torchvision")  # For its processor.
         folder = tmp_path_factory.mktemp(model_type)
         model, processor = save_small(folder / "model", model_type)
         mil_lower.convert(folder / "model", folder / "m.mlpackage", context=256)
@@ -55,6 +64,38 @@ def calls_of(pipe):
 @pytest.mark.parametrize("model_type", KINDS.values(), ids=KINDS)
 def test_the_logits_are_those_of_transformers(model_type, made):
     assert agreement(*made(model_type), PHOTOS) > 45
+
+
+def test_another_question_is_read_with_its_picture_if_that_sees_it(made):
+    package, scores = made("paligemma")[2], []
+    used = mil_lower.pipeline(package)
+    used(PHOTOS[0], "What is this?", max_new_tokens=2)
+    for pipe in (used, mil_lower.pipeline(package)):
+        pipe(PHOTOS[0], "What is that?", max_new_tokens=1)
+        scores.append(pipe.interpreter.scores(list(pipe.interpreter.held)))
+    np.testing.assert_array_equal(*scores)
+    with pytest.raises(mil_lower.InvalidError, match="in one call of 144"):
+        used(PHOTOS[0], "long " * 30)
+
+
+def test_a_text_stands_between_the_rows_of_a_sheet():
+    sight = Sight("encode", "[IMG]", "[IMG]", 10, {"": "[IMG][IMG_END]"}, row_end="[IMG_BREAK]")
+    assert sight.text((3, 2), 6) == "[IMG][IMG][IMG][IMG_BREAK][IMG][IMG][IMG][IMG_END]"
+
+
+def test_a_processor_of_no_known_kind_gets_one_size_and_a_warning(tmp_path):
+    saved = save_small(tmp_path, "idefics2")
+    summary = mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=256, precision="fp16")
+    assert "pads each to 112x112" in " ".join(str(summary).split())
+    figure, limit = widest_agreement(saved, tmp_path / "m.mlpackage")
+    assert figure > 45 and limit == "at the package's size"
+
+
+@pytest.mark.parametrize("model_type", ["instructblip", "deepseek_vl_hybrid"], ids=["the text", "a second picture"])
+def test_an_encoder_that_reads_something_more_is_refused(model_type, tmp_path):
+    save_small(tmp_path, model_type)
+    with pytest.raises(mil_lower.UnsupportedError, match="features are off"):
+        mil_lower.convert(tmp_path, tmp_path / "m.mlpackage", context=256)
 
 
 def test_a_picture_is_encoded_once_and_another_is_not_taken_for_it(made):
@@ -175,6 +216,20 @@ def test_each_rule_gives_the_grid_of_transformers(width, height):
     assert Tiling("cover", 512, 2048).grid((width, height)) == (columns, rows) or 0 in (rows, columns)
     nearest = models("got_ocr2").get_optimal_tiled_canvas((height, width), (448, 448), 1, 12)
     assert Tiling("ratio", 448, 12).grid((width, height)) == nearest
+    canvases = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+    canvas = Tiling("canvas", 336, choices=[[across // 336, down // 336] for down, across in canvases])
+    down, across = models("llava_next").select_best_resolution((height, width), canvases)
+    grid = across // 336, down // 336
+    assert canvas.grid((width, height)) == grid
+    unpad = library("transformers.models.llava_next.modeling_llava_next").unpad_image
+    _, rows, columns = unpad(np.empty((0, 24 * grid[1], 24 * grid[0])), (height, width)).shape
+    assert len(canvas.kept((width, height), grid, 24)) == 576 + rows * (columns + 1)
+    down, across = models("gemma4").get_aspect_ratio_preserving_size(height, width, 16, 2520, 3)
+    assert Tiling("full", 48, 280 * 48**2).grid((width, height), 280) == (across // 48, down // 48)
     if max(width, height) <= 200 * min(width, height):
+        down, across = models("pixtral").get_resize_output_image_size(
+            np.empty((0, height, width)), 1540, 28, "channels_first"
+        )
+        assert Tiling("longest", 28, 1540).grid((width, height)) == (across // 28, down // 28)
         down, across = models("qwen2_vl").smart_resize(height, width, 32, 256**2, 768**2)
         assert Tiling("area", 32, 768**2, 256**2).grid((width, height)) == (across // 32, down // 32)

@@ -91,7 +91,7 @@ extension Interpreter {
                 let at = held.count
                 let furthest = sight.stop(shown, from: at, to: at + min(look.tokens, rest.count))
                 count = min(count, furthest - at)
-                if shown.contains(where: { $0.places.contains(where: (at..<at + count).contains) }) {
+                if shown.contains(where: { $0.span.overlaps(at..<at + count) }) {
                     (reader, count) = (look, furthest - at)
                 }
             }
@@ -117,6 +117,14 @@ extension Interpreter {
     /// The logits of the token after `ids`. Tokens that the memories hold already cost nothing.
     func scores(after ids: [Int]) throws -> [Float] {
         rewind(to: zip(held, ids.dropLast()).prefix { $0 == $1 }.count)
+        // Tokens that see the last one are read with it, and it is then read again.
+        if ids.count == shown.first?.prompt.count, held.count < ids.count - 1 {
+            guard let most = try stage.functions.first(where: { $0.looks == true })?.tokens, ids.count <= most else {
+                throw ModelError("The prompt does not fit one call. Shorten its text, and give it one picture.")
+            }
+            try append(ids[held.count...])
+            rewind(to: ids.count - 1)
+        }
         try append(ids[held.count..<ids.count - 1])
         return try decode(ids[ids.count - 1])
     }

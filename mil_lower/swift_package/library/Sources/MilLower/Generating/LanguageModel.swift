@@ -38,14 +38,16 @@ public final class LanguageModel: ModelTask {
 
     public func answer(to arguments: Arguments) async throws -> any Encodable & Sendable {
         let most = arguments.maxTokens
-        guard let marker = stage.sight?.marker else {
+        guard let sight = stage.sight else {
             let prompt = try arguments.texts(atMost: 1)[0]
             let pieces = stream(
                 prompt, pictures: [], maxTokens: most, otherwise: Generated.mostTokens, sampling: .greedy)
             return [Generated(generatedText: try await pieces.reduce(prompt, +))]
         }
         let (pictures, text) = try arguments.picturesAndText()
-        let prompt = text.contains(marker) ? text : String(repeating: marker, count: pictures.count) + text
+        let (marker, isUsual) = (sight.marker, text.isEmpty && pictures.count == 1 && !sight.usualPrompt.isEmpty)
+        let marked = text.contains(marker) ? text : String(repeating: marker, count: pictures.count) + text
+        let prompt = isUsual ? sight.usualPrompt : marked
         let pieces =
             model.description.hasChatTemplate == true && !text.contains(marker)
             ? stream(

@@ -15,9 +15,14 @@ struct Sight: Decodable, Sendable {
     struct Shown: Equatable {
         let picture: Encoded
         let places: [Int]
+        /// All its ids, if they all see each other.
+        let prompt: [Int]
+
+        /// The places whose keys and values may depend on what comes later within it.
+        var span: Range<Int> { prompt.isEmpty ? places[0]..<places[places.count - 1] + 1 : prompt.indices }
 
         static func == (one: Shown, other: Shown) -> Bool {
-            one.picture === other.picture && one.places == other.places
+            one.picture === other.picture && one.places == other.places && one.prompt == other.prompt
         }
     }
 
@@ -35,13 +40,23 @@ struct Sight: Decodable, Sendable {
     let hasGridPositions: Bool
     /// A picture's tokens all see each other, so one call must read them.
     let isWhole: Bool
+    /// So do all those of the prompt.
+    let hasWholePrompt: Bool
+    /// What stands between the rows of a sheet's tokens.
+    let rowEnd: String
+    /// What follows a prompt that has pictures.
+    let ending: String
+    /// For a picture that comes without a text.
+    let usualPrompt: String
     let textGetsSpecialTokens: Bool
     let chatGetsSpecialTokens: Bool
 
     /// What takes the place of this picture's marker.
     func text(for picture: Encoded) -> String {
-        (texts["\(picture.grid.width)x\(picture.grid.height)"] ?? texts[""] ?? "")
-            .replacingOccurrences(of: placeholder, with: String(repeating: placeholder, count: run ?? picture.count))
+        let rows = rowEnd.isEmpty ? 1 : picture.grid.height
+        let row = String(repeating: placeholder, count: (run ?? picture.count) / rows)
+        return (texts["\(picture.grid.width)x\(picture.grid.height)"] ?? texts[""] ?? "")
+            .replacingOccurrences(of: placeholder, with: repeatElement(row, count: rows).joined(separator: rowEnd))
     }
 
     /// The pieces of a prompt around its markers, with what stands for each picture between them.
@@ -51,7 +66,8 @@ struct Sight: Decodable, Sendable {
         guard pieces.count == pictures.count + 1 else {
             throw ModelError("The prompt has \(marker) \(pieces.count - 1) times for \(pictures.count) pictures.")
         }
-        return try zip(pictures, pieces.dropFirst()).reduce(pieces[0]) { try $0 + convert(text(for: $1.0)) + $1.1 }
+        let all = try zip(pictures, pieces.dropFirst()).reduce(pieces[0]) { try $0 + convert(text(for: $1.0)) + $1.1 }
+        return pictures.isEmpty || ending.isEmpty ? all : try all + convert(ending)
     }
 
     func shown(_ pictures: [Encoded], in ids: [Int]) throws -> [Shown] {
@@ -61,7 +77,8 @@ struct Sight: Decodable, Sendable {
         }
         return pictures.map { picture in
             defer { places = places.dropFirst(picture.count) }
-            return Shown(picture: picture, places: Array(places.prefix(picture.count)))
+            return Shown(
+                picture: picture, places: Array(places.prefix(picture.count)), prompt: hasWholePrompt ? ids : [])
         }
     }
 
@@ -75,11 +92,12 @@ struct Sight: Decodable, Sendable {
     func features(_ shown: [Shown], in range: Range<Int>, tokens: Int) -> [String: Value] {
         let width = shown[0].picture.features.count / shown[0].picture.count
         var (features, left) = ([Float](repeating: 0, count: tokens * width), [Int](repeating: 0, count: tokens))
+        for place in range { left[place - range.lowerBound] = min(place - shown[0].prompt.count, 0) }
         for one in shown {
             for (row, place) in one.places.enumerated() where range.contains(place) {
                 let at = place - range.lowerBound
                 features[at * width..<(at + 1) * width] = one.picture.features[row * width..<(row + 1) * width]
-                left[at] = one.places.last! + 1 - place
+                left[at] = one.span.upperBound - place
             }
         }
         return [
@@ -113,21 +131,25 @@ extension Interpreter {
             grid = tiling.grid(of: picture, slots: size.width / tiling.cell * (size.height / tiling.cell))
             let cells = try tiling.cells(of: picture.with(channels: 3), in: grid, by: input.framing?.filter ?? .bicubic)
             calls = cells.map { ["pixel_values": .picture($0)] }
-            if tiling.rule == .area {
+            if tiling.hasSheet {
                 let counts = Tensor(integers: [grid.width, grid.height], shape: [2])
                 calls = [["pixel_values": .picture(try tiling.sheet(of: cells, size: size)), "grid": .tensor(counts)]]
             }
         }
         let outputs = try calls.map { try call(sight.encoder, $0).tensor("features") }
-        let count = sight.tiling?.rule == .area ? grid.width * grid.height : outputs.count * outputs[0].shape[1]
-        let features = outputs.flatMap(\.floats).prefix(count * outputs[0].shape[2])
-        return Sight.Encoded(features: Array(features), count: count, grid: grid)
+        let (all, rows, width) = (outputs.flatMap(\.floats), outputs[0].shape[1], outputs[0].shape[2])
+        var kept = Array(0..<(sight.tiling?.hasSheet == true ? grid.width * grid.height : outputs.count * rows))
+        if let tiling = sight.tiling, tiling.rule == .canvas {
+            kept = tiling.kept(of: picture, in: grid, side: Int(Double(rows).squareRoot()))
+        }
+        let features = kept.flatMap { all[$0 * width..<($0 + 1) * width] }
+        return Sight.Encoded(features: features, count: kept.count, grid: grid)
     }
 
     /// Sets the pictures of the prompt that is read next, and forgets the tokens from the first that differs.
     func show(_ new: [Sight.Shown]) {
         let changed = shown.filter { !new.contains($0) } + new.filter { !shown.contains($0) }
-        rewind(to: changed.map { $0.places[0] }.min() ?? .max)
+        rewind(to: changed.map(\.span.lowerBound).min() ?? .max)
         shown = new
     }
 }
