@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -129,13 +130,17 @@ def _conv(
     places = list(taps(weight.shape[2:], counts, strides, dilations))
     total: Any = 0
     if len(places) > 1 and len(places) * dims.product((*x.shape[:2], *counts)) <= _MOST_UNFOLDED:
-        columns = np.stack([x[index] for _, index in places], 2).reshape(len(x), groups, weight[0].size, -1)
+        columns = np.stack([x[index] for _, index in places], 2).reshape(
+            len(x), groups, weight[0].size, math.prod(counts)
+        )
         total = grouped.reshape(groups, -1, weight[0].size) @ columns
     else:
         for number, (tap, index) in enumerate(places):
-            term = np.ascontiguousarray(grouped[tap]) @ x[index].reshape(len(x), groups, weight.shape[1], -1)
+            term = np.ascontiguousarray(grouped[tap]) @ x[index].reshape(
+                len(x), groups, weight.shape[1], math.prod(counts)
+            )
             total = np.add(total, term, out=term) if number else term
-    return _add_bias(total.reshape(len(x), -1, *counts), bias)
+    return _add_bias(total.reshape(len(x), len(weight), *counts), bias)
 
 
 def _operands(x: Value, weight: Value, bias: Value | None, groups: int) -> list[Value]:

@@ -274,3 +274,11 @@ def both(x):
 def test_what_the_numbers_do_decide_is_refused_with_its_line(function, tmp_path):
     with pytest.raises(mil_lower.UnsupportedError, match=r"test_values.py:\d+: .*\n.*(torch\.|PyTorch's ops)"):
         converted(Function(function), tmp_path, noise(6))
+
+
+def test_a_convolution_of_what_may_be_no_rows(tmp_path):
+    def function(x):
+        kept = x[x[:, 0, 0] > 0]
+        return F.conv1d(kept, torch.ones(2, 2, 3)) + kept.max() if len(kept) else torch.empty(0, 2, 3)
+
+    check(function, tmp_path, (noise(6, 2, 5),), (-noise(6, 2, 5).abs(),))
