@@ -4,19 +4,32 @@ from __future__ import annotations
 
 import importlib
 import sys
+import zipfile
 from pathlib import Path
 
 from mil_lower.graph.errors import UnsupportedError
 
-_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
+_SCRIPTS = (".pt", ".pth", ".ts", ".jit", ".torchscript")
 
 
 def is_torch_model(model: object) -> bool:
     """A module, an exported program, or the path of a file that holds one."""
     if isinstance(model, str | Path):
-        return Path(model).suffix.lower() in _SUFFIXES and not Path(model).is_dir()
+        suffix = Path(model).suffix.lower()
+        return (suffix == ".pt2" and not Path(model).is_dir()) or (suffix in _SCRIPTS and _has_code(Path(model)))
     torch = sys.modules.get("torch")  # Whoever holds a module has loaded it.
     return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _has_code(path: Path) -> bool:
+    """A file from torch.jit.save has, and one from torch.save has not."""
+    if not path.is_file():
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any("/code/" in name for name in archive.namelist())
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def require_extra(purpose: str, *packages: str) -> None:

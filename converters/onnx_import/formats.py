@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 _PYTORCH = (
-    "a PyTorch file: load the model and pass it to mil_lower.convert, or save it as a .pt2 file with "
-    "torch.export.save, or export it with torch.onnx.export"
+    "a PyTorch file: load the model and pass it to mil_lower.convert, or save it with torch.export.save as a .pt2 file "
+    "or with torch.jit.save, or export it with torch.onnx.export"
 )
 _TF2ONNX = "export it with `python -m tf2onnx.convert {} --output model.onnx`"
 _KERAS = "a Keras (TensorFlow) file: load the model, and export it with model.export('model.onnx', format='onnx')"

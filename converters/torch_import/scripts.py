@@ -29,19 +29,12 @@ _RISKS = {
 
 def load_script(path: Path) -> torch.jit.ScriptModule:
     """PyTorch compiles the file's code, and runs it when the package is checked. Nothing here is a sandbox."""
-    if not path.is_file():
-        raise InvalidError("there is no such file")
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
             code = [archive.read(name) for name in names if "/code/" in name and not name.endswith(".debug_pkl")]
-    except zipfile.BadZipFile:
-        code = []
-    if not code:
-        raise InvalidError(
-            "it is not a file from torch.jit.save. A file from torch.save holds no model that can be read safely: "
-            "build the module in Python, load the weights into it, and pass it to mil_lower.convert"
-        )
+    except zipfile.BadZipFile as error:
+        raise InvalidError(f"it is damaged: {error}") from None
     for pattern, risk in _RISKS.items():
         if any(re.search(pattern, text) for text in code):
             raise UnsupportedError(f"{risk}. If you trust the file, pass torch.jit.load(path) to mil_lower.convert")

@@ -99,6 +99,8 @@ def keys_without_bias(q: Value, k: Value, *others: Value, readers: Readers, **at
 
     Nothing in training holds such a bias back, and a large one leaves fp16 no digits for the scores' differences.
     """
+    if any(mask.dtype != BOOL for mask in others[2:]):  # If it adds -10000 to a whole row, the rounding would change.
+        return None
     moves, source = list[Node](), k
     while readers.count(source) <= 1 and (node := source.made_by(ops.reshape) or source.made_by(ops.transpose)):
         moves, source = [node, *moves], node.operands[0]

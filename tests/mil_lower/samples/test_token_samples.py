@@ -25,13 +25,13 @@ MODEL = Source(GRAPHS, None, workflow=Workflow([Call("encode"), STAGE], {"input_
 
 
 def test_generated_answers_have_no_padding_and_keep_to_their_vocabulary():
-    runs = [probe.steps for probe in TokenProber(MODEL, STAGE).probes()]
+    runs = [probe.steps for probe in TokenProber(MODEL, STAGE, {}).probes()]
     answers = np.concatenate([step.inputs["input_ids"][0] for steps in runs for step in steps[1:]])
     assert 1 not in answers and answers.max() < 30 <= max(steps[0].inputs["input_ids"].max() for steps in runs)
 
 
 def test_a_sample_that_is_padded_in_front():
-    (encode, *_), _ = given_run({"input_ids": [[1, 7, 49]], "attention_mask": [[0, 1, 1]]}, "", MODEL, STAGE)
+    (encode, *_), _ = given_run({"input_ids": [[1, 7, 49]], "attention_mask": [[0, 1, 1]]}, "", MODEL, STAGE, {})
     assert [row.tolist() for (row,) in encode.inputs.values()] == [[7, 49, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0]]
 
 
@@ -47,4 +47,4 @@ def test_a_sample_that_is_padded_in_front():
 )
 def test_bad_samples(sample, message):
     with pytest.raises(InvalidError, match=message):
-        given_run(sample, "", MODEL, STAGE)
+        given_run(sample, "", MODEL, STAGE, {})
