@@ -249,7 +249,7 @@ def widest_agreement(saved: tuple[Any, Any], package: Path, least: float = 30) -
     with suppress(mil_lower.InvalidError):  # Two pictures may not fit the context.
         if (figure := agreement(*saved, package, photos)) >= least:
             return figure, ""
-        if (alone := agreement(*saved, package, photos[1:])) >= least:
+        if (alone := min(agreement(*saved, package, [one]) for one in photos)) >= least:
             return alone, "on one picture"
     interpreter = mil_lower.pipeline(package, runtime="simulator").interpreter
     (framing,), sight = interpreter.workflow.media(Picture).values(), interpreter.workflow.sight

@@ -9,6 +9,7 @@ from typing import Any
 
 _CANVASES = [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]
 _GRID_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+_INDICATORS = [f"<IMG_{name}>" for name in ("START", "GRID", "COL", "ROW", "END")]
 _SAM = {"image_size": 128, "window_size": 3, "output_channels": 16}
 _FASTVIT = {"inference_mode": True, "layers": [1] * 5, "embed_dims": [32] * 5}
 _PERCEPTION = {"embed_dim": 64, "depth": 2, "num_heads": 4, "img_size": [56, 56], "ref_feat_shape": [4, 4]}
@@ -45,8 +46,9 @@ SETTINGS: list[tuple[str, dict[str, Any]]] = [
     ("qianfan_ocr", {"marker": "image_placeholder_token"}),
     # The tokens.
     ("aya_vision", {"ids": {"image_token_id": "<|IMG_PATCH|>"}}),
+    ("ovis2", {"words": ["<IMG_ATOM>", *_INDICATORS]}),
     ("llama4", {"ids": {"image_token_id": "<|patch|>"}}),
-    ("ovis2", {"ids": {"image_token_id": "<IMG_ATOM>"}}),
+    ("ovis2", {"ids": {"image_token_id": "<IMG_ATOM>", "visual_indicator_token_ids": _INDICATORS}}),
     ("molmo2 molmo3", {"ids": {"image_token_id": "<im_patch>"}}),
     ("qwen2_5_omni_thinker qwen3_omni_moe_thinker", {"ids": {"vision_start_token_id": "<vision_bos_token>"}}),
     ("blip-2 instructblip paligemma cohere_compass", {"roles": []}),

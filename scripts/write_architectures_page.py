@@ -87,7 +87,8 @@ TABLES = {
         ["AutoModelForImageTextToText"],
         "Each has `--precision fp16` and a context of 512, and its processor's sizes are scaled down. The figure is "
         "the SNR of five tokens' logits in a chat with a wide and a tall photo, or after one photo if it has no chat "
-        "template. If that falls short, one photo is tried, and then one that the package has resized for both.",
+        "template. If that falls short, each photo is tried alone, and then one that the package has resized for both. "
+        "Small towers stand in for timm's.",
         small_vision_language.widest_agreement,
         save=small_vision_language.save_small,
         options={"context": 512, "precision": "fp16"},

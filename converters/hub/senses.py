@@ -38,7 +38,7 @@ def _wants_all(request: Request) -> bool:
 def _has_senses(config: Any) -> bool:
     """A class's `input_modalities` does not tell, since text models inherit it from their family."""
     saved_by = getattr(transformers, str((config.architectures or [""])[0]), None)
-    if saved_by is not None and saved_by.config_class is not type(config):
+    if saved_by is not None and saved_by.config_class is not type(config) and not saved_by.config_class.sub_configs:
         return False  # The text model was saved by itself.
     others = [getattr(config, name, None) for name in config.sub_configs if name != "text_config"]
     if not config.sub_configs or (others and all(part is None for part in others)):

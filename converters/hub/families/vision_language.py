@@ -63,8 +63,8 @@ def read_vision_language(checkpoint: Checkpoint, request: Request) -> Source:
         raise InvalidError(f"--dim {PICTURE_TOKENS} does not apply, since its processor sets how many a picture has")
     roomy = 1 << (2 * view.most_tokens + _ROOM - 1).bit_length()
     context = token_count(request.context, checkpoint.positions, max(roomy, DEFAULT_CONTEXT))
-    if context < max(len(trial.ids), view.most_tokens + 1):
-        raise InvalidError(f"--context is {context}, but a picture may take {view.most_tokens} tokens: raise it")
+    if context < (least := max(len(trial.ids), view.most_tokens + 1)):
+        raise InvalidError(f"--context is {context}, but a question about a picture may take {least} tokens: raise it")
     try:
         source = trace_decoder(trial.wiring.writer, checkpoint.files, request, context, eyes=trial.eyes(context))
         trial.check(source)

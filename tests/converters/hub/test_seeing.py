@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mil_lower
+from mil_lower.converters.source import Request
 from mil_lower.device import validate_on_device as script
 from mil_lower.package.reading import read_package
 from mil_lower.workflow.sight import Sight
@@ -76,6 +77,12 @@ def test_another_question_is_read_with_its_picture_if_that_sees_it(made):
     np.testing.assert_array_equal(*scores)
     with pytest.raises(mil_lower.InvalidError, match="in one call of 144"):
         used(PHOTOS[0], "long " * 30)
+
+
+def test_a_type_that_borrows_the_class_of_another_keeps_its_pictures(tmp_path):
+    save_small(tmp_path, "glmga")
+    config = library("transformers").AutoConfig.from_pretrained(tmp_path)
+    assert library("mil_lower.converters.hub.senses").sees(config, Request())
 
 
 def test_a_text_stands_between_the_rows_of_a_sheet():
@@ -187,7 +194,7 @@ def test_verify_takes_pictures_gives_a_kit_and_fails_another_tower(model_type, m
 
 def test_compressed_and_in_parts(made, tmp_path):
     model, processor, package = made("llava")
-    options = {"context": 256, "weights": "int8", "part_size": "250kB", "cache": "io"}
+    options = {"context": 256, "weights": "int8", "part_size": "150kB", "cache": "io"}
     summary = mil_lower.convert(package.with_name("model"), tmp_path / "m.mlpackage", **options)
     assert len(read_package(summary.package).parts) > 1 and "a photo" in str(summary)
     assert agreement(model, processor, summary.package, PHOTOS) > 25
