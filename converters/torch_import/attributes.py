@@ -74,6 +74,22 @@ def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> None:
             _refuse(changed)
 
 
+def check_untraced(flat: Flat, changes: Sequence[Change], arrays: Arrays) -> None:
+    """Refuse the module if a result depends on an attribute that only a branch which was left out assigns.
+
+    A flag gets its new value, since one such as `has_warned` is read and changes nothing. Any other is made unreadable.
+    """
+    changes = [change for change in changes if not (_resizes(change) or isinstance(change.container, set))]
+    if not changes or (usual := _results(flat, [arrays], forget=False)[0]) is None:
+        return
+    for change in changes:
+        with _sandbox(flat):
+            change.container[change.key] = change.new if isinstance(change.new, bool | None) else Opaque()
+            found = _call(flat, arrays)
+        if found is None or not _are_same(found, usual):
+            _refuse([change.path])
+
+
 def _refuse(paths: Sequence[str]) -> NoReturn:
     raise UnsupportedError(
         f"it keeps state in the attribute {' or '.join(map(repr, paths[:3]))}, which an export does not follow: "

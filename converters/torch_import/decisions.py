@@ -6,6 +6,7 @@ takes every flexible size to be above 1.
 
 from __future__ import annotations
 
+import dis
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
@@ -61,6 +62,8 @@ def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
             return usual_hash(size)
         if not (formula := formula_of(size)).free_symbols:
             return hash(int(formula))
+        if sizes.from_data(formula):  # No trial at other sizes would find the key that it equals.
+            return hash(int(size))
         line = show_frame(user_place())
         decisions.extend(Decision(sympy.Ne(formula, key), line, True, True) for key in _keys_near(frame))
         return hash((formula, export))
@@ -89,6 +92,8 @@ def _keys_near(frame: FrameType) -> list[int]:
     for _ in range(2):  # As far as `self.config.sizes`.
         near += [getattr(item, name, None) for item in near if _has_fields(item) for name in names]
     keys = [key for item in near if isinstance(item, Mapping | Set) for key in item]
+    steps = itertools.pairwise(dis.get_instructions(frame.f_code))
+    keys += [step.argval for step, after in steps if after.opname == "BUILD_CONST_KEY_MAP"]  # A dict's literal.
     return sorted(set(_integers(tuple(keys))))
 
 

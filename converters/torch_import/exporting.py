@@ -29,7 +29,7 @@ from mil_lower.converters.torch_import.questions import (
     settle,
 )
 from mil_lower.converters.torch_import.scripts import following_script_functions
-from mil_lower.converters.torch_import.snapshot import Snapshot
+from mil_lower.converters.torch_import.snapshot import Change, Snapshot
 from mil_lower.converters.torch_import.stand_ins import OnlyShapes, StandIns
 from mil_lower.converters.torch_import.structure import WITNESS, named_outputs
 from mil_lower.converters.torch_import.tape import Tape
@@ -56,6 +56,7 @@ class Trace(NamedTuple):
     assigns: bool  # Whether the module changed an attribute that is not a buffer.
     shortcuts: list[Shortcut]
     settled: set[str]  # The buffers whose numbers chose its way.
+    untraced: list[Change]  # What only the other sides of its questions assign.
 
 
 class _Outlined(BaseException):
@@ -74,6 +75,7 @@ class _Export:
     may_drop: bool
     only_shapes: bool
     assigns: bool = False
+    changes: list[Change] = field(default_factory=list)
     outline: Any = None
     settled: set[str] = field(default_factory=set)
     shortcuts: list[Shortcut] = field(default_factory=list)
@@ -104,7 +106,8 @@ class _Export:
         ):
             outputs = _output_tensors(flat.call.on(module, tensors))
         outputs = before.write_assigned_buffers(outputs)
-        self.assigns = bool(before.changes() or flat.mode.written_counters())
+        self.changes = before.changes()
+        self.assigns = bool(self.changes or flat.mode.written_counters())
         before.restore()
         self.settled = tape.paths_read()
         if self.settled and (changing := self.settled & tape.paths_written()):
@@ -208,6 +211,8 @@ def export(
     axes = tuple([Dim.STATIC if isinstance(n, int) else Dim.AUTO for n in shapes[name]] for name in blanks)
     flexible = (axes,) if any(Dim.AUTO in some for some in axes) else None
     decisions: list[Decision] = []
+    untraced: dict[str, Change] = {}
+    own: set[str] = set()
 
     def attempt(given: Mapping[Site, bool], is_needed: bool) -> Way:
         interview = Interview(given, flat.lessons)
@@ -217,20 +222,24 @@ def export(
             try:
                 program = torch.export.export(flat, tuple(blanks.values()), dynamic_shapes=flexible, strict=False)
             except _Outlined:
+                untraced.update((change.path, change) for change in run.changes)
                 return Way(interview, run.outline)
             except Exception as error:
                 return Way(interview, brief(error), error=error, is_rejected=interview.is_check(error))
             finally:
                 flat.export = None
-        return Way(interview, run.outline, Trace(program, sizes, decisions, run.assigns, run.shortcuts, run.settled))
+        own.update(change.path for change in run.changes)
+        trace = Trace(program, sizes, decisions, run.assigns, run.shortcuts, run.settled, [])
+        return Way(interview, run.outline, trace)
 
     while True:
         try:
             way = settle(attempt, may_drop)
         except Again:
-            decisions.clear()
+            for found in (decisions, untraced, own):
+                found.clear()
             continue
         if way.error is not None:
             with reported("PyTorch cannot export the module"):
                 raise way.error
-        return way.result
+        return way.result._replace(untraced=[change for path, change in untraced.items() if path not in own])

@@ -23,6 +23,8 @@ _ADVICE = {  # By a part of PyTorch's message.
     ".numpy() is not supported": "An export cannot follow a tensor into NumPy: compute this with PyTorch's ops",
     "Cannot access data pointer": "An export cannot follow a tensor into compiled code: make that a custom op, and "
     "register an importer for it",
+    "_Like": "A file that calls int() or float() on a flexible size cannot also use them as dtypes: write torch.int64 "
+    "or torch.float64",
 }
 
 

@@ -127,8 +127,9 @@ def _explain(breaches: Sequence[Breach], ranges: Mapping[dims.Symbol, Sequence[i
 class Search:
     """Looks for sizes at which the module computes something other than the graph."""
 
-    def __init__(self, trials: Trials, flat: Flat | None) -> None:
-        self.trials, self._flat = trials, flat
+    def __init__(self, trials: Trials, flat: Flat | None, paths: Sequence[list[Condition]] = ()) -> None:
+        """`paths` has the conditions of each trace so far in which no dim is fixed."""
+        self.trials, self._flat, self._paths = trials, flat, paths
         self._ranges = declared_ranges(trials.shapes.values())
         self._largest = {symbol: sizes[-1] for symbol, sizes in self._ranges.items()}
         self._agreed: dict[frozenset[object], int] = {}  # By sizes, on how many styles of input.
@@ -232,6 +233,9 @@ class Search:
         shapes = {name: dims.substitute(shape, ones) for name, shape in self.trials.shapes.items()}
         if len(ones) == len(sizes):
             return []
+        for known in () if ones else self._paths:
+            if all(condition.holds_at(sizes) for condition in known):  # A new trace would go the same way.
+                return known
         try:
             trace = export(flat, shapes, sizes, only_shapes=True)
         except Error:

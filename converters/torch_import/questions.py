@@ -18,6 +18,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 
 from mil_lower.converters.torch_import.failures import quoted
 from mil_lower.converters.torch_import.frames import callers, place_of, user_place
@@ -76,6 +77,7 @@ class Interview:
         self.questions: dict[Site, Question] = {}
         self._answers: dict[Any, bool] = {}
         self.last: Question | None = None
+        self._last_frames: list[FrameType] = []
         self._by_call: Counter[tuple[Any, int]] = Counter()
 
     def answer(self, tape: Tape, formula: Any, kind: type, ask: Callable[[], Any]) -> Any:
@@ -105,6 +107,7 @@ class Interview:
             buffers = sorted(tape.paths_behind(formula) & self._lessons.changing) if self._lessons.changing else []
             self.questions[site] = Question(answer, user_place(), count, bool(count) and answer == guess, buffers)
         self.last = question = self.questions[site]
+        self._last_frames = frames
         question.times += 1
         self._by_call[call := (frames[0], frames[0].f_lasti)] += 1
         is_loop = linecache.getline(*place_of(frames[0])).lstrip().startswith("while ")
@@ -117,7 +120,16 @@ class Interview:
 
     def is_check(self, error: BaseException) -> bool:
         """Whether the module itself raised this, on its first look at the question that it asked last."""
-        return self.last is not None and self.last.times == 1 and is_rejection(error)
+        if self.last is None or self.last.times != 1 or not is_rejection(error):
+            return False
+        frame = _tracebacks(error)[-1].tb_frame
+        return frame in self._last_frames or not _may_reject_symbol(frame)
+
+
+def _may_reject_symbol(frame: FrameType) -> bool:
+    """Code that wants a `float` raises for a symbolic one, but would not have raised outside an export."""
+    has_symbol = any(isinstance(item, torch.SymInt | torch.SymFloat) for item in frame.f_locals.values())
+    return has_symbol and "isinstance" in frame.f_code.co_names
 
 
 def _asker() -> FrameType | None:

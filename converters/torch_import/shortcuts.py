@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -114,23 +115,26 @@ class _Experiments:
         self._graph = graph.without_results()
         self._graph.outputs = graph.outputs | {name: witnesses[name] for name in shortcut.conditions}
         self._graph.updates = graph.updates
+        self._changes_constant = False  # The module has changed a buffer that the trace does not.
 
     def agrees(self, selection: _Selection, style: Style) -> bool | None:
         """None if the module does not take the shortcut, or cannot run."""
         steps = [self._with_masks(step, selection) for step in self._trials.steps(self._trials.traced, style, False)]
         # The program rounds and breaks ties as the module does. Only the graph has a `max` of nothing, and its like.
         got = attempt(self._program(selection), steps)
+        shows_state = True  # The graph holds its state in a layout of its own.
         if got is None or (selection.counts and not self._takes_shortcut(got)):
-            got = attempt(self._ours(selection), steps)
+            got, shows_state = attempt(self._ours(selection), steps), False
         if got and not self._takes_shortcut(got):
             return None
         try:
             want = self._theirs(steps, selection)
         except Error as error:  # Where the module rejects its input, no result can be wrong.
             return True if got and error.__cause__ and is_rejection(error.__cause__) else None
-        if got is None:
+        if got is None or self._changes_constant:
             return False
-        places = [(index, name) for index in range(len(steps)) for name in self._trials.source.graph.outputs]
+        names = want[0].keys() & got[0].keys() if shows_state else self._trials.source.graph.outputs
+        places = [(index, name) for index in range(len(steps)) for name in names]
         if self._trials.is_random:
             return None
         if all(is_close(got[index][name], want[index][name]) for index, name in places):
@@ -178,8 +182,23 @@ class _Experiments:
                 return mask
             return _tensor_mask(mask, selection.counts[maker])
 
-        def watching() -> Masks:
+        @contextmanager
+        def watching() -> Iterator[None]:
             seen.clear()
-            return Masks(visit)
+            with Masks(visit):
+                yield
+            if (flat := self._trials.source.module) is not None:
+                assigned = filter(flat.mode.held.is_buffer_write, flat.mode.held.changes())
+                self._changes_constant |= any(id(change.old) not in states for change in assigned)
 
-        return self._trials.results(replace(self._trials.source, around=watching), steps)
+        states = self._state_ids()
+        found, has_written = self._trials.results_and_writes(replace(self._trials.source, around=watching), steps)
+        self._changes_constant |= has_written
+        return found
+
+    def _state_ids(self) -> set[int]:
+        """Of the module's own tensors for the buffers that the trace changes."""
+        if (flat := self._trials.source.module) is None or not self._trials.buffers:
+            return set()
+        with flat.mode.entered():
+            return {id(flat.get_buffer(path)) for path in self._trials.source.buffers}

@@ -17,7 +17,7 @@ from mil_lower.converters.onnx_import.branches import choose
 from mil_lower.converters.recurrence import keep_as_state
 from mil_lower.converters.source import Request, Source
 from mil_lower.converters.torch_import import guards, shortcuts
-from mil_lower.converters.torch_import.attributes import check_attributes, check_weights, check_writes
+from mil_lower.converters.torch_import.attributes import check_attributes, check_untraced, check_weights, check_writes
 from mil_lower.converters.torch_import.conditions import Condition, Sizes, conditions_of, declared_ranges, points
 from mil_lower.converters.torch_import.exporting import Flat, Trace, export
 from mil_lower.converters.torch_import.failures import quietly
@@ -73,6 +73,7 @@ class Sides:
         self._sample = {name: array_of(tensor) for name, tensor in flat.call.tensors.items()}
         self._ranges = declared_ranges(value.shape for value in inputs.values())
         self._traced: dict[frozenset[Any], Side] = {}
+        self._paths: list[list[Condition]] = []
 
     def trace(self, sizes: Sizes | None = None, pins: Sizes | None = None) -> Side:
         shapes = {name: dims.substitute(value.shape, pins or {}) for name, value in self._inputs.items()}
@@ -89,13 +90,16 @@ class Sides:
         conditions = conditions_of(trace.program, shapes.values(), trace.decisions)
         conditions += [Condition((symbol,), f"s0 == {size}", is_branch=True) for symbol, size in pins.items()]
         trials = Trials(cast(TorchReference, source.open_reference()), self._sample, trace.sizes)
-        return Side(trace, source, witnesses, pins, conditions, Search(trials, self._flat))
+        self._paths += [] if pins else [conditions]
+        return Side(trace, source, witnesses, pins, conditions, Search(trials, self._flat, self._paths))
 
     def checked(self, side: Side) -> Side:
         """Refuses a trace that is wrong even at its own sizes. Returns it, or a better one."""
         trials, lessons = side.search.trials, self._flat.lessons
         if side.trace.assigns:
             check_attributes(self._flat, trials, side.trace.sizes)
+        if side.trace.untraced:
+            check_untraced(self._flat, side.trace.untraced, trials.arrays(side.trace.sizes, None))
         if weights := changed_weights(side.reference.program):
             check_weights(self._flat, weights, self._sample)
         for shortcut in side.trace.shortcuts:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections import OrderedDict, UserDict, UserList, deque
+import threading
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Collection, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from mil_lower.converters.torch_import.surroundings import Fields, Surroundings,
 
 ABSENT = object()
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+_HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, WeakKeyDictionary, WeakValueDictionary, threading.local)
 
 
 class Change(NamedTuple):
@@ -79,7 +82,7 @@ class Snapshot:
             self._held += [] if isinstance(item, tuple) else [held]
             for key, part in zip(held.keys, held.items, strict=True):
                 yield path if isinstance(key, str) and key in REGISTERS else _inside(path, key), part
-        if isinstance(item, torch.nn.Module | SimpleNamespace | UserDict | UserList) or is_user_type(type(item)):
+        if isinstance(item, (torch.nn.Module, *_HOLDERS)) or is_user_type(type(item)):
             yield path, getattr(item, "__dict__", None)
             for kind in filter(is_user_type, type(item).__mro__):
                 if slots := _slots(kind):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -119,8 +118,16 @@ class Trials:
 
     def results(self, reference: TorchReference, steps: Sequence[Step]) -> Results:
         """The module's results. Its writes are undone, since at other sizes it may write into other tensors."""
-        with undoing_writes(reference.module.mode.held) if reference.module is not None else nullcontext():
-            return _seeded(reference, steps)
+        return self.results_and_writes(reference, steps)[0]
+
+    def results_and_writes(self, reference: TorchReference, steps: Sequence[Step]) -> tuple[Results, bool]:
+        """Also whether the module changed a buffer or a weight that the trace takes for a constant."""
+        if reference.module is None:
+            return _seeded(reference, steps), False
+        mode = reference.module.mode
+        with undoing_writes(mode.held) as written:
+            found = _seeded(reference, steps)
+        return found, any(not written[key].equal(mode.held.arrays[key][1]) for key in mode.registered & written.keys())
 
     def _wanted(self, steps: Sequence[Step]) -> Results | None:
         try:

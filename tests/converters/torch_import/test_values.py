@@ -1,6 +1,8 @@
 """Modules that look at a tensor's numbers in Python: checks, settled buffers and shortcuts."""
 
+import threading
 import warnings
+import weakref
 
 import pytest
 
@@ -251,6 +253,12 @@ def halved_until_small(x):
     return x
 
 
+def divided(x, by):
+    if not isinstance(by, float):
+        raise TypeError("not a float")
+    return x / by
+
+
 def both(x):
     a, b = bool(x[0] > 9), bool(x[1] > 9)
     return -x if a and b else x + 0
@@ -264,6 +272,7 @@ def both(x):
         mean_of_the_busy,
         halved_until_small,
         both,
+        lambda x: divided(x, x.max().item()) if x.max() > 50 else x + 0,
         lambda x: x.clamp(-5, 5) if (x.abs() > 10).any() else x + 0,
         lambda x: x / 255 if x.max() > 1 else x + 0,
         lambda x: x * torch.tensor(2.0 if x.max() > 1 else 3.0),
@@ -274,6 +283,72 @@ def both(x):
 def test_what_the_numbers_do_decide_is_refused_with_its_line(function, tmp_path):
     with pytest.raises(mil_lower.UnsupportedError, match=r"test_values.py:\d+: .*\n.*(torch\.|PyTorch's ops)"):
         converted(Function(function), tmp_path, noise(6))
+
+
+def test_an_attribute_that_only_the_other_side_assigns(tmp_path):
+    def turns_down(self, x):
+        y = x * self.gain
+        if y.max() > 8:
+            self.gain *= 0.5
+        return y
+
+    def takes_note(self, x):
+        if not self.has_warned and x.max() > 8:
+            self.has_warned = True
+            self.count += 1
+        return x * 2
+
+    with pytest.raises(mil_lower.UnsupportedError, match="keeps state in the attribute 'gain'"):
+        converted(net := module_of(turns_down, gain=1.0), tmp_path, noise(4))
+    assert net.gain == 1
+    check_module(net := module_of(takes_note, has_warned=False, count=0), tmp_path, noise(4))
+    assert (net.has_warned, net.count) == (False, 0)
+
+
+@pytest.mark.parametrize("add", [torch.Tensor.add_, torch.Tensor.add])
+def test_a_shortcut_that_skips_a_write_is_refused(add, tmp_path):
+    def forward(self, x):
+        if (x > 0).any():
+            self.heard = add(self.heard, 1)
+        return x * (self.heard > 500)
+
+    with pytest.raises(mil_lower.UnsupportedError, match="the other side of this branch gives another result"):
+        converted(module_of(forward, {"heard": torch.zeros(())}), tmp_path, noise(4))
+
+
+def test_a_shortcut_beside_state(tmp_path):
+    def forward(self, x):
+        if len(kept := x[x > 0]):
+            self.total = self.total + kept.sum()
+        return x + self.total
+
+    check_module(module_of(forward, {"total": torch.zeros(())}), tmp_path, noise(4), -noise(4).abs(), noise(4))
+
+
+def test_a_symbolic_key_is_not_taken_to_be_missing(tmp_path):
+    flexible = {"shapes": {"xs_0": ("t",)}, "dims": {"t": "2..200"}}
+    check(lambda x: x * {77: 2.0, 99: 3.0}.get(x.size(0), 1.0), tmp_path, (noise(6),), (noise(77),), **flexible)
+    with pytest.raises(mil_lower.UnsupportedError, match=r"test_values.py:\d+"):
+        converted(Function(lambda x: x * {77: 2.0}.get(x.argmax().item(), 1.0)), tmp_path, noise(6), **flexible)
+
+
+def test_a_python_type_as_a_dtype_gets_advice(tmp_path):
+    net = Function(lambda x: x[: int(len(x) / 2)].to(int))
+    with pytest.raises(mil_lower.UnsupportedError, match=r"write torch\.int64"):
+        converted(net, tmp_path, noise(6), shapes={"xs_0": ("t",)}, dims={"t": "2..9"})
+
+
+def test_caches_in_weak_dicts_and_thread_locals(tmp_path):
+    tables, local = weakref.WeakKeyDictionary(), threading.local()
+
+    def forward(self, x):
+        if self not in tables:
+            tables[self], local.table = torch.arange(4.0), torch.ones(4)
+        return x * tables[self] + local.table
+
+    package = converted(net := module_of(forward), tmp_path, noise(4))
+    assert not tables and not vars(local)
+    assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
 
 
 def test_a_convolution_of_what_may_be_no_rows(tmp_path):
