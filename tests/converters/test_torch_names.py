@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / "converters" / "torch_import"
+FOLDER = Path(__file__).parents[2] / "converters"
 PRIVATE = re.compile(
     r"(?<!`)\btorch(\.\w+)*\.(_(?!_|check\b)|experimental)|^from torch\S* import .*\b_|\.(_schema|_c|shape_env)\b",
     re.MULTILINE,

@@ -7,23 +7,15 @@ such tensors stay real, and so does every integer that follows from them, or fro
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+
+from mil_lower.converters.torch_import.private import pytree, really_computing
 
 _WRITES = re.compile(r"[a-z_]*[a-z]_|__setitem__|__i(add|sub|mul|truediv|floordiv|and|or)__")
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
-        yield
 
 
 class KnownIntegers(TorchFunctionMode):
@@ -46,7 +38,7 @@ class KnownIntegers(TorchFunctionMode):
             return _traced(func, name, args, kwargs)
         examples = [self._examples[id(leaf)][1] if id(leaf) in self._examples else leaf for leaf in leaves]
         by_position, by_name = pytree.tree_unflatten(examples, tree)
-        with untraced():
+        with really_computing():
             result = func(*by_position, **by_name)
             reals = pytree.tree_leaves(result)
             floats = [isinstance(real, Tensor) and real.is_floating_point() for real in reals]
@@ -77,7 +69,7 @@ def _traced(func: Any, name: str, args: Any, kwargs: Any) -> Any:
                 x.copy_(value[0].reshape(x.shape))
                 return None
         parts = tuple(slice(*map(_number, (p.start, p.stop, p.step))) if isinstance(p, slice) else p for p in parts)
-        with untraced():
+        with really_computing():
             index = tuple(one for part in parts for one in (part.nonzero(as_tuple=True) if _is_mask(part) else [part]))
         args = (x, index, *value)
     elif name == "masked_scatter" and len(args) == 3 and _is_full(args[1]) and args[2].numel() == args[0].numel():
@@ -91,10 +83,10 @@ def _is_mask(item: Any) -> bool:
 
 
 def _is_full(item: Any) -> bool:
-    with untraced():
+    with really_computing():
         return _is_mask(item) and bool(item.all())
 
 
 def _number(item: Any) -> Any:
-    with untraced():
+    with really_computing():
         return item.item() if is_real(item) and not item.ndim and item.dtype in (torch.int32, torch.int64) else item

@@ -19,7 +19,8 @@ from torch import Tensor
 from transformers import vision_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from mil_lower.converters.hub.seeing.known import is_real, untraced
+from mil_lower.converters.hub.seeing.known import is_real
+from mil_lower.converters.torch_import.private import really_computing
 from mil_lower.workflow.picture import Size
 
 _HIDDEN = torch.finfo(torch.float32).min
@@ -96,7 +97,7 @@ class Sheet:
         if not merge or (extra := len(columns[0]) - self._cells * merge**2) > 1:
             return x
         for order in (_Order(merge, True), _Order(merge, False)):
-            with untraced():
+            with really_computing():
                 numbers = torch.arange(self._cells)
                 axes = (*self._places(order, (numbers // self._size[0], numbers % self._size[0])), 0)
                 fits = [

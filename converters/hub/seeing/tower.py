@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mil_lower.converters.hub.seeing.known import KnownIntegers, untraced
+from mil_lower.converters.hub.seeing.known import KnownIntegers
 from mil_lower.converters.hub.seeing.sheets import Sheet
 from mil_lower.converters.hub.seeing.views import View
 from mil_lower.converters.hub.seeing.wiring import Wiring
 from mil_lower.converters.hub.wrapping import Wrapper
 from mil_lower.converters.torch_import.eval_mode import evaluating
+from mil_lower.converters.torch_import.private import really_computing
 from mil_lower.converters.torch_import.tensors import array_of
 from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph.function import Graph
@@ -34,7 +35,7 @@ class Tower(Wrapper):
 
     def forward(self, pixel_values: Tensor, grid: Tensor | None = None) -> dict[str, Tensor]:
         view, wiring = self._parts()
-        with untraced():  # The model may write into them.
+        with really_computing():  # The model may write into them.
             batch = {name: x.clone() if isinstance(x, Tensor) else x for name, x in view.example.items()}
         pixels = view.arrange(pixel_values)
         with ExitStack() as undo:
