@@ -36,6 +36,8 @@ from mil_lower.workflow.data import SOLE_FUNCTION
 
 _STYLES = (Style(), Style(30, 2))
 _NATURAL = (*STYLES[:4], STYLES[6], Style(1, 2, is_uniform=True), Style(0, 100, is_uniform=True))
+_GAINS, _HALVINGS = (-14.0, 20.0), 9  # As powers of two. The edge between them is found to within 5%.
+_DIFFERS = ", and the other side of this branch gives another result"
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,16 @@ def fault_of(shortcut: Shortcut, witnesses: Mapping[str, Value], trials: Trials)
     trial_sets = [[(selection, style) for selection in _selections(shortcut) for style in _STYLES]]
     if shortcut.masks or not any(count.masks for count in shortcut.question.counts):
         trial_sets.append([(_Selection(), style) for style in _NATURAL])  # If the module cannot run on those masks.
+    with _StableSorts():
+        if (edge := experiments.edge()) and experiments.agrees(_Selection(), edge) is False:
+            return _DIFFERS
     is_shown = False
     for cases in trial_sets:
         for selection, style in cases:
             with _StableSorts():
                 agrees = experiments.agrees(selection, style)
             if agrees is False:
-                return ", and the other side of this branch gives another result"
+                return _DIFFERS
             is_shown |= bool(agrees)
         if is_shown and not shortcut.has_twins:
             break
@@ -143,6 +148,24 @@ class _Experiments:
         if any(near[index][name].shape != want[index][name].shape for index, name in places):
             return None  # Rounding alone changes what is selected.
         return all(is_close(got[index][name], want[index][name], near[index][name]) for index, name in places)
+
+    def edge(self) -> Style | None:
+        """If louder or quieter inputs leave the shortcut, the last that still take it.
+
+        `if (x > 1000).any(): x = x.clamp(max=255)` differs from its general case only just below 1000.
+        """
+
+        def takes(exponent: float) -> bool:
+            steps = self._trials.steps(self._trials.traced, Style(2**exponent), False)
+            return bool((got := attempt(self._program(_Selection()), steps)) and self._takes_shortcut(got))
+
+        if (is_quiet := takes(_GAINS[0])) == takes(_GAINS[1]):
+            return None
+        inside, outside = _GAINS if is_quiet else _GAINS[::-1]
+        for _ in range(_HALVINGS):
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if takes(middle) else (inside, middle)
+        return Style(2**inside)
 
     def _with_masks(self, step: Step, selection: _Selection) -> Step:
         chosen = {name: x for name, x in step.inputs.items() if name in selection.counts}

@@ -120,6 +120,9 @@ class Surroundings:
         elif issubclass(kind, ModuleType):
             if _is_followed(vars(item).get("__name__")):
                 self._members(vars(item))
+            if self._is_home(vars(item).get("__name__")):  # Another file may assign these, as `utils.TABLE = table`.
+                names = [name for name, held in vars(item).items() if held is None or isinstance(held, torch.Tensor)]
+                self._add(path, Fields(item, data) if (data := [name for name in names if name[:2] != "__"]) else None)
         elif issubclass(kind, type):
             if self._is_home(item.__module__):
                 data = [name for name, member in vars(item).items() if not hasattr(type(member), "__get__")]

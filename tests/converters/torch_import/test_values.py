@@ -1,6 +1,8 @@
 """Modules that look at a tensor's numbers in Python: checks, settled buffers and shortcuts."""
 
+import sys
 import threading
+import types
 import warnings
 import weakref
 
@@ -274,6 +276,7 @@ def both(x):
         both,
         lambda x: divided(x, x.max().item()) if x.max() > 50 else x + 0,
         lambda x: x.clamp(-5, 5) if (x.abs() > 10).any() else x + 0,
+        lambda x: x.clamp(-255, 255) if (x.abs() > 1000).any() else x + 0,
         lambda x: x / 255 if x.max() > 1 else x + 0,
         lambda x: x * torch.tensor(2.0 if x.max() > 1 else 3.0),
         lambda x: torch.stack([row * 2 for row in x[x > 0]]),
@@ -348,6 +351,20 @@ def test_caches_in_weak_dicts_and_thread_locals(tmp_path):
 
     package = converted(net := module_of(forward), tmp_path, noise(4))
     assert not tables and not vars(local)
+    assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
+
+
+def test_a_cache_that_is_another_files_global(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tables", tables := types.ModuleType("tables"))
+    tables.TABLE = None
+
+    def forward(self, x):
+        if tables.TABLE is None:
+            tables.TABLE = torch.arange(4.0)
+        return x * tables.TABLE
+
+    package = converted(net := module_of(forward), tmp_path, noise(4))
+    assert tables.TABLE is None
     assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
 
 
