@@ -23,6 +23,7 @@ from mil_lower.graph.types import Array
 from mil_lower.workflow.data import Workflow
 from mil_lower.workflow.stages import IDS, LOGITS, PADDING, POSITION
 
+_FAILS = "transformers cannot run it"
 LARGEST_ERROR = 0.02  # Relative.
 
 
@@ -54,16 +55,17 @@ class TransformersReference:
         read, logits = list[_Token](), np.empty(0)
         for step, tokens in zip(steps, sequences[1:], strict=True):
             output, found = self.functions[step.function].outputs.get(LOGITS), {}
-            with blaming("transformers cannot run it"), evaluating(self.model), quietly():
-                if not tokens and self.see:
+            if not tokens and self.see:
+                with blaming(_FAILS), quietly():
                     key = digest_of([step])
                     found = self._seen[key] = self._seen.get(key) or self.see(step.inputs)
-                elif not tokens:
+            elif not tokens:
+                with blaming(_FAILS), evaluating(self.model), quietly():
                     source, read = self.encode(step.inputs), []
-                elif output is not None and read[: len(tokens)] != tokens:
-                    read = max((other for other in sequences if other[: len(tokens)] == tokens), key=len)
-                    with self.showing(_beside(read, steps), 0):
-                        logits = array_of(self.score([token.id for token in read], **source))
+            elif output is not None and read[: len(tokens)] != tokens:
+                read = max((other for other in sequences if other[: len(tokens)] == tokens), key=len)
+                with blaming(_FAILS), evaluating(self.model), quietly(), self.showing(_beside(read, steps), 0):
+                    logits = array_of(self.score([token.id for token in read], **source))
             if output is not None:
                 rows = logits[:, step.inputs[POSITION].item() : len(tokens)]
                 found = {LOGITS: np.pad(rows, [(0, b - a) for a, b in zip(rows.shape, output.shape, strict=True)])}
