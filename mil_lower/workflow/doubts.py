@@ -21,7 +21,8 @@ class Thresholds:
 
     no_speech_threshold: float | None = 0.6
     logprob_threshold: float | None = -1.0
-    compression_ratio_threshold: float | None = 1.35  # Of the tokens, as in transformers, and not of the text.
+    # Of the tokens, as in transformers. Its suggested 1.35 rejects a sentence that is really said three times.
+    compression_ratio_threshold: float | None = 2.4
 
     def doubts_speech(self, no_speech: float) -> bool:
         return self.no_speech_threshold is not None and no_speech > self.no_speech_threshold

@@ -110,10 +110,10 @@ def test_pooling_with_padding_on_the_left():
     ],
 )
 def test_pixels_are_normalised_as_by_the_processor(processor, settings):
-    from mil_lower.converters.hub.families.pictures import _Processor
+    from mil_lower.converters.hub.processor import PictureProcessor
 
     processor = getattr(tiny.library(), f"{processor}ImageProcessorPil")(**settings)
-    pixels, image = Pixels(layout="NCHW", **_Processor(processor, None).image_settings()), tiny.picture(16)
+    pixels, image = Pixels(layout="NCHW", **PictureProcessor(processor, None).image_settings()), tiny.picture(16)
     close(pixels.tensor(pixels.planes(image, "x"), np.float32), processor(image)["pixel_values"])
 
 

@@ -5,7 +5,7 @@ public struct Thresholds: Decodable, Sendable {
     public var logprobThreshold: Double?
     public var compressionRatioThreshold: Double?
 
-    public init(noSpeech: Double? = 0.6, logprob: Double? = -1, compressionRatio: Double? = 1.35) {
+    public init(noSpeech: Double? = 0.6, logprob: Double? = -1, compressionRatio: Double? = 2.4) {
         (noSpeechThreshold, logprobThreshold, compressionRatioThreshold) = (noSpeech, logprob, compressionRatio)
     }
 
