@@ -11,7 +11,6 @@ import pytest
 import mil_lower
 from mil_lower.converters.reading import read_source
 from mil_lower.converters.source import Request
-from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph import Graph
 from tests.converters.torch_import.modules import (
     Function,
@@ -74,6 +73,8 @@ def test_checks_and_warnings(function, tmp_path):
 
 
 def test_a_check_in_a_module_that_a_front_end_traces():
+    from mil_lower.converters.torch_import.tracer import Tracer
+
     graph = Graph()
     graph.output(
         "y", Tracer(module_of(lambda self, x: asserted(x)))({"x": graph.input("x", "float32", (3,))})["output"]
