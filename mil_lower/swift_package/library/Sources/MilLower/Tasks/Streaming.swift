@@ -180,7 +180,8 @@ final class Streamer: @unchecked Sendable {
                 let whole = series.stacks ? Tensor(copying: given, shape: [1] + given.shape) : given
                 let first = calls * series.steps - series.delay
                 let end = rest.map { schedule.length(of: series, clip: start * schedule.chunk + $0) - first } ?? .max
-                let (from, width) = (max(-first, 0), whole.shape[series.axis] / series.steps)  // Complex steps are pairs.
+                // Complex steps are pairs.
+                let (from, width) = (max(-first, 0), whole.shape[series.axis] / series.steps)
                 if case let kept = min(end, series.steps) - from, kept > 0 {
                     parts[name, default: []].append(
                         whole.stretch(along: series.axis, from: from * width, count: kept * width))
