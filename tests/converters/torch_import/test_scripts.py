@@ -124,7 +124,7 @@ def test_files_that_are_not_loaded(tmp_path):
     converted(torch.jit.load(path), tmp_path, noise(3))
     for write in (lambda: torch.save(nn.Linear(2, 2).state_dict(), path), lambda: path.write_text("text")):
         write()
-        with pytest.raises(mil_lower.InvalidError, match=r"not a file from torch\.jit\.save"):
+        with pytest.raises(mil_lower.InvalidError, match="a PyTorch file: load the model"):
             converted(path, tmp_path, noise(3))
 
 
