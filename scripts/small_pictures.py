@@ -74,8 +74,8 @@ _PROCESSORS: dict[str, dict[str, Any]] = {  # As the published checkpoints have 
 }
 
 
-def photo(width: int = 160, height: int = 120) -> Image.Image:
-    return Image.fromarray(recordings.photo(height, width, 3))
+def photo(width: int = 160, height: int = 120, mirrored: bool = False) -> Image.Image:
+    return Image.fromarray(recordings.photo(height, width, 3)[:, :: -1 if mirrored else 1])
 
 
 def small_config(default: Any, owner: str = "", **settings: Any) -> Any:

@@ -17,9 +17,9 @@ import numpy as np
 from PIL import Image
 
 import mil_lower
-from mil_lower.samples import recordings
 from mil_lower.workflow.picture import Picture
 from scripts.small_decoders import decibels, small_settings
+from scripts.small_pictures import photo
 from scripts.vision_language_settings import SETTINGS
 
 TEMPLATE = (
@@ -39,10 +39,6 @@ _SIZES: list[tuple[Any, str]] = [
     (2, "num_hidden_layers"),
 ]
 _COUNTS = ("image_seq_len", "image_seq_length", "num_image_tokens")  # Processors' names for the tokens of a tile.
-
-
-def photo(width: int = 160, height: int = 120, mirrored: bool = False) -> Image.Image:
-    return Image.fromarray(recordings.photo(height, width, 3)[:, :: -1 if mirrored else 1])
 
 
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,11 +65,18 @@ def token_count(asked: Any, most: int | None, default: int, flag: str = "--conte
     if asked is None:
         return min(default, most or default)
     if isinstance(asked, bool) or not isinstance(asked, Integral) or int(asked) < least:
-        raise InvalidError(f"{flag} must be one whole number of tokens, from {least}, not {asked!r}")
+        raise InvalidError(f"{flag} must be one whole number, from {least}, not {asked!r}")
     if most and int(asked) > most:
         fitting = f"{flag}={most}" if " " in flag else f"{flag} {most}"
         raise InvalidError(f"{flag} is {asked}, but the model takes at most {most} positions: pass {fitting} or less")
     return int(asked)
+
+
+def dim_count(request: Request, name: str, most: int | None, default: int, least: int = 1) -> int:
+    """A dim that a family reads itself, and that takes neither a list nor a range."""
+    asked = request.bindings.dims.get(name)
+    asked = int(asked) if isinstance(asked, str) and asked.isdecimal() else asked
+    return token_count(asked, most, default, f"--dim {name}", least)
 
 
 def decoder_functions(context: int, chunk: int) -> list[Reader]:

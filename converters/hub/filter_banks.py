@@ -129,16 +129,15 @@ class _Stacked(_Kaldi):
         return {FEATURES: features, MASK: is_real(self.count(lengths), kept)}
 
 
-class _Whisper(FilterBank):
+class LogMel(FilterBank):
+    """Whisper's."""
+
     pads = True
 
     def __init__(self, extractor: Any) -> None:
         super().__init__(extractor, extractor.mel_filters.T)
-        self.length, self.hop, self.window = (
-            extractor.n_samples,
-            extractor.hop_length,
-            nn.Buffer(torch.hann_window(extractor.n_fft)),
-        )
+        self.length, self.hop = extractor.n_samples, extractor.hop_length
+        self.window = nn.Buffer(torch.hann_window(extractor.n_fft))
 
     def forward(self, audio: Tensor) -> dict[str, Tensor]:
         spectrum = torch.stft(audio, len(self.window), self.hop, window=self.window, return_complex=True)[..., :-1]
@@ -182,7 +181,7 @@ def filter_bank(extractor: Any) -> FilterBank:
 
 def _forms(extractor: Any) -> Iterator[FilterBank]:
     """Those for which the extractor has the settings."""
-    forms: list[Any] = [lambda own: Nemo(own, True), lambda own: Nemo(own, False), _Padded, _Stacked, _Whisper]
+    forms: list[Any] = [lambda own: Nemo(own, True), lambda own: Nemo(own, False), _Padded, _Stacked, LogMel]
     for form in forms:
         with suppress(AttributeError, TypeError):
             yield form(extractor)

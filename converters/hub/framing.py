@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, get_args
 
@@ -21,7 +21,7 @@ _SIZES = ((523, 331), (167, 250), (1210, 437))  # Wide, small and tall, and long
 _MORE_SIZES = [(640 - 67 * n, 190 + 71 * n) for n in range(7)]  # Among them, each way of rounding a side shows.
 _ROUNDINGS = (None, *ROUNDINGS)
 _GRAIN = 4  # Noise this coarse tells filters apart, and still shows which of two wrong framings is nearer.
-_SAME = 0.5  # A mean difference in levels. torchvision's filters round a little differently from Pillow's.
+SAME = 0.5  # A mean difference in levels. torchvision's filters round a little differently from Pillow's.
 
 
 class Framing(NamedTuple):
@@ -31,7 +31,7 @@ class Framing(NamedTuple):
 
 def find_framing(process: Process, sizes: Any, fill: int | None = None) -> Framing:
     """`sizes` is the processor's own setting `size`, which only suggests what to try. `fill` is that of any padding."""
-    trials = [(image, process(image)) for image in map(_noise, _SIZES)]
+    trials = _trials(process, _SIZES)
     sizes, keeps = dict(sizes) if hasattr(sizes, "get") else {}, len({result.shape for _, result in trials}) > 1
 
     def error(picture: Picture) -> float:
@@ -51,20 +51,25 @@ def find_framing(process: Process, sizes: Any, fill: int | None = None) -> Frami
     if found.fit in ("crop", "pad", "unscaled"):  # In these pictures, a cut or a side falls on half a pixel.
         width, height = found.scaled_size(size)
         odd = [(2 * width, height // 4 * 4 + n) if found.fit == "pad" else (width + n, height) for n in range(4)]
-        trials += [(image, process(image)) for image in map(_noise, odd)]
+        trials += _trials(process, odd)
         others = [found] if fill is None else _padding(sizes, fill)
         tried = (replace(one, filter=found.filter, rounding=rounding) for one in others for rounding in _ROUNDINGS)
         found = min(tried, key=error)
-    return Framing(found, error(found) < _SAME and not (keeps and size_error(found)))
+    return Framing(found, error(found) < SAME and not (keeps and size_error(found)))
 
 
 def _size(result: Array) -> Size:
     return result.shape[1], result.shape[0]
 
 
-def _noise(size: Size) -> Image.Image:
-    levels = np.random.default_rng(0).integers(256, size=[side // _GRAIN + 1 for side in size[::-1]], dtype=np.uint8)
-    return Image.fromarray(levels).resize(size, Image.Resampling.BICUBIC)
+def noise(size: Size, seed: int = 0, grain: int = 6) -> Image.Image:
+    """A test picture that is coarse enough to survive resizing."""
+    levels = np.random.default_rng(seed).integers(256, size=(size[1] // grain + 1, size[0] // grain + 1, 3))
+    return Image.fromarray(levels.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def _trials(process: Process, sizes: Iterable[Size]) -> list[tuple[Image.Image, Array]]:
+    return [(image := noise(size, grain=_GRAIN).getchannel(0), process(image)) for size in sizes]
 
 
 def _keeping(sizes: Mapping[str, Any], results: list[Size]) -> Iterator[Picture]:

@@ -7,12 +7,16 @@ another layer. It is also built by a cumulative sum and a scatter, which the Neu
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from mil_lower.workflow.stages import Frames
+
+_SURE = 16.0  # The blank's logit in a frame of padding, where the others have 0.
 
 
 def real_lengths(audio: Tensor, least: int) -> Tensor:
@@ -26,6 +30,12 @@ def is_real(lengths: Tensor, total: int) -> Tensor:
     return torch.arange(total) < lengths
 
 
+def blanked(rows: Tensor, counts: Tensor, blank: int | None) -> Tensor:
+    """[batch, frames, width], with CTC's blank or else zeros after the real frames."""
+    filler = 0.0 if blank is None else (torch.arange(rows.shape[2]) == blank) * _SURE
+    return torch.where(is_real(counts, rows.shape[1])[..., None], rows, filler)
+
+
 def strided_convolutions(model: Any) -> list[nn.Conv1d]:
     """Those that make frames of samples, in order. The encoder's own leave the number of frames as it is."""
     inner = set(model.base_model.encoder.modules()) if hasattr(model.base_model, "encoder") else set()
@@ -35,6 +45,13 @@ def strided_convolutions(model: Any) -> list[nn.Conv1d]:
 def first_span(conv: nn.Conv1d) -> int:
     """How many steps a convolution needs for its first result."""
     return int(conv.dilation[0] * (conv.kernel_size[0] - 1) + 1 - 2 * int(conv.padding[0]))
+
+
+def frames_after(convolutions: Iterable[nn.Conv1d]) -> Frames:
+    span = step = 1
+    for conv in convolutions:
+        span, step = span + (first_span(conv) - 1) * step, step * conv.stride[0]
+    return Frames(span, step)
 
 
 class Masks:

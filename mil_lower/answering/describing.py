@@ -11,8 +11,10 @@ from typing import Any
 from PIL import Image
 
 from mil_lower.answering.looking import PictureTask, image_of
+from mil_lower.answering.options import unnested
 from mil_lower.answering.writing import TextWriter, is_chat, writer_for
 from mil_lower.graph.errors import InvalidError
+from mil_lower.graph.phrases import counted
 from mil_lower.runtime.model import Model
 from mil_lower.workflow.meanings import TokenScores
 from mil_lower.workflow.sight import Encoded
@@ -25,13 +27,11 @@ class Captioner(PictureTask[TokenScores]):
     def answer(self, picture: Any, **options: Any) -> list[dict[str, str]]:
         return [{"generated_text": "".join(self.stream(picture, **options))}]
 
-    def stream(
-        self, picture: Any, *, text: str | None = None, generate_kwargs: Any = None, **options: Any
-    ) -> Iterator[str]:
+    def stream(self, picture: Any, *, text: str | None = None, **options: Any) -> Iterator[str]:
         """The text, piece by piece. It goes on from `text`, such as "a photo of", or from a token for a task."""
         if not isinstance(text, str | None):
             raise InvalidError(f"text must be a text, not {type(text).__name__}")
-        writer = writer_for(self, _with(generate_kwargs, options))
+        writer = writer_for(self, unnested("generate_kwargs", options))
         given = self.tokenizer.encode(text, add_special_tokens=False) if text else []
         self.interpreter.run({self.input: image_of(picture).convert(self.pixels.mode)})
         start = [] if given and self.tokenizer.is_special(given[0]) else self.interpreter.stage.start
@@ -46,19 +46,13 @@ class Captioner(PictureTask[TokenScores]):
         return str(answer[0]["generated_text"]).splitlines()
 
 
-def _with(generate_kwargs: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(generate_kwargs, Mapping | None):
-        raise InvalidError(f"generate_kwargs is {generate_kwargs!r}, not a mapping of options")
-    return {**(generate_kwargs or {}), **options}
-
-
 class PictureChat(TextWriter):
     """A picture is encoded once. In the next turn of a chat, its tokens are in the memories already."""
 
     def __init__(self, model: Model, function: str | None = None) -> None:
         super().__init__(model, function)
         assert self.workflow.sight is not None
-        self._sight, self._pictures = self.workflow.sight, list[Image.Image]()
+        self._sight = self.workflow.sight
         self._encoded: dict[bytes, Encoded] = {}  # The last to be used is last.
 
     def __call__(self, inputs: Any = None, text: Any = None, **options: Any) -> Any:
@@ -72,7 +66,7 @@ class PictureChat(TextWriter):
                 raise InvalidError(f"there are {len(text)} texts, so images must be a list with an item for each")
             return [self(*pair, **options) for pair in zip(images or [None] * len(text), text, strict=True)]
         options.pop("timeout", None)  # It is for URLs.
-        prompt, options = self._prompt(images, text, _with(options.pop("generate_kwargs", None), options))
+        prompt, options = self._prompt(images, text, unnested("generate_kwargs", options))
         return [{"input_text": text, **found} for found in self.answer(prompt, **self.checked(options))]
 
     def stream(self, prompt: Any = None, text: Any = None, **options: Any) -> Iterator[str]:
@@ -110,12 +104,16 @@ class PictureChat(TextWriter):
         return [{"role": "user", "content": content}], {"return_full_text": False, **options}
 
     def _start(self, prompt: Any, *, pictures: Sequence[Any] = (), **options: Any) -> Any:
-        self._pictures = [image_of(picture) for picture in (_pictures_of(prompt) if is_chat(prompt) else pictures)]
-        return super()._start(prompt, **options)
+        images = [image_of(picture) for picture in (_pictures_of(prompt) if is_chat(prompt) else pictures)]
+        return self._start_with(partial(self._ids_of, images), prompt, **options)
 
-    def ids_of(self, text: str, add_special_tokens: bool) -> list[int]:
-        self._sight.check_markers(text, len(self._pictures))
-        encoded = list(map(self._encode, self._pictures))
+    def _ids_of(self, images: Sequence[Image.Image], text: str, add_special_tokens: bool) -> list[int]:
+        if (count := text.count(marker := self._sight.marker)) != len(images):
+            raise InvalidError(
+                f"the prompt has {marker} {counted(count, 'time')} for {counted(len(images), 'picture')}: "
+                "it stands for a picture, so write it once for each"
+            )
+        encoded = list(map(self._encode, images))
         self._encoded = dict(list(self._encoded.items())[-_KEPT_PICTURES - len(encoded) :])
         tokenize = partial(self.tokenizer.encode, add_special_tokens=add_special_tokens)
         ids, shown = self._sight.prompt(text, encoded, tokenize)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,6 +28,13 @@ def choice(name: str, value: Any, choices: Collection[str]) -> str:
     if (chosen := str(getattr(value, "value", value)).lower()) not in choices:
         raise InvalidError(f"{name} is {value!r}, not one of {', '.join(choices)}")
     return chosen
+
+
+def unnested(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """With those that the option `name` holds, such as generate_kwargs, in its place. The outer ones win."""
+    if not isinstance(inner := options.get(name), Mapping | None):
+        raise InvalidError(f"{name} is {inner!r}, not a mapping of options")
+    return {**(inner or {}), **{key: value for key, value in options.items() if key != name}}
 
 
 def refuse_url(given: Any) -> None:

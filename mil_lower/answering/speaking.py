@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mil_lower.answering.options import count, number
+from mil_lower.answering.options import count, number, unnested
 from mil_lower.answering.task import Task, text_of
 from mil_lower.generation.text import checked_text
 from mil_lower.graph.errors import InvalidError
@@ -27,11 +27,9 @@ class Speaker(Task[Text, Speech]):
         pieces = [np.zeros(0, FLOAT32), *self.stream(text, **options)]
         return {"audio": np.concatenate(pieces, dtype=FLOAT32), "sampling_rate": self.meaning.rate}
 
-    def stream(self, text: Any, *, forward_params: Mapping[str, Any] | None = None, **options: Any) -> Iterator[Array]:
+    def stream(self, text: Any, **options: Any) -> Iterator[Array]:
         """The samples, piece by piece as they are computed."""
-        if not isinstance(forward_params, Mapping | None):
-            raise InvalidError(f"forward_params is {forward_params!r}, not a mapping of options")
-        return self._speak(checked_text(text), **self.checked({**(forward_params or {}), **options}, self._speak))
+        return self._speak(checked_text(text), **self.checked(unnested("forward_params", options), self._speak))
 
     def from_command(self, texts: Sequence[str], file: str | None, **options: Any) -> Any:
         return self(text_of(texts, file, most=1)[0], **options)

@@ -9,7 +9,7 @@ from numbers import Real
 from typing import Any
 
 from mil_lower.answering.listening import pieces_of
-from mil_lower.answering.options import number
+from mil_lower.answering.options import number, unnested
 from mil_lower.answering.task import Task
 from mil_lower.answering.writing import writer_for
 from mil_lower.generation.transcripts import transcribe
@@ -48,12 +48,8 @@ class Transcriber(Task[Audio, TokenScores]):
     def lines(self, answer: Any) -> list[str]:
         return transcript_lines(answer)
 
-    def _start(
-        self, audio: Any, timestamps: bool, generate_kwargs: Mapping[str, Any] | None = None, **options: Any
-    ) -> tuple[Writer, Iterator[str]]:
-        if not isinstance(generate_kwargs, Mapping | None):
-            raise InvalidError(f"generate_kwargs is {generate_kwargs!r}, not a mapping of options")
-        options = {**(generate_kwargs or {}), **options}
+    def _start(self, audio: Any, timestamps: bool, **options: Any) -> tuple[Writer, Iterator[str]]:
+        options = unnested("generate_kwargs", options)
         if refused := [name for name in _NOT_FOR_SPEECH if options.pop(name, False) not in (None, False)]:
             raise InvalidError(f"{refused[0]} does not apply to a transcript, whose windows are each read to their end")
         language, task = (options.pop(name, None) for name in ("language", "task"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -90,9 +90,14 @@ class TextWriter(Task[Text, TokenScores]):
     def lines(self, answer: Any) -> list[str]:
         return str(answer[0]["generated_text"]).splitlines()
 
-    def _start(
+    def _start(self, prompt: Any, **options: Any) -> tuple[Writer, Iterator[str]]:
+        return self._start_with(self.tokenizer.encode, prompt, **options)
+
+    def _start_with(
         self,
+        ids_of: Callable[[str, bool], list[int]],
         prompt: Any,
+        /,
         *,
         language: str | None = None,
         stop_sequence: Any = None,
@@ -108,7 +113,7 @@ class TextWriter(Task[Text, TokenScores]):
             raise InvalidError("language is for translators such as NLLB, and this model continues its prompt")
         if isinstance(prompt, str):
             usual = sight.text_gets_special_tokens if sight else True
-            ids = self.ids_of(prompt, usual if add_special_tokens is None else add_special_tokens)
+            ids = ids_of(prompt, usual if add_special_tokens is None else add_special_tokens)
             self._check_room(ids, options)
             return writer, writer.reply(ids, language, _MOST_NEW_TOKENS)
         if not is_chat(prompt) or self.workflow.calls:
@@ -116,12 +121,9 @@ class TextWriter(Task[Text, TokenScores]):
             raise InvalidError(f"the prompt must be a text{chat}, not {type(prompt).__name__}")
         conversation, continues = Conversation(self.tokenizer, sight=sight), _continues(prompt, continue_final_message)
         text = conversation.text_of(prompt, continues, tools=tools, documents=documents)
-        ids = self.ids_of(text, conversation.gets_special_tokens)
+        ids = ids_of(text, conversation.gets_special_tokens)
         self._check_room(ids, options)
         return writer, writer.message(ids, conversation.end_tokens, _MOST_NEW_TOKENS, continues)
-
-    def ids_of(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens)
 
     def _check_room(self, prompt: Sequence[int], options: Mapping[str, Any]) -> None:
         """The call's `max_length` counts the tokens that the answer starts from."""

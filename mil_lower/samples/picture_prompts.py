@@ -22,12 +22,16 @@ _BEFORE = 3  # Tokens of text that come before the picture.
 
 def picture_tensor(image: Image.Image, source: Source, signatures: Mapping[str, Signature]) -> Array:
     """As the source's input takes it."""
-    port = next(port for one in signatures.values() for port in one.inputs if port.name == PIXELS)
     graph = next(graph for graph in source.functions.values() if PIXELS in graph.inputs)
-    framing, pixels = source.workflow.media(Picture)[PIXELS], port.image
+    framing = source.workflow.media(Picture)[PIXELS]
+    size = framing.input_size(image.size, graph.inputs[PIXELS].type)
+    return _tensor(framing.frame(image.convert("RGB"), size), signatures)
+
+
+def _tensor(framed: Image.Image, signatures: Mapping[str, Signature]) -> Array:
+    pixels = next(port.image for one in signatures.values() for port in one.inputs if port.name == PIXELS)
     assert pixels is not None
-    framed = framing.frame(image.convert(pixels.mode), framing.input_size(image.size, graph.inputs[PIXELS].type))
-    return pixels.tensor(pixels.planes(framed, PIXELS), FLOAT32)
+    return pixels.tensor(pixels.planes(framed.convert(pixels.mode), PIXELS), FLOAT32)
 
 
 def prompt_steps(
@@ -39,7 +43,7 @@ def prompt_steps(
     size = framing.input_size(image.size, source.functions[sight.encoder].inputs[PIXELS].type)
     sight = sight if sight.has_sheet else replace(sight, texts={"": ""}, tiling=None)
     (inputs, *_), grid = sight.calls(image.convert("RGB"), framing, size)
-    inputs[PIXELS] = picture_tensor(inputs[PIXELS], source, signatures)
+    inputs[PIXELS] = _tensor(inputs[PIXELS], signatures)
     encode = Step(f"{label}, {sight.encoder}", sight.encoder, inputs)
     picture = sight.encoded([next(source.open_reference().run([encode]))[FEATURES]], grid, image.size)
     end = _BEFORE + len(picture.features)

@@ -161,7 +161,8 @@ class Interpreter:
         while len(ids) < limits.most_tokens:
             if self._given is not given:  # While this generator was paused, the encoder read another input.
                 self.run(given)
-            self.show(shown)
+            if self._shown is not shown:
+                self.show(shown)
             ids.append(token := choose(limits.apply(self.scores(ids), ids), ids))
             yield token
             if token in ends:

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from mil_lower.graph.errors import InvalidError
-from mil_lower.graph.phrases import counted
 from mil_lower.graph.types import FLOAT32, INT32, Array
 from mil_lower.workflow.picture import Picture, Size
 from mil_lower.workflow.tiling import Tiling
@@ -105,18 +104,10 @@ class Sight:
         run = self.row_end.join([self.placeholder * ((self.run or tokens) // rows)] * rows)
         return (self.texts.get(grid_name(grid)) or self.texts[""]).replace(self.placeholder, run)
 
-    def check_markers(self, text: str, pictures: int) -> None:
-        if (count := text.count(self.marker)) != pictures:
-            raise InvalidError(
-                f"the prompt has {self.marker} {counted(count, 'time')} for {counted(pictures, 'picture')}: "
-                "it stands for a picture, so write it once for each"
-            )
-
     def prompt(
         self, text: str, pictures: Sequence[Encoded], tokenize: Callable[[str], Sequence[int]]
     ) -> tuple[list[int], list[Shown]]:
         """The ids of a text that has a marker for each picture."""
-        self.check_markers(text, len(pictures))
         first, *rest = text.split(self.marker)
         for picture, after in zip(pictures, rest, strict=True):
             first += self.text(picture.grid, len(picture.features)) + after

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from mil_lower.converters.checkpoint.facts import dim_count
 from mil_lower.converters.hub.filter_banks import EXACT, FEATURES, MASK, FilterBank, Nemo, is_close, trial_clip
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.recipe import Recipe
 from mil_lower.converters.hub.silence import is_real, real_lengths
 from mil_lower.converters.source import Presets, Request
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import FLOAT32, Array, Type
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.data import Meaning, Workflow
@@ -107,15 +108,10 @@ def recipe(
     model: Any, bank: FilterBank, frames: Frames, calls: list[Inner], outputs: Mapping[str, Meaning], request: Request
 ) -> Recipe:
     config = model.encoder.config
-    size, most = (
-        str(request.bindings.dims.get(_DIM, config.default_num_lookahead_tokens + 1)),
-        config.sliding_window - 1,
-    )
-    if not size.isdecimal() or not 1 <= int(size) <= most:
-        raise InvalidError(f"dim '{_DIM}' is given {size}, but it is one number of frames from 1 to {most}")
+    size = dim_count(request, _DIM, config.sliding_window - 1, config.default_num_lookahead_tokens + 1)
     if not isinstance(bank, Nemo) or bank.normalizes:
         raise UnsupportedError("its feature extractor needs the whole recording, so it cannot be read in chunks")
-    module = ChunkModule(model, bank, frames, int(size))
+    module = ChunkModule(model, bank, frames, size)
     windows = Windows(calls, frames=frames, chunks=Chunks(module.size, module.lead, list(module.shapes)[1:]))
     workflow = Workflow([windows], {"audio": Audio(bank.rate, bank.least, True)}, outputs=dict(outputs))
     _check(module, workflow)

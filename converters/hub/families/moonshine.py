@@ -11,15 +11,15 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from mil_lower.converters.checkpoint.facts import DEFAULT_ANSWER, token_count
+from mil_lower.converters.checkpoint.facts import DEFAULT_ANSWER, dim_count, token_count
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.hub.families.waveforms import load_extractor
 from mil_lower.converters.hub.recipe import Encoder
-from mil_lower.converters.hub.silence import first_span, is_real, real_lengths
+from mil_lower.converters.hub.silence import first_span, frames_after, is_real, real_lengths
 from mil_lower.converters.source import Request
 from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph.dims import UNBOUNDED
-from mil_lower.graph.errors import InvalidError, UnsupportedError
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import FLOAT32
 from mil_lower.workflow.audio import Audio
@@ -42,15 +42,14 @@ class _Padding(nn.Module):
         return {"mask": is_real(counts, self.frames.count(audio.shape[1])).long()}
 
     def hook(self, model: Any) -> Any:
-        encoder, span, step = model.get_encoder(), 1, 1
-        for conv in (module for module in encoder.modules() if isinstance(module, nn.Conv1d)):
-            span, step = span + (first_span(conv) - 1) * step, step * conv.stride[0]
+        encoder = model.get_encoder()
+        frames = frames_after(module for module in encoder.modules() if isinstance(module, nn.Conv1d))
         if hasattr(encoder, "groupnorm"):
-            self.frames, self.least = Frames(span, step), span
+            self.frames, self.least = frames, frames.span
             encoder.groupnorm.register_forward_hook(partial(self._normalized, encoder.conv1))
         elif hasattr(encoder, "embedder"):  # Its convolutions are causal, and read runs of samples.
             self.multiple = encoder.embedder.frame_len
-            self.frames, self.least = Frames(1, step * self.multiple), step * self.multiple
+            self.frames, self.least = Frames(1, frames.step * self.multiple), frames.step * self.multiple
             self.most = model.get_decoder().pos_emb.num_embeddings * self.frames.step
             encoder.embedder.register_forward_hook(lambda _, __, made: self._given and (made[0], None))
             for layer, window in zip(encoder.layers, encoder.config.sliding_windows, strict=True):
@@ -107,12 +106,10 @@ def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
     if getattr(extractor := load_extractor(files), "do_normalize", False):
         raise UnsupportedError("its feature extractor normalises the waveform, which Moonshine's does not")
     rate, padding = int(extractor.sampling_rate), _Padding()
-    asked = str(request.bindings.dims.get("samples", _SECONDS * rate))
-    if not asked.isdecimal() or int(asked) < rate:
-        raise InvalidError(f"dim 'samples' is given {asked}, but it is one number from {rate}")
+    asked = dim_count(request, "samples", None, _SECONDS * rate, least=rate)
 
     def declare(graph: Graph) -> dict[str, Any]:
-        audio = graph.input("audio", FLOAT32, (1, min(int(asked), padding.most) // padding.multiple * padding.multiple))
+        audio = graph.input("audio", FLOAT32, (1, min(asked, padding.most) // padding.multiple * padding.multiple))
         return {"source": audio, **Tracer(padding)({"audio": audio})}
 
     def process(inputs: Any) -> dict[str, Tensor]:

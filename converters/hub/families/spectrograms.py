@@ -15,7 +15,7 @@ from mil_lower.converters.hub.filter_banks import EXACT, FEATURES, MASK, FilterB
 from mil_lower.converters.hub.heads import TaskModule
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.recipe import Recipe, Size
-from mil_lower.converters.hub.silence import is_real, real_lengths
+from mil_lower.converters.hub.silence import blanked, real_lengths
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Presets, Request
 from mil_lower.graph.errors import UnsupportedError
@@ -51,10 +51,8 @@ class SpectrogramModule(TaskModule):
     def _padded(self, outputs: dict[str, Tensor], audio: Tensor) -> dict[str, Tensor]:
         if self.frames is None:
             return outputs
-        ((name, rows),) = outputs.items()
         counts = (real_lengths(audio, self.bank.least) - self.frames.span) // self.frames.step + 1
-        filler = 0.0 if self.blank is None else (torch.arange(rows.shape[2]) == self.blank) * waveforms.SURE
-        return {name: torch.where(is_real(counts, rows.shape[1])[..., None], rows, filler)}
+        return {name: blanked(rows, counts, self.blank) for name, rows in outputs.items()}
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:

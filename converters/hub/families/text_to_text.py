@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from mil_lower.converters.checkpoint.facts import DEFAULT_ANSWER, token_count
+from mil_lower.converters.checkpoint.facts import DEFAULT_ANSWER, dim_count, token_count
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.checkpoint.generation import generation_settings
 from mil_lower.converters.hub.loading import blaming
@@ -27,9 +27,7 @@ def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
         return None
     refuse_other_senses(config, request, GENERATION)
     context = token_count(request.context, _positions(config, "decoder"), DEFAULT_ANSWER)
-    asked = request.bindings.dims.get("sequence")
-    asked = int(asked) if isinstance(asked, str) and asked.isdecimal() else asked
-    length = token_count(asked, _positions(config, "encoder"), context, "--dim sequence")
+    length = dim_count(request, "sequence", _positions(config, "encoder"), context)
     pad = generation_settings(files).get("pad_token_id", getattr(config, "pad_token_id", None)) or 0
 
     def media(model: Any) -> dict[str, Text]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mil_lower.converters.checkpoint.facts import CHUNK, DEFAULT_CONTEXT, token_count
+from mil_lower.converters.checkpoint.facts import CHUNK, DEFAULT_CONTEXT, dim_count, token_count
 from mil_lower.converters.checkpoint.tokenizer_files import with_tokenizer_files
 from mil_lower.converters.hub.caching.caches import NotingCache
 from mil_lower.converters.hub.caching.checkpoint import Checkpoint
@@ -38,9 +38,7 @@ _WHOLE_TEXT = 2 * CHUNK  # The room for text in a prompt that one call must read
 
 def read_vision_language(checkpoint: Checkpoint, request: Request) -> Source:
     request.refuse_shapes([PICTURE_TOKENS])
-    asked = request.bindings.dims.get(PICTURE_TOKENS)
-    asked = int(asked) if isinstance(asked, str) and asked.isdecimal() else asked
-    tokens = None if asked is None else token_count(asked, None, 0, f"--dim {PICTURE_TOKENS}")
+    tokens = dim_count(request, PICTURE_TOKENS, None, 0) or None
     try:
         with blaming("transformers cannot prepare its inputs"):
             NotingCache(checkpoint.config)  # It refuses some before their weights are downloaded.

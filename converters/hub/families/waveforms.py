@@ -11,11 +11,12 @@ from torch import Tensor
 
 from mil_lower.converters.checkpoint.files import Files
 from mil_lower.converters.hub import tasks
+from mil_lower.converters.hub.filter_banks import is_close
 from mil_lower.converters.hub.heads import TaskModule, list_labels
 from mil_lower.converters.hub.loading import blaming, load_processor, refuse_own_code
 from mil_lower.converters.hub.processor import PROCESSOR
 from mil_lower.converters.hub.recipe import Recipe, Size
-from mil_lower.converters.hub.silence import Masks, first_span, is_real, real_lengths, strided_convolutions
+from mil_lower.converters.hub.silence import Masks, blanked, frames_after, is_real, real_lengths, strided_convolutions
 from mil_lower.converters.hub.tasks import Task
 from mil_lower.converters.source import Request
 from mil_lower.graph.errors import UnsupportedError
@@ -29,8 +30,7 @@ _EPSILON = 1e-7  # That class adds it to the variance.
 # Beyond 20 seconds, the first convolution's result is too long for the Neural Engine (rule N3).
 _USUAL_SECONDS, _OTHER_SECONDS = 10, (2, 5, 20)
 OVERLAP = 1 / 6  # As in transformers' pipeline.
-SURE = 16.0  # The blank's logit in a frame of padding, where the others have 0.
-_TRIED_FRAMES, _LARGEST_CHANGE = (13, 18, 40), 1e-3  # Two clips, what they are padded to, and the relative error.
+_TRIED_FRAMES = (13, 18, 40)  # Two clips, and what they are padded to.
 
 MASKED = (
     "audio is one channel, in -1..1. Zeros at its end are padding, and change no result. If a clip's own last sample "
@@ -74,17 +74,15 @@ class MaskedModule(SpeechModule):
             outputs = self.outputs(input_values=audio)
         if self.task is tasks.AUDIO_CLASSES:
             return outputs
-        ((name, frames),) = outputs.items()
-        filler = 0.0 if self.blank is None else (torch.arange(frames.shape[2]) == self.blank) * SURE
-        return {name: torch.where(is_real(masks.lengths, frames.shape[1])[..., None], frames, filler)}
+        return {name: blanked(frames, masks.lengths, self.blank) for name, frames in outputs.items()}
 
 
 def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     extractor = load_extractor(files)
     if (name := type(extractor).__name__) != _EXTRACTOR:
         raise UnsupportedError(f"its {name} is not supported: of those that pass on the waveform, only {_EXTRACTOR} is")
-    rate, frames = int(extractor.sampling_rate), _frames(model)
-    least = _least_samples(model, frames)
+    rate, frames = int(extractor.sampling_rate), frames_after(strided_convolutions(model))
+    least = max(frames.span + (int(getattr(model.config, "squeeze_factor", 1)) - 1) * frames.step, 1)
     tokenizer = load_tokenizer(files) if task is tasks.LETTERS else None
     blank = getattr(tokenizer or model.config, "pad_token_id", None) if task is tasks.LETTERS else None
     plain = SpeechModule(model, task, bool(extractor.do_normalize))
@@ -97,11 +95,10 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
     windows, outputs = Windows(calls, frames=frames, overlap=OVERLAP), dict[str, Meaning]()
     if task is tasks.AUDIO_CLASSES:
         windows = Windows(calls)
-    elif task is not tasks.LETTERS:
-        outputs["last_hidden_state"] = FrameFeatures()
-    tokens = tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size))) if tokenizer else []
-    if task is tasks.LETTERS:
+    elif task is tasks.LETTERS:
         outputs["logits"] = letters_of(tokenizer, model.config.vocab_size)
+    else:
+        outputs["last_hidden_state"] = FrameFeatures()
     found = Recipe(
         masked if hides else plain,
         {"audio": (FLOAT32, ("batch", "samples"))},
@@ -110,8 +107,8 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
         unrepaired=plain if hides else None,
     )
     found.presets.notes.append(MASKED if hides else _LEAKS)
-    if tokens:
-        list_labels(found.presets, tokens)
+    if tokenizer:
+        list_labels(found.presets, tokenizer.convert_ids_to_tokens(list(range(model.config.vocab_size))))
         found.presets.notes.append(f"Class {blank} is CTC's blank.")
     return found
 
@@ -119,17 +116,6 @@ def recipe(model: Any, task: Task, files: Files, request: Request) -> Recipe:
 def load_extractor(files: Files) -> Any:
     refuse_own_code(files, PROCESSOR)
     return load_processor("AutoFeatureExtractor", files.folder, "feature extractor")
-
-
-def _frames(model: Any) -> Frames:
-    span = step = 1
-    for conv in strided_convolutions(model):
-        span, step = span + (first_span(conv) - 1) * step, step * conv.stride[0]
-    return Frames(span, step)
-
-
-def _least_samples(model: Any, frames: Frames) -> int:
-    return max(frames.span + (int(getattr(model.config, "squeeze_factor", 1)) - 1) * frames.step, 1)
 
 
 def _hides_padding(masked: MaskedModule, plain: SpeechModule, frames: Frames) -> bool:
@@ -147,8 +133,7 @@ def _hides_padding(masked: MaskedModule, plain: SpeechModule, frames: Frames) ->
         got = first_output(masked, clips)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # It is not built as the masks assume.
         return False
-    pairs = zip(got, wanted, strict=True)
-    return all((row[: len(want)] - want).norm() <= _LARGEST_CHANGE * want.norm() for row, want in pairs)
+    return all(is_close(row[: len(want)], want) for row, want in zip(got, wanted, strict=True))
 
 
 def load_tokenizer(files: Files) -> Any:

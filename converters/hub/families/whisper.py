@@ -16,22 +16,19 @@ from mil_lower.converters.checkpoint.files import TOKENIZER, Files
 from mil_lower.converters.checkpoint.generation import generation_settings
 from mil_lower.converters.checkpoint.settings import Settings
 from mil_lower.converters.checkpoint.tokenizer_files import parse_tokenizer
+from mil_lower.converters.hub.filter_banks import FEATURES, LogMel
 from mil_lower.converters.hub.loading import load_processor, refuse_own_code
 from mil_lower.converters.hub.recipe import Encoder
 from mil_lower.converters.source import Request
-from mil_lower.graph import ops
-from mil_lower.graph.constants import constant
-from mil_lower.graph.core import Origin, Value, located
+from mil_lower.converters.torch_import.tracer import Tracer
 from mil_lower.graph.errors import InvalidError
 from mil_lower.graph.function import Graph
-from mil_lower.graph.ops.short_time import stft
-from mil_lower.graph.types import FLOAT32, Array
+from mil_lower.graph.types import FLOAT32
 from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.doubts import Thresholds
 from mil_lower.workflow.stages import Call, Generate, Stage, Timestamps, Windows
 
 _EXTRACTOR_FILES = ["preprocessor_config.json", "processor_config.json"]
-_LEAST_POWER, _DECADES = 1e-10, 8
 _SHORTEST_TRANSCRIPT = 8  # Tokens: the prompt, and a word between two timestamps.
 _NO_TIMESTAMPS, _ADDED_TOKENS = "<|notimestamps|>", "added_tokens.json"
 _MULTILINGUAL_TOKENS = 51865  # Whisper's vocabulary for English alone is smaller.
@@ -46,8 +43,7 @@ def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
     context = token_count(request.context, most, DEFAULT_ANSWER, least=_SHORTEST_TRANSCRIPT)
 
     def declare(graph: Graph) -> dict[str, Any]:
-        audio = graph.input("audio", FLOAT32, (1, length))
-        return {"source": _log_mel(audio, extractor.n_fft, extractor.hop_length, extractor.mel_filters)}
+        return {"source": Tracer(LogMel(extractor))({"audio": graph.input("audio", FLOAT32, (1, length))})[FEATURES]}
 
     def process(inputs: Any) -> dict[str, torch.Tensor]:
         return {"source": torch.as_tensor(extractor(inputs["audio"][0], sampling_rate=rate)["input_features"])}
@@ -62,17 +58,6 @@ def encoder(files: Files, config: Any, request: Request) -> Encoder | None:
         partial(_stages, files, settings, config, length),
         not_applied=_not_applied(settings, context),
     )
-
-
-def _log_mel(audio: Value, n_fft: int, hop: int, filters: Array) -> Value:
-    """[1, samples] as [1, bands, samples / hop], given filters of [bins, bands]."""
-    with located(Origin("STFT", "log_mel.stft")):
-        spectrum = ops.narrow(stft(audio, n_fft, hop, window="hann"), -1, 0, audio.shape[-1] // hop)
-    with located(Origin("MelFilters", "log_mel.filters")):
-        power = ops.matmul(constant(filters.T.astype(FLOAT32), FLOAT32), ops.norm_sq(spectrum))
-    with located(Origin("Log", "log_mel.log")):
-        decades = ops.log(ops.maximum(power, _LEAST_POWER)) / math.log(10)
-        return (ops.maximum(decades, ops.reduce_max(decades, (1, 2), keepdims=True) - _DECADES) + 4) / 4
 
 
 def _load_extractor(files: Files, config: Any) -> Any:

@@ -9,38 +9,28 @@ from functools import cached_property, partial
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import transformers
 from PIL import Image
 
 from mil_lower.converters.checkpoint.files import Files
+from mil_lower.converters.hub.framing import noise
 from mil_lower.converters.hub.loading import SMALL_FILES, blaming, load_processor, refuse_own_code
-from mil_lower.converters.hub.processor import PROCESSOR, load_image_processor
-from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
-from mil_lower.workflow.picture import Size
+from mil_lower.converters.hub.processor import load_image_processor
+from mil_lower.graph.errors import Error, UnsupportedError
 
 Batch = dict[str, Any]  # The processor's results, as tensors.
 
 QUESTION = "What does this picture show, and where was it taken?"
 _OTHER = "Who"  # For an example. An encoder that reads the text too must not pass for one that does not.
 _MARKERS = ("image_placeholder_token", "image_token", "boi_token", "image_start_token")
-_GRAIN, _SIZE = 6, (448, 448)
-
-
-def noise(size: Size, seed: int = 0) -> Image.Image:
-    """Coarse enough to survive resizing."""
-    levels = np.random.default_rng(seed).integers(256, size=(size[1] // _GRAIN + 1, size[0] // _GRAIN + 1, 3))
-    return Image.fromarray(levels.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC)
+_SIZE = (448, 448)
 
 
 class Prompter:
     def __init__(self, files: Files, config: Any) -> None:
         self._named: Any = getattr(config, "image_token_id", None)
         files.fetch([*SMALL_FILES, "chat_template.*"])
-        if not any((files.folder / name).is_file() for name in (PROCESSOR, "processor_config.json")):
-            raise InvalidError(f"it has no {PROCESSOR}, which says how a picture enters its prompt")
-        refuse_own_code(files, PROCESSOR)
         refuse_own_code(files, "processor_config.json")
         with ExitStack() as undo:  # A package reads no video and no sound, whose processors need further libraries.
             loaders = dict.fromkeys(("audio_processor", "feature_extractor"), _loader_of(None))

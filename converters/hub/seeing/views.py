@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from mil_lower.converters.hub.framing import SAME, noise
 from mil_lower.converters.hub.loading import blaming
 from mil_lower.converters.hub.processor import PictureProcessor
 from mil_lower.converters.hub.seeing.arranging import Arrangement, find_arrangement
-from mil_lower.converters.hub.seeing.prompting import Batch, Prompter, noise
+from mil_lower.converters.hub.seeing.prompting import Batch, Prompter
 from mil_lower.graph.errors import Error, UnsupportedError
 from mil_lower.graph.types import Array
 from mil_lower.workflow.picture import FILTERS, Filter, Picture, Size
@@ -42,7 +43,6 @@ _IN_TILES = (
 )  # Rules differ there.
 _MOST_TOKENS = 2048  # Of a picture at one of those.
 _MOST_RULES = 12
-_SAME = 0.5  # A mean difference in levels. torchvision's filters round a little differently from Pillow's.
 _FILTERS = [name for name in FILTERS if name.upper() in Image.Resampling.__members__]
 _AS_IT_IS = {"do_resize": False}
 
@@ -176,7 +176,7 @@ class Views:
         def fits(filter: Filter, image: Image.Image, results: Mapping[str, Array]) -> bool:
             ours = np.array(tiling.cells(image, tiling.grid(image.size), filter)).transpose(0, 3, 1, 2)
             theirs = 255 * (self._tiles(results) * std + mean)
-            return ours.shape == theirs.shape and bool(np.abs(ours - theirs).mean() <= _SAME)
+            return ours.shape == theirs.shape and bool(np.abs(ours - theirs).mean() <= SAME)
 
         filters = sorted(_FILTERS, key=lambda name: name != self._filter)
         found = next((name for name in filters if all(fits(name, *trial) for trial in self._trials)), None)
@@ -232,7 +232,7 @@ class Views:
         photo, results = self._trials[1]
         ours = self._results(own.resized(photo, own.grid(photo.size), framing.filter), **keywords)[self._key]
         is_exact = not self._miss(own) and ours.shape == results[self._key].shape
-        is_exact = is_exact and np.abs(ours - results[self._key]).mean() * 255 * min(view.settings["std"]) <= _SAME
+        is_exact = is_exact and np.abs(ours - results[self._key]).mean() * 255 * min(view.settings["std"]) <= SAME
         notes = [] if is_exact else ["sizes a picture in a way of its own. The nearest rule was recorded"]
         if tokens < limit:
             notes.append(f"gives a large picture more than the package's {tokens} tokens (--dim {PICTURE_TOKENS}=N)")

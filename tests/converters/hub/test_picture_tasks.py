@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import mil_lower
-from mil_lower.samples import recordings
+from scripts.small_pictures import photo
 from tests.converters.hub import tiny
 
 pytestmark = pytest.mark.torch
@@ -40,10 +39,6 @@ PROCESSORS = [
     ("DPT", {"size": {"height": 154, "width": 182}, "keep_aspect_ratio": True, "ensure_multiple_of": 14}),
     ("MaskFormer", {"size": {"shortest_edge": 160, "longest_edge": 400}}),
 ]
-
-
-def photo(width, height):
-    return Image.fromarray(recordings.photo(height, width, 3))
 
 
 @pytest.mark.parametrize(("kind", "settings"), PROCESSORS)
