@@ -21,7 +21,7 @@ from mil_lower.graph.errors import Error, InvalidError, about
 from mil_lower.package.manifest import KEY
 from mil_lower.package.reading import SavedPackage, read_package
 from mil_lower.package.signatures import record_of
-from mil_lower.samples.audio import read_recording
+from mil_lower.samples.audio import read_blocks, read_recording
 from mil_lower.samples.pictures import open_picture
 from mil_lower.simulator import Simulator, State
 
@@ -67,6 +67,9 @@ class _Server:
             case {"op": "audio", "text": path, "ids": [rate]}:
                 with about(path):
                     return {}, {"audio": read_recording(Path(path), rate)}
+            case {"op": "channels", "text": path, "ids": [rate]}:
+                with about(path):
+                    return {}, {"audio": np.concatenate([x for x, _ in read_blocks(Path(path), rate or None)]).T}
             case {"op": "picture", "text": path}:
                 with about(path):
                     return {}, {"picture": open_picture(Path(path))}

@@ -4,21 +4,30 @@ import Foundation
 
 /// The average of a file's channels, at `rate` Hz, or for 0 at the file's own.
 public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
+    try read(url, rate: rate) { [averaged($0)] }.first ?? []
+}
+
+/// The same for each channel by itself.
+public func readChannels(_ url: URL, rate: Int) throws -> [[Float]] { try read(url, rate: rate) { $0 } }
+
+private func read(_ url: URL, rate: Int, mix: ([[Float]]) -> [[Float]]) throws -> [[Float]] {
     let file = try AVAudioFile(forReading: url, commonFormat: .pcmFormatFloat32, interleaved: false)
     let block = try makeBuffer(file.processingFormat, frames: 65536)
-    var samples: [Float] = []
+    var found = mix(Array(repeating: [], count: Int(file.processingFormat.channelCount)))
     while file.framePosition < file.length {
         try file.read(into: block)
         if block.frameLength == 0 {
             break
         }
-        samples += averaged(block)
+        for (channel, samples) in mix(channels(of: block)).enumerated() {
+            found[channel] += samples
+        }
     }
     let recorded = file.processingFormat.sampleRate
-    if recorded == Double(rate) || rate == 0 || samples.isEmpty {
-        return samples
+    if recorded == Double(rate) || rate == 0 {
+        return found
     }
-    return try resample(samples, from: recorded, to: Double(rate))
+    return try found.map { $0.isEmpty ? $0 : try resample($0, from: recorded, to: Double(rate)) }
 }
 
 private func resample(_ samples: [Float], from recorded: Double, to rate: Double) throws -> [Float] {
@@ -47,7 +56,7 @@ private func resample(_ samples: [Float], from recorded: Double, to rate: Double
         if status == .error {
             throw ModelError(failure?.localizedDescription ?? "The audio cannot be resampled.")
         }
-        resampled += averaged(block)
+        resampled += channels(of: block).first ?? []
         if status == .endOfStream || block.frameLength == 0 {
             return resampled
         }
@@ -78,17 +87,12 @@ private func makeBuffer(_ format: AVAudioFormat, frames: Int) throws -> AVAudioP
     return buffer
 }
 
-private func averaged(_ buffer: AVAudioPCMBuffer) -> [Float] {
-    guard let channels = buffer.floatChannelData else {
+private func channels(of buffer: AVAudioPCMBuffer) -> [[Float]] {
+    guard let data = buffer.floatChannelData else {
         return []
     }
-    let count = Int(buffer.format.channelCount)
-    var samples = [Float](repeating: 0, count: Int(buffer.frameLength))
-    for channel in 0..<count {
-        for frame in samples.indices {
-            samples[frame] += channels[channel][frame] / Float(count)
-        }
+    return (0..<Int(buffer.format.channelCount)).map {
+        Array(UnsafeBufferPointer(start: data[$0], count: Int(buffer.frameLength)))
     }
-    return samples
 }
 #endif

@@ -56,6 +56,13 @@ public func readAudio(_ url: URL, rate: Int) throws -> [Float] {
     try Server.shared.get().ask(.init(op: "audio", text: url.path, ids: [rate])).values.tensor("audio").floats
 }
 
+/// The same for each channel by itself.
+public func readChannels(_ url: URL, rate: Int) throws -> [[Float]] {
+    let found = try Server.shared.get().ask(.init(op: "channels", text: url.path, ids: [rate])).values.tensor("audio")
+    let (samples, count) = (found.floats, found.shape[1])
+    return (0..<found.shape[0]).map { Array(samples.dropFirst($0 * count).prefix(count)) }
+}
+
 extension Picture {
     /// A picture file, upright, and on white where it is transparent.
     public init(contentsOf url: URL) throws {

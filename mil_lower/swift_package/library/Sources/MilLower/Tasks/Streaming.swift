@@ -40,12 +40,15 @@ struct StreamSchedule: Decodable, Sendable {
 extension TensorModel {
     /// Takes the next samples of a clip, of any number, and gives the steps of the outputs that they complete.
     /// An output that has none yet is left out.
-    public func push(_ samples: [Float]) async throws -> [String: Tensor] {
+    public func push(_ samples: [Float]) async throws -> [String: Tensor] { try await push(channels: [samples]) }
+
+    /// The same for the samples of each channel. Several are averaged for a model of one, and one is copied to all.
+    public func push(channels: [[Float]]) async throws -> [String: Tensor] {
         let series = try schedule().inputs
         guard series.count == 1, let name = series.keys.first else {
             throw ModelError("Push a tensor for each of the inputs \(series.keys.sorted()).")
         }
-        return try await push([name: waveform(samples, for: name)])
+        return try await push([name: waveform(channels, for: name)])
     }
 
     /// The same for tensors of any length in time. An input that does not run over time is given once.
@@ -84,7 +87,7 @@ extension TensorModel {
         let wanted = function.inputs.filter { $0.name != schedule.padding && description.memories[$0.name] == nil }
         let values = try arguments.values(for: wanted) { url, name in
             isHeard = true
-            return .tensor(try waveform(readAudio(url, rate: schedule.rates[name] ?? 0), for: name))
+            return .tensor(try waveform(readChannels(url, rate: schedule.rates[name] ?? 0), for: name))
         }
         return schedule.isConverted || isHeard
             ? values.compactMapValues { if case .tensor(let x) = $0 { x } else { nil } } : nil
@@ -97,14 +100,34 @@ extension TensorModel {
         return found
     }
 
-    private func waveform(_ samples: [Float], for name: String) throws -> Tensor {
-        var shape = try model.description.input(named: name).shape.map(\.most)
-        guard let axis = try schedule().inputs[name]?.axis, shape.reduce(1, *) == shape[axis] else {
-            throw ModelError("The input '\(name)' is \(shape), which is not one channel of audio. Give it a tensor.")
+    private func waveform(_ channels: [[Float]], for name: String) throws -> Tensor {
+        let (mostChannels, wanted) = (8, try model.description.input(named: name).shape.map(\.most))
+        guard let axis = try schedule().inputs[name]?.axis, case let count = wanted.reduce(1, *) / wanted[axis],
+            count <= mostChannels
+        else {
+            throw ModelError("The input '\(name)' is \(wanted), which is not a waveform. Give it a tensor.")
         }
-        shape[axis] = samples.count
+        guard let steps = channels.first?.count, channels.allSatisfy({ $0.count == steps }) else {
+            throw ModelError("Give one channel of audio, or several of the same length.")
+        }
+        guard channels.count == count || min(channels.count, count) == 1 else {
+            throw ModelError("The audio has \(channels.count) channels, but '\(name)' is \(wanted).")
+        }
+        let rows = channels.count == count ? channels : Array(repeating: averaged(channels), count: count)
+        var shape = wanted
+        shape[axis] = steps
+        let inner = shape[(axis + 1)...].reduce(1, *)
+        let samples = (0..<count * steps).map { at -> Float in
+            let (outer, step) = (at / inner).quotientAndRemainder(dividingBy: steps)
+            return rows[outer * inner + at % inner][step]
+        }
         return Tensor(samples, shape: shape)
     }
+}
+
+/// Of channels that have the same length.
+func averaged(_ channels: [[Float]]) -> [Float] {
+    (channels.first ?? []).indices.map { at in channels.reduce(0) { $0 + $1[at] } / Float(channels.count) }
 }
 
 /// The clip that is under way. Only the model's queue uses it.
