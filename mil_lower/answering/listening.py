@@ -68,6 +68,8 @@ def as_floats(given: Any) -> Array:
         array = np.asarray(given)
     except ValueError:
         raise InvalidError("the audio's channels differ in length") from None
+    if isinstance(given, bytes) or (array.dtype == np.uint8 and not hasattr(given, "dtype")):
+        raise InvalidError("bytes do not say how their samples are stored: pass np.frombuffer(piece, np.int16) or so")
     if not array.ndim or array.dtype.kind not in "fiu":
         raise InvalidError(f"the audio must be {_FORMS}, not {array.dtype if array.ndim else type(given).__name__}")
     if array.dtype.kind != "f" and array.dtype.name not in _PCM:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import PurePath
@@ -35,7 +37,7 @@ class Matcher(PictureTask[SharedSpace]):
     def __call__(self, inputs: Any = None, candidate_labels: Any = None, **options: Any) -> Any:
         """With labels, a picture's classes. Otherwise the embedding of a picture or a text, or a matrix for a list.
 
-        A string is a text unless it ends as a picture's file does. `text=` and `images=` leave no doubt.
+        A string is a text unless it is a URL or a file's name. `text=` and `images=` leave no doubt.
         """
         named = {name: options.pop(name) for name in ("image", "images", "text") if name in options}
         if len(given := [one for one in (inputs, *named.values()) if one is not None]) != 1:
@@ -75,5 +77,11 @@ class Matcher(PictureTask[SharedSpace]):
 
     def _embed(self, given: Any, is_text: bool | None) -> Array:
         if is_text is None:
-            is_text = isinstance(given, str) and PurePath(given).suffix.lower() not in PICTURE_SUFFIXES
+            is_text = isinstance(given, str) and not _names_picture(given)
         return self._texts.answer(given) if is_text else np.asarray(self.look(given)[self.output][0], FLOAT32)
+
+
+def _names_picture(given: str) -> bool:
+    """A word stays a text although some file has that name."""
+    suffix, is_url = PurePath(given).suffix.lower(), re.fullmatch(r"(?i)https?://\S+", given)
+    return suffix in PICTURE_SUFFIXES or bool(is_url or (suffix and os.path.isfile(os.path.expanduser(given))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ from mil_lower.workflow.text import Text
 from mil_lower.workflow.voice import Noise, Speech, spoken
 
 _BREAKS = (r"[.?!。।\n]\s*", r"[,;:]\s*", r"\s+", r"(?s).")  # Where a long text is cut, from the best place on.
+
+_log = logging.getLogger("mil_lower")
 
 
 class Speaker(Task[Text, Speech]):
@@ -61,6 +64,9 @@ class Speaker(Task[Text, Speech]):
             raise InvalidError("speaking_rate is 0, not a number above 0")
         if not (parts := list(filter(None, self._parts(text, longest(self.interpreter.input_type(self.input)))))):
             raise InvalidError("the text has no letter that the model knows")
+        known = {letter.lower() for letter in self.meaning.letters}
+        if known and (lost := sorted({letter for letter in text.lower() if letter.isalnum()} - known)):
+            _log.warning("the model does not know %s, which it leaves out: spell numbers as words", ", ".join(lost))
         return (piece for ids in parts for piece in spoken(self.interpreter, stage, ids, noise, speaker, self.run))
 
     def _parts(self, text: str, most: int) -> Iterator[list[int]]:

@@ -27,6 +27,7 @@ from mil_lower.workflow.audio import Audio
 from mil_lower.workflow.streams import Streamer
 
 Outputs = dict[str, Array]
+_RECORDINGS = (str, os.PathLike, bytes, bytearray, memoryview, Mapping)  # A file, or samples with their rate.
 
 _log = logging.getLogger("mil_lower")
 
@@ -79,7 +80,7 @@ class StreamPipeline:
     def stream(self, pieces: Iterable[Any], state: State | None = None) -> Iterator[Outputs]:
         """What each piece adds to the outputs, and lastly what the end of the clip adds. A whole clip will do too."""
         session = self.open(state)
-        is_whole = isinstance(pieces, str | os.PathLike | bytes | Mapping) or hasattr(pieces, "__array__")
+        is_whole = isinstance(pieces, _RECORDINGS) or hasattr(pieces, "__array__")
         yield from map(session.push, self._pieces(pieces) if is_whole else pieces)
         yield session.flush()
 
@@ -126,7 +127,7 @@ class StreamPipeline:
     def array(self, name: str, given: Any) -> Array:
         """A piece in the input's shape and dtype. A waveform may also be given as plain samples."""
         type, series = self.types[name], self.schedule.inputs.get(name)
-        if isinstance(given, str | os.PathLike | bytes | Mapping):
+        if isinstance(given, _RECORDINGS):
             raise InvalidError(f"a piece of '{name}' must be an array, at the model's own sample rate")
         is_heard = series is not None and channels_of(type, series.axis) is not None
         given = given.detach().cpu() if hasattr(given, "detach") else given  # A PyTorch tensor.
@@ -145,7 +146,7 @@ class StreamPipeline:
 
     def _blocks(self, name: str, given: Any) -> Iterator[Array]:
         refuse_url(given)
-        if not isinstance(given, str | os.PathLike | bytes | Mapping):
+        if not isinstance(given, _RECORDINGS):
             yield self.array(name, given)
             return
         series = self.schedule.inputs.get(name)
@@ -158,7 +159,8 @@ class StreamPipeline:
             samples = samples.T if len(samples) < samples.shape[1] else samples
             blocks, label = iter([(resample(samples, rate, self.rates.get(name, rate)), rate)]), None
         else:
-            file, label = (given, None) if isinstance(given, bytes) else (Path(os.path.expanduser(given)), given)
+            label = given if isinstance(given, str | os.PathLike) else None
+            file = Path(os.path.expanduser(given)) if isinstance(given, str | os.PathLike) else bytes(given)
             blocks = read_blocks(file, self.rates.get(name))
         with about(label):
             for number, (block, rate) in enumerate(blocks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -9,7 +10,7 @@ from numbers import Real
 from typing import Any
 
 from mil_lower.answering.listening import pieces_of
-from mil_lower.answering.options import number, unnested
+from mil_lower.answering.options import count, number, unnested
 from mil_lower.answering.task import Task
 from mil_lower.answering.writing import writer_for
 from mil_lower.generation.transcripts import transcribe
@@ -21,8 +22,16 @@ from mil_lower.workflow.meanings import TokenScores
 
 _NOT_FOR_SPEECH = ("max_length", "stop_strings", "eos_token_id", "condition_on_prev_tokens")
 
+_log = logging.getLogger("mil_lower")
+
 
 class Transcriber(Task[Audio, TokenScores]):
+    def checked(self, options: Mapping[str, Any], method: Any = None) -> dict[str, Any]:
+        return super().checked(unnested("generate_kwargs", options), method)
+
+    def from_command(self, texts: Sequence[str], file: str | None, **options: Any) -> Any:
+        return super().from_command(texts, file, max_tokens=options.pop("max_new_tokens", None), **options)
+
     def answer(
         self, audio: Any, *, return_timestamps: Any = False, return_language: bool = False, **options: Any
     ) -> dict[str, Any]:
@@ -43,13 +52,15 @@ class Transcriber(Task[Audio, TokenScores]):
 
     def stream(self, audio: Any, **options: Any) -> Iterator[str]:
         """The text, a window's segments at a time."""
-        return filter(None, self._start(audio, False, **options)[1])
+        return filter(None, self._start(audio, False, **self.checked(options))[1])
 
     def lines(self, answer: Any) -> list[str]:
         return transcript_lines(answer)
 
-    def _start(self, audio: Any, timestamps: bool, **options: Any) -> tuple[Writer, Iterator[str]]:
-        options = unnested("generate_kwargs", options)
+    def _start(
+        self, audio: Any, timestamps: bool, /, max_tokens: Any = None, **options: Any
+    ) -> tuple[Writer, Iterator[str]]:
+        """As in transformers, `max_new_tokens` is for each window. `max_tokens` is for all."""
         if refused := [name for name in _NOT_FOR_SPEECH if options.pop(name, False) not in (None, False)]:
             raise InvalidError(f"{refused[0]} does not apply to a transcript, whose windows are each read to their end")
         language, task = (options.pop(name, None) for name in ("language", "task"))
@@ -62,7 +73,9 @@ class Transcriber(Task[Audio, TokenScores]):
             several = temperature if isinstance(temperature, Sequence) and temperature else [temperature]
             options["temperature"], *fallback = (number("temperature", one, "a number from 0") for one in several)
         writer, samples = writer_for(self, options), pieces_of(audio, self.medium.rate)
-        return writer, transcribe(writer, samples, language, task, timestamps, thresholds, fallback)
+        in_window, in_all = writer.max_tokens, None if max_tokens is None else count("max_tokens", max_tokens, 0)
+        writer = replace(writer, max_tokens=in_all, remark=lambda line: _log.warning("%s", line.strip()))
+        return writer, transcribe(writer, samples, language, task, timestamps, thresholds, fallback, in_window)
 
 
 def transcript_lines(answer: Mapping[str, Any]) -> list[str]:

@@ -25,10 +25,12 @@ def transcribe(
     timestamps: bool = False,
     thresholds: Thresholds | None = None,
     fallback: Sequence[float] | None = None,
+    most_in_window: int | None = None,
 ) -> Iterator[str]:
     """A segment's text at a time. Once it has ended, `writer.last` holds the `Transcript`.
 
-    `fallback` has the temperatures at which a window that fails the thresholds is tried again.
+    `fallback` has the temperatures at which a window that fails the thresholds is tried again. `most_in_window` limits
+    the tokens of each window, and `writer.max_tokens` those of all.
     """
     tokenizer, stage = writer.tokenizer, writer.interpreter.stage
     assert tokenizer is not None
@@ -36,6 +38,7 @@ def transcribe(
         fallback = _FALLBACK if writer.choose is likeliest else ()
     attempts: list[Choose] = [writer.choose, *(Sampler(Sampling(temperature)) for temperature in fallback)]
     work = Transcription(writer.interpreter, language, attempts, writer.rules, thresholds)
+    work.most_in_window = most_in_window
     if task is not None and (stage.languages or task != "transcribe"):
         work.task = tokenizer.special_token(f"<|{task}|>")
         if work.task is None or task not in ("transcribe", "translate") or not stage.languages:
@@ -52,4 +55,7 @@ def transcribe(
     found.text, found.language = tokenizer.decode(found.ids).strip(), work.language or "en"
     found.stopped = work.stopped
     if work.stopped == "context":
-        writer.remark(f"\nWords are missing: a window filled the context of {stage.context} tokens.")
+        limit = f"the context of {stage.context} tokens"
+        if most_in_window is not None and most_in_window < stage.context:
+            limit = f"its {most_in_window} max_new_tokens"
+        writer.remark(f"\nWords are missing: a window filled {limit}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from mil_lower.graph.types import Array
 
-_PER_SECOND, _FEWEST = 10, 5  # Levels. Fewer cannot show that a sound is steady.
+_PER_SECOND, _FEWEST = 10, 5  # Levels. Fewer cannot show that a sound is steady, so it must be faint and doubted.
 _INAUDIBLE, _FAINT = 1e-9, 1e-4  # Powers: -90 and -40 dB of full scale.
 _STEADY, _NEARLY_STEADY = 1.5, 2  # The loudest level over the median. Speech as loud as the noise around it has more.
 _TOKEN_BYTES, _REPEAT_BYTES, _FRAME_BYTES = 2, 2.25, 8  # What zlib spends on a new token, a repeated run, and a stream.
@@ -62,7 +62,9 @@ def is_still(samples: Array, rate: int, is_doubted: bool = False) -> bool:
     """
     if not len(powers := np.sort(levels(samples, rate))):
         return False
-    usual = powers[len(powers) // 2] if len(powers) >= _FEWEST else 0
+    usual = powers[len(powers) // 2]
+    if len(powers) < _FEWEST:
+        usual = min(usual, _FAINT) if is_doubted else 0
     most = _NEARLY_STEADY * usual if is_doubted else _STEADY * min(usual, _FAINT)
     return bool(powers[-1] <= most + _INAUDIBLE)
 

@@ -46,14 +46,13 @@ class FrameStream:
         held, start, done = np.zeros(self.lead, FLOAT32), 0, 0
         hop = self._length - self._left - self._right
         for piece in pieces:
-            held, self.samples = np.concatenate([held, piece]) if len(held) else piece, self.samples + len(piece)
+            held, self.samples = np.concatenate([held, piece]), self.samples + len(piece)
             while len(held) > (self._size if start else self.whole):
                 if hop < 1:
                     strides = f"strides of {self._left} and {self._right}"
                     raise InvalidError(f"a window of {self._length} frames has none left between {strides}")
                 yield self._run(held[: self._size])[done - start : self._length - self._right]
                 held, start, done = held[hop * self._frames.step :], start + hop, start + self._length - self._right
-            held = held.copy()  # The caller may fill its piece again.
         self._medium.check(range(self.samples))
         while done < (count := self._frames.count(self.samples)) and len(held) >= self._medium.least:
             yield (rows := self._run(held)[done - start : count - start])

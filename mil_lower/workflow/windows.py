@@ -80,7 +80,8 @@ class Transcription:
         ((self._input, self._medium),) = workflow.media(Audio).items()
         self.language = choose_language(workflow, language)  # If None, that of the first window with words.
         self.task: int | None = None
-        self.stopped = "end_token"  # Or "max_tokens", or "context" if words were lost because that was full.
+        self.most_in_window: int | None = None  # Tokens.
+        self.stopped = "end_token"  # Or "max_tokens", or "context" if words were lost because a window was full.
 
     def segments(
         self, pieces: Iterable[Array], max_tokens: int | None = None, timestamps: bool = False
@@ -95,7 +96,10 @@ class Transcription:
             if marks is None and length < len(audio):
                 window = window[: min(until_pause(window, rate), len(audio) - least)]
             if (tokens := self._decode(window, marks, left)) is None:
-                audio, start = audio[len(window) :], start + len(window)
+                # The first words after a long pause may be cut off here, so the next window hears the last third again.
+                is_over = len(window) == len(audio) or self._is_still(window, is_doubted=True)
+                step = len(window) - (0 if is_over else len(window) // 3)
+                audio, start = audio[step:], start + step
                 continue
             left = None if left is None else left - len(tokens)
             ended = bool(tokens) and tokens[-1] in interpreter.stage.end_tokens
@@ -150,7 +154,8 @@ class Transcription:
             logprobs.append(_log_softmax(scores)[token := choose(scores, ids)])
             return token
 
-        tokens = list(self._interpreter.tokens(prompt, in_form, max_tokens, rules=self._rules))
+        most = min((limit for limit in (max_tokens, self.most_in_window) if limit is not None), default=None)
+        tokens = list(self._interpreter.tokens(prompt, in_form, most, rules=self._rules))
         return tokens, sum(logprobs) / max(len(logprobs), 1)
 
 

@@ -73,6 +73,10 @@ def test_each_embedding_needs_only_its_own_tower():
     np.testing.assert_allclose(pipe("a cup"), want.text_embeds[0], atol=1e-5)
     np.testing.assert_allclose(pipe([photo(), str(folder / "photo.png")]), want.image_embeds[[0, 0]], atol=1e-5)
     assert calls == ["embed_text"] * 4 + ["embed_image"] * 2
+    photo().save(folder / "photo.download", "PNG")
+    np.testing.assert_allclose(pipe(str(folder / "photo.download")), want.image_embeds[0], atol=1e-5)
+    with pytest.raises(mil_lower.InvalidError, match="is a URL"):
+        pipe("https://example.invalid/photo.png?width=640")
     np.testing.assert_allclose(run(package, "--text", "a cup"), want.text_embeds[0], atol=1e-5)
     with pytest.raises(mil_lower.Error, match="either pictures or texts"):
         pipe(photo(), text="a cup")

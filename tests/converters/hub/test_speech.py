@@ -132,7 +132,7 @@ def test_moonshine(tmp_path, kind):
     assert [start for start, _ in times] == [0, *(end for _, end in times[:-1])] and times[-1][1] == 5
 
 
-def test_mms_speaks_as_transformers_does_and_needs_no_tokenizer(tmp_path):
+def test_mms_speaks_as_transformers_does_and_needs_no_tokenizer(tmp_path, caplog):
     ours = converted(
         small.vits(tmp_path, noise_scale=0.0, noise_scale_duration=0.0), dims={"sequence": 256, "frames": 64}
     )
@@ -143,6 +143,8 @@ def test_mms_speaks_as_transformers_does_and_needs_no_tokenizer(tmp_path):
     np.testing.assert_array_equal(ours(TEXT * 2)["audio"], np.tile(got["audio"], 2))
     command("run", ours.model.package.path, "--text", TEXT, "-o", tmp_path / "a.wav")
     np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], got["audio"], atol=1e-4)
+    ours("a 42, a")
+    assert "does not know 2, 4, which it leaves out" in caplog.text
     for text, options, message in [("☃", {}, "no letter"), ("a", {"speaker_id": 1}, "speakers are 0 to 0")]:
         with pytest.raises(mil_lower.InvalidError, match=message):
             ours(text, **options)

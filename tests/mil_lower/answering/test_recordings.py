@@ -11,7 +11,7 @@ import soundfile
 from click.testing import CliRunner
 
 import mil_lower
-from mil_lower.answering.listening import samples_of
+from mil_lower.answering.listening import pieces_of, samples_of
 from mil_lower.answering.spelling import letters_of, text_of_letters, words_of
 from mil_lower.cli.group import cli
 from mil_lower.workflow.audio import Audio, Letters
@@ -76,6 +76,12 @@ def test_another_rate():
 def test_bad_audio(given, message):
     with pytest.raises(mil_lower.InvalidError, match=message):
         samples_of(given, 8000)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_a_microphones_raw_bytes_are_not_taken_for_8_bit_samples(kind):
+    with pytest.raises(mil_lower.InvalidError, match="bytes do not say how"):
+        list(pieces_of(iter([kind(np.arange(9, dtype=np.int16).tobytes())]), 8000))
 
 
 @pytest.mark.parametrize(("left", "right"), [(0, 0), (2, 2), (0, 3), (4, 1)])

@@ -85,6 +85,13 @@ def test_pieces_of_any_size_give_the_whole_clips_result(summary, length):
     np.testing.assert_array_equal(np.concatenate(parts, -1), pipeline(samples)["y"])
 
 
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_bytes_are_a_file(summary, kind, tmp_path):
+    soundfile.write(tmp_path / "a.wav", samples := speech(400), 16000, "FLOAT")
+    got = mil_lower.pipeline(summary.package, runtime="simulator")(kind((tmp_path / "a.wav").read_bytes()))["y"]
+    np.testing.assert_allclose(got, whole(samples), atol=0.02)
+
+
 def test_a_session_takes_a_buffer_that_is_filled_again(summary):
     pipeline, samples, buffer = mil_lower.pipeline(summary.package), speech(400), np.zeros((1, 1, 100), "float32")
     session, parts = pipeline.open(), []

@@ -8,6 +8,7 @@ import pytest
 import soundfile
 from click.testing import CliRunner
 
+import mil_lower
 from mil_lower.cli.group import cli
 from mil_lower.cli.subtitles import cues_of, save_subtitles
 from mil_lower.graph.types import FLOAT32, Type
@@ -22,6 +23,7 @@ from mil_lower.workflow.windows import Transcription
 RATE, END, START, ENGLISH, WELSH, NO_SPEECH, OFF = 16000, 20, 21, 22, 23, 24, 25
 NOISE = np.random.default_rng(0).standard_normal(3 * RATE).astype(np.float32)
 SPEECH, MARKS = speech(3 * RATE, start=0), Timestamps(OFF, RATE)
+WHISPER = Path(__file__).parents[2] / "fixtures/format-1/whisper.mlpackage"
 
 
 def transcription(script, attempts=(likeliest,), thresholds=None, marks=MARKS):
@@ -70,6 +72,39 @@ def test_a_window_in_which_the_model_doubts_speech_is_skipped_if_steady_or_unlik
     assert words(transcription(saying([1], opening=doubt)), NOISE / 10) == []
     assert words(transcription(saying([1], 2, doubt)), SPEECH) == []
     assert words(transcription(saying([1], opening=doubt)), SPEECH) == [[1]]
+
+
+def test_a_moment_of_faint_noise_after_the_last_window_has_no_words():
+    def script(audio, ids):
+        opening = None if audio[RATE:].any() else {NO_SPEECH: 20, ENGLISH: 18}
+        return saying([OFF + 1, 1, OFF + 4], opening=opening)(audio, ids)
+
+    assert words(transcription(script), np.r_[SPEECH, NOISE[:3200] * 1e-3]) == [[1]]
+    assert words(transcription(script), np.r_[SPEECH, SPEECH[12000:15200]]) == [[1], [1]]
+
+
+def test_words_that_start_at_the_end_of_a_skipped_window_are_heard_in_the_next():
+    heard = []
+
+    def script(audio, ids):
+        if (count := np.count_nonzero(audio)) < RATE:
+            return saying([OFF + 1, 2, 3, 4, OFF + 4], 1.5, {NO_SPEECH: 20, ENGLISH: 18})(audio, ids)
+        heard.append(count)
+        return saying([OFF + 1, 1, OFF + 4])(audio, ids)
+
+    said = SPEECH[8000:40000] + 1e-6
+    assert words(transcription(script), np.r_[np.zeros(40000), said]) == [[1]]
+    assert set(heard) == {len(said)}
+
+
+def test_max_new_tokens_is_for_each_window_and_a_cut_is_reported(caplog):
+    """The call has the form that Whisper's model cards show. This random model never ends a window by itself."""
+    transcribe = mil_lower.pipeline(WHISPER, runtime="simulator")
+    audio = speech(3 * transcribe.interpreter.input_type("audio").shape[1])
+    options = {"max_new_tokens": 3, "num_beams": 1, "temperature": 0, "no_speech_threshold": None}
+    chunks = transcribe(audio, generate_kwargs=options | {"return_timestamps": True})["chunks"]
+    assert len(chunks) == 3 and "a window filled its 3 max_new_tokens" in caplog.text
+    assert transcribe(audio, return_timestamps=True, max_tokens=3, **options)["chunks"] == chunks[:1]
 
 
 def test_the_language_is_that_of_the_first_words():
@@ -127,11 +162,10 @@ def test_words_become_subtitles(tmp_path):
 
 
 def test_run_and_generate_write_the_same_subtitles(tmp_path):
-    package, clip = Path(__file__).parents[2] / "fixtures/format-1/whisper.mlpackage", tmp_path / "a.wav"
-    soundfile.write(clip, speech(12000), RATE)
+    soundfile.write(clip := tmp_path / "a.wav", speech(12000), RATE)
     for command, flag in (("run", "--inputs"), ("generate", "--audio")):
         flags = [flag, clip, "-o", tmp_path / f"{command}.srt", "--task", "translate", "--max-tokens", 6]
-        done = CliRunner().invoke(cli, list(map(str, [command, package, "--runtime", "simulator", *flags])))
+        done = CliRunner().invoke(cli, list(map(str, [command, WHISPER, "--runtime", "simulator", *flags])))
         assert done.exit_code == 0, done.output
     assert " --> 00:00:00," in (text := (tmp_path / "run.srt").read_text())
     assert (tmp_path / "generate.srt").read_text() == text

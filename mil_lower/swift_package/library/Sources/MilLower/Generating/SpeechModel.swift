@@ -116,7 +116,11 @@ public final class SpeechModel: ModelTask {
                 window = Array(window.prefix(min(untilPause(in: window[...], rate: rate), most)))
             }
             guard let written = try decode(window, &work) else {
-                start += window.count
+                // The first words after a long pause may be cut off here, so the next window hears the last third again.
+                let isOver =
+                    start + window.count == samples.count
+                    || work.thresholds.isStill(window[...], rate: rate, isDoubted: true)
+                start += window.count - (isOver ? 0 : window.count / 3)
                 continue
             }
             let tokens = written.filter { !stage.endTokens.contains($0) }

@@ -14,7 +14,8 @@ public struct Thresholds: Decodable, Sendable {
         let (inaudible, faint, fewest) = (1e-9, 1e-4, 5)
         let powers = levels(of: samples, rate: rate).sorted()
         guard noSpeechThreshold != nil, let loudest = powers.last else { return false }
-        let usual = powers.count >= fewest ? powers[powers.count / 2] : 0
+        let median = powers[powers.count / 2]
+        let usual = powers.count >= fewest ? median : isDoubted ? min(median, faint) : 0
         return loudest <= (isDoubted ? 2 * usual : 1.5 * min(usual, faint)) + inaudible
     }
 }
