@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -90,7 +90,12 @@ def symbols(item: object) -> list[Symbol]:
     """The symbols in a dim or in nested tuples of dims, in a repeatable order."""
     if isinstance(item, tuple):
         return list(dict.fromkeys(s for part in item if not isinstance(part, int) for s in symbols(part)))
-    return sorted(item.free_symbols, key=Symbol._hashable_content) if isinstance(item, sympy.Expr) else []
+    return list(_symbols_in(item)) if isinstance(item, sympy.Expr) else []
+
+
+@cached
+def _symbols_in(size: Dim) -> list[Symbol]:
+    return sorted(size.free_symbols, key=Symbol._hashable_content)
 
 
 def is_bounded(size: Dim) -> bool:
@@ -124,36 +129,37 @@ def interpret(size: Dim, leaf: Callable[[Any], T], combine: Callable[[str, T, T]
 
     def visit(part: Any) -> T:
         if part not in found:
-            found[part] = compute(part)
+            if isinstance(part, int | sympy.Integer | Symbol):
+                found[part] = leaf(part if isinstance(part, Symbol) else int(part))
+            else:
+                step, parts = _last_step(part)
+                found[part] = reduce(partial(combine, step), map(visit, parts))
         return found[part]
-
-    def compute(part: Any) -> T:
-        if isinstance(part, int | sympy.Integer):
-            return leaf(int(part))
-        if isinstance(part, Symbol):
-            return leaf(part)
-        if isinstance(part, sympy.ceiling):
-            return visit(-sympy.floor(-part.args[0], evaluate=False))
-        whole = part.args[0] if isinstance(part, sympy.floor) else part
-        top, bottom = whole.as_numer_denom()
-        if bottom != 1:
-            return combine("floor_div", visit(top), visit(bottom))
-        if whole is not part:
-            return visit(whole)
-        if isinstance(part, sympy.Mod):
-            return visit(part.args[0] - part.args[1] * (part.args[0] // part.args[1]))
-        if isinstance(part, sympy.Pow) and part.exp.is_Integer:
-            step, parts = "mul", [part.base] * int(part.exp)
-        elif part.func in _STEPS:
-            step, parts = _STEPS[part.func], part.args
-        else:
-            raise InvalidError(f"{part} is not a size: use ints, dims, +, -, *, // and %")
-        return reduce(lambda a, b: combine(step, a, b), map(visit, parts))
 
     try:
         return visit(size)
     finally:
-        found.clear()  # The two functions form a cycle, which would keep large tables alive.
+        found.clear()  # The function refers to itself, which would keep large tables alive.
+
+
+@cached
+def _last_step(size: Dim) -> tuple[str, Sequence[Dim]]:
+    """The step of `interpret` that gives this formula, and its operands. One operand alone is the result."""
+    if isinstance(size, sympy.ceiling):
+        return "add", [-sympy.floor(-size.args[0], evaluate=False)]
+    whole = size.args[0] if isinstance(size, sympy.floor) else size
+    top, bottom = whole.as_numer_denom()
+    if bottom != 1:
+        return "floor_div", [top, bottom]
+    if whole is not size:
+        return "add", [whole]
+    if isinstance(size, sympy.Mod):
+        return "add", [size.args[0] - size.args[1] * (size.args[0] // size.args[1])]
+    if isinstance(size, sympy.Pow) and size.exp.is_Integer:
+        return "mul", [size.base] * int(size.exp)
+    if size.func in _STEPS:
+        return _STEPS[size.func], size.args
+    raise InvalidError(f"{size} is not a size: use ints, dims, +, -, *, // and %")
 
 
 def normalize(size: Dim) -> Dim:

@@ -31,6 +31,11 @@ Arrays = Mapping[str, Array]
 
 def check_writes(flat: Flat, arrays: Arrays) -> set[str]:
     """Refuse a write into a plain tensor. Returns the paths of the buffers and weights that a call changes."""
+    return _effects(flat, arrays)[0]
+
+
+def _effects(flat: Flat, arrays: Arrays) -> tuple[set[str], list[str]]:
+    """Also the paths of the attributes that the call assigns."""
     mode = flat.mode
     with _sandbox(flat) as written:
         _call(flat, arrays)
@@ -40,7 +45,8 @@ def check_writes(flat: Flat, arrays: Arrays) -> set[str]:
     if plain := counters + [paths[key] for key in written if memory_of(mode.held.arrays[key][1]) not in own]:
         _refuse(plain[:1])
     assigned = {change.path for change in changes if mode.held.is_buffer_write(change)}
-    return assigned | {paths[key] for key in written if key in mode.registered}
+    attributes = [change.path for change in changes if change.path not in assigned]
+    return assigned | {paths[key] for key in written if key in mode.registered}, attributes
 
 
 def check_weights(flat: Flat, paths: Sequence[str], arrays: Arrays) -> None:
@@ -54,14 +60,14 @@ def check_weights(flat: Flat, paths: Sequence[str], arrays: Arrays) -> None:
         raise UnsupportedError(f"it changes '{user_path(paths[0])}' in each call: register that tensor as a buffer")
 
 
-def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> None:
-    """Refuse the module if what calls at these sizes leave in its attributes can change a later result."""
-    first = trials.arrays(sizes, None)
-    check_writes(flat, first)
-    with _sandbox(flat):
-        _call(flat, first)
-        if not (changed := [change.path for change in _assignments(flat.mode.held)]):
-            return
+def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> set[str]:
+    """Refuse the module if what calls at these sizes leave in its attributes can change a later result.
+
+    Returns what `check_writes` does.
+    """
+    written, changed = _effects(flat, first := trials.arrays(sizes, None))
+    if not changed:
+        return written
     calls = _that_run(flat, [first, *(trials.arrays(sizes, style, seed) for seed, style in enumerate(STYLES[:5]))])
     if calls and not _are_write_only(flat, calls, moving := _still_changing(flat, calls)):
         _refuse([path for path in moving if not _are_write_only(flat, calls, [path])][:1] or moving)
@@ -72,6 +78,7 @@ def check_attributes(flat: Flat, trials: Trials, sizes: Sizes) -> None:
     for kept, fresh in zip(_results(flat, calls, forget=False), _results(flat, calls, forget=True), strict=True):
         if kept is not None and fresh is not None and not _are_same(kept, fresh):
             _refuse(changed)
+    return written
 
 
 def check_untraced(flat: Flat, changes: Sequence[Change], arrays: Arrays) -> None:

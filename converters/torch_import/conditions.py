@@ -79,8 +79,14 @@ def conditions_of(
     program: ExportedProgram, shapes: Iterable[Shape], decisions: Sequence[Decision] = ()
 ) -> list[Condition]:
     """The trace's conditions on inputs of these shapes. The module's own come first, in the order it met them."""
+    return conditions_on(recorded_inputs(program).values(), shapes, decisions, _guards(program))
+
+
+def conditions_on(
+    fakes: Iterable[Any], shapes: Iterable[Shape], decisions: Sequence[Decision], guards: Iterable[tuple[str, str]] = ()
+) -> list[Condition]:
     ours: dict[str, Dim] = {}
-    for shape, recorded in zip(shapes, recorded_inputs(program).values(), strict=True):
+    for shape, recorded in zip(shapes, fakes, strict=True):
         for size, theirs in zip(shape, recorded.shape, strict=True):
             if isinstance(theirs, torch.SymInt) and (symbol := private.first_formula_of(theirs)).is_Symbol:
                 ours[symbol.name] = size
@@ -89,7 +95,7 @@ def conditions_of(
     found: dict[tuple[Any, str], Condition] = {}
     for source, line, is_own, is_branch in [
         *noted,
-        *(Decision(source, line, False) for source, line in _guards(program)),
+        *(Decision(source, line, False) for source, line in guards),
     ]:
         if (theirs := _SYMBOL.findall(source)) and all(name in ours for name in theirs):
             symbols = tuple(dims.symbols(tuple(ours[name] for name in theirs)))

@@ -10,7 +10,6 @@ import dis
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -20,7 +19,8 @@ import torch
 
 from mil_lower.converters.torch_import.frames import callers, user_place
 from mil_lower.converters.torch_import.origins import is_users, show_frame
-from mil_lower.converters.torch_import.private import QUOTIENTS, Sizes, formula_of
+from mil_lower.converters.torch_import.private import Sizes, formula_of
+from mil_lower.converters.torch_import.quick_sizes import is_hard, quick_sizes
 
 _EXPORTS = itertools.count()  # Each export has the same names for its sizes, and must not find another's entries.
 
@@ -37,14 +37,11 @@ def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
     sizes, export = Sizes(), next(_EXPORTS)
     usual_hash = torch.SymInt.__hash__
     noted: set[Any] = set()
-    has_quotient = cache(lambda formula: formula.has(*QUOTIENTS))
 
     def noting(asked: Any, kind: type, ask: Callable[[], Any]) -> Any:
         if not asked.free_symbols:
             return ask()
-        is_hard = kind is bool and has_quotient(asked) and not sizes.from_data(asked) and not _asker()
-        if is_hard and (answer := sizes.traced_answer()) is not None:
-            # PyTorch would try to prove this, which takes far longer than it takes us to try every size.
+        if kind is bool and is_hard(asked) and not _asker() and (answer := sizes.traced_answer()) is not None:
             if asked not in noted:
                 noted.add(asked)
                 decisions.append(Decision(asked if answer else ~asked, show_frame(user_place()), False))
@@ -68,15 +65,7 @@ def noting_decisions(decisions: list[Decision]) -> Iterator[None]:
         decisions.extend(Decision(sympy.Ne(formula, key), line, True, True) for key in _keys_near(frame))
         return hash((formula, export))
 
-    symbols_in = cache(sympy.Basic.free_symbols.fget)
-    with (
-        sizes.answering(noting),
-        sizes.without_op_cache(),
-        patch.object(torch.SymInt, "__hash__", as_key),
-        # PyTorch asks these of the same few formulas many thousand times, and SymPy walks them anew each time.
-        patch.object(sympy.Basic, "free_symbols", property(lambda formula: set(symbols_in(formula)))),
-        patch.object(sympy.Expr, "is_number", property(cache(sympy.Expr.is_number.fget))),
-    ):
+    with sizes.answering(noting), quick_sizes(), patch.object(torch.SymInt, "__hash__", as_key):
         yield
 
 

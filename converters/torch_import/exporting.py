@@ -18,7 +18,7 @@ from mil_lower.converters.torch_import.examples import Call
 from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.masks import Maker, Masks
 from mil_lower.converters.torch_import.origins import WRAPPED, brief
-from mil_lower.converters.torch_import.private import export_patches
+from mil_lower.converters.torch_import.private import export_patches, faking, fixed_size
 from mil_lower.converters.torch_import.questions import (
     Again,
     Interview,
@@ -30,7 +30,7 @@ from mil_lower.converters.torch_import.questions import (
 )
 from mil_lower.converters.torch_import.scripts import following_script_functions
 from mil_lower.converters.torch_import.snapshot import Change, Snapshot
-from mil_lower.converters.torch_import.stand_ins import OnlyShapes, StandIns
+from mil_lower.converters.torch_import.stand_ins import StandIns
 from mil_lower.converters.torch_import.structure import WITNESS, named_outputs
 from mil_lower.converters.torch_import.tape import Tape
 from mil_lower.graph import dims
@@ -73,7 +73,6 @@ class _Export:
     decisions: list[Decision]
     is_needed: bool
     may_drop: bool
-    only_shapes: bool
     assigns: bool = False
     changes: list[Change] = field(default_factory=list)
     outline: Any = None
@@ -101,7 +100,6 @@ class _Export:
             tape.sizes.answering(partial(self.interview.answer, tape)),
             following_script_functions(),
             StandIns(),
-            OnlyShapes() if self.only_shapes else nullcontext(),
             Masks(note) if self.may_drop else nullcontext(),
         ):
             outputs = _output_tensors(flat.call.on(module, tensors))
@@ -194,17 +192,40 @@ def traced_sizes(call: Call, shapes: Mapping[str, Shape]) -> dict[Symbol, int]:
     return sizes
 
 
+def rehearse(
+    flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int]
+) -> tuple[list[Any], list[Decision]] | None:
+    """The fake inputs and the decisions of a run that records no graph. None if it takes an export to find them."""
+    blanks = [t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()]
+    flexible = [[not isinstance(size, int) for size in shapes[name]] for name in flat.call.tensors]
+    decisions: list[Decision] = []
+    try:
+        with (
+            flat.mode.entered(),
+            quietly(),
+            export_patches(),
+            faking(blanks, flexible) as fakes,
+            flat.lessons.numbers.replaced(),
+            noting_decisions(decisions),
+            following_script_functions(),
+            StandIns(),
+        ):
+            flat.forward(*fakes)
+    except Exception:  # It may ask about a tensor's numbers.
+        return None
+    still = [[fixed_size(size) is None for size in fake.shape] for fake in fakes]
+    return (fakes, decisions) if still == flexible else None  # A size that was fixed hides later decisions.
+
+
 def export(
     flat: Flat,
     shapes: Mapping[str, Shape],
     sizes: dict[Symbol, int] | None = None,
     may_drop: bool = True,
-    only_shapes: bool = False,
 ) -> Trace:
     """Flexible axes are left to PyTorch to reason about. `guards.py` then checks what it assumed of them.
 
-    With `may_drop`, the trace may leave out shortcuts, which the caller must check. With `only_shapes`, its
-    conditions are right and its results are not.
+    With `may_drop`, the trace may leave out shortcuts, which the caller must check.
     """
     sizes = sizes or traced_sizes(flat.call, shapes)
     blanks = {name: t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()}
@@ -218,7 +239,7 @@ def export(
         interview = Interview(given, flat.lessons)
         with flat.mode.entered(), quietly(), export_patches():
             stored = flat.fixed() | _registered(flat.mode.module)
-            flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop, only_shapes)
+            flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop)
             try:
                 program = torch.export.export(flat, tuple(blanks.values()), dynamic_shapes=flexible, strict=False)
             except _Outlined:

@@ -13,18 +13,19 @@ from typing import NamedTuple
 
 from torch.export import ExportedProgram
 
-from mil_lower.converters.torch_import.attributes import check_attributes, check_writes
+from mil_lower.converters.torch_import.attributes import check_attributes
 from mil_lower.converters.torch_import.conditions import (
     Condition,
     Sizes,
     above_one,
     conditions_of,
+    conditions_on,
     declared_ranges,
     flags_that_hold,
     is_certain,
     points,
 )
-from mil_lower.converters.torch_import.exporting import Flat, Trace, export
+from mil_lower.converters.torch_import.exporting import Flat, Trace, export, rehearse
 from mil_lower.converters.torch_import.private import fixed_size
 from mil_lower.converters.torch_import.program import recorded_inputs
 from mil_lower.converters.torch_import.trials import STYLES, Trials
@@ -133,6 +134,7 @@ class Search:
         self._ranges = declared_ranges(trials.shapes.values())
         self._largest = {symbol: sizes[-1] for symbol, sizes in self._ranges.items()}
         self._agreed: dict[frozenset[object], int] = {}  # By sizes, on how many styles of input.
+        self._differing: set[frozenset[object]] = set()
         self._traces_left = 0
 
     def breaches(self, conditions: Sequence[Condition], region: Sequence[Condition] = ()) -> list[Breach]:
@@ -214,7 +216,12 @@ class Search:
         """Whether the module and the graph differ at these sizes, on that many styles of input."""
         if self._agreed.get(key := frozenset(sizes.items()), 0) >= styles:
             return False
-        if (styles > 1 and self._has_other_state(sizes)) or self.trials.differs(sizes, styles):
+        if (
+            key in self._differing
+            or (styles > 1 and self._has_other_state(sizes))
+            or self.trials.differs(sizes, styles)
+        ):
+            self._differing.add(key)
             return True
         self._agreed[key] = styles
         return False
@@ -222,10 +229,9 @@ class Search:
     def _has_other_state(self, sizes: Sizes) -> bool:
         assert self._flat is not None
         try:
-            check_attributes(self._flat, self.trials, sizes)
+            return not check_attributes(self._flat, self.trials, sizes) <= self.trials.buffers.keys()
         except UnsupportedError:
             return True
-        return not check_writes(self._flat, self.trials.arrays(sizes, None)) <= self.trials.buffers.keys()
 
     def _conditions_at(self, flat: Flat, sizes: Sizes) -> list[Condition]:
         """The conditions of a new trace at these sizes. PyTorch fixes a size of 1, which hides decisions on it."""
@@ -236,8 +242,10 @@ class Search:
         for known in () if ones else self._paths:
             if all(condition.holds_at(sizes) for condition in known):  # A new trace would go the same way.
                 return known
+        if found := rehearse(flat, shapes, sizes):
+            return conditions_on(found[0], shapes.values(), found[1])
         try:
-            trace = export(flat, shapes, sizes, only_shapes=True)
+            trace = export(flat, shapes, sizes)
         except Error:
             return []
         return conditions_of(trace.program, shapes.values(), trace.decisions)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, lru_cache
 from typing import Any
@@ -15,12 +15,20 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.serde import schema, serialize
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import extract_shape_from_varargs
+from torch._subclasses.fake_impls import get_fast_op_impls
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import _trace
 from torch.export.pt2_archive import _package
 from torch.fx.experimental import proxy_tensor, sym_node
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    SYMPY_INTERP,
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import functions
@@ -78,6 +86,7 @@ def functional_graph(function: Callable[..., Any], examples: list[Any], result: 
 
 # Symbolic numbers
 
+MAX = functions.Max
 QUOTIENTS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
 SIZE_FUNCTIONS = frozenset(functions.__all__)
 GUARD_NAMES = SYMPY_INTERP  # What the source of a guard may call.
@@ -130,10 +139,6 @@ class Sizes:
     def guards(self, since: int = 0) -> list[Any]:
         return [guard.expr for guard in self._env.guards[since:]]
 
-    def without_op_cache(self) -> AbstractContextManager[object]:
-        """With flexible sizes, PyTorch's cache of results' types costs more than it saves."""
-        return patch.object(detect_fake_mode(), "cache_enabled", False)
-
     def guard_count(self) -> int:
         return len(self._env.guards)
 
@@ -159,6 +164,36 @@ class Sizes:
             return answer(node.expr, node.pytype, lambda: ask(node, *args, **kwargs))
 
         return patch.object(self._env, "evaluate_sym_node", evaluate)
+
+
+@contextmanager
+def sparing_layouts(rules: Mapping[OpOverload, Callable[..., Any]], view: Callable[..., Any]) -> Iterator[None]:
+    """The `rules` make their ops' fake results. `view` makes those of a view, unless it returns None."""
+    usual = torch._refs._reshape_view_helper
+
+    def any_view(x: torch.Tensor, *shape: Any, **options: Any) -> Any:
+        found = None if proxy_tensor.get_proxy_mode() else view(x, [*extract_shape_from_varargs(shape, validate=False)])
+        return usual(x, *shape, **options) if found is None else found
+
+    with (
+        patch.dict(
+            get_fast_op_impls(), {op: lambda _, *a, rule=rule, **k: rule(*a, **k) for op, rule in rules.items()}
+        ),
+        patch.object(torch._refs, "_reshape_view_helper", any_view),
+        patch.object(proxy_tensor, "_extract_tensor_metadata", lambda *_: None, create=True),  # Nothing reads it.
+        patch.object(detect_fake_mode(), "cache_enabled", False),  # With flexible sizes it costs more than it saves.
+    ):
+        yield
+
+
+@contextmanager
+def faking(tensors: Sequence[torch.Tensor], flexible: Sequence[Sequence[bool]]) -> Iterator[list[torch.Tensor]]:
+    """Fake tensors with these flexible axes. Ops only work out their results' shapes, and nothing records them."""
+    kinds = [[DimDynamic.DYNAMIC if is_flexible else DimDynamic.STATIC for is_flexible in axes] for axes in flexible]
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    with mode, enable_python_dispatcher():
+        pairs = zip(tensors, map(StatelessSymbolicContext, kinds), strict=True)
+        yield [mode.from_tensor(tensor, static_shapes=False, symbolic_context=context) for tensor, context in pairs]
 
 
 class Recorder:

@@ -6,7 +6,6 @@ running every step.
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from mil_lower.converters.torch_import.packing import Packing
-from mil_lower.converters.torch_import.private import ASSERT, PACK, PAD, assume, pytree
+from mil_lower.converters.torch_import.private import ASSERT, PACK, PAD, pytree
 
 _LIBRARY = torch.library.Library("mil_lower", "FRAGMENT")
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -185,32 +184,6 @@ class StandIns(TorchFunctionMode):
         if is_packed:
             return self._packing.recur(kind, args[0], args[1], states, *args[3:])
         return tuple(torch.ops.mil_lower.recurrent(kind, args[0], states, *args[2:], None))
-
-
-class OnlyShapes(TorchFunctionMode):
-    """For an export whose results do not matter. Following the strides of views would take most of its time."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func not in _VIEWS or kwargs or torch.compiler.is_dynamo_compiling() or not args[0].is_floating_point():
-            return func(*args, **(kwargs or {}))
-        x, given = args[0], _as_list(args[1]) if len(args) == 2 else args[1:]
-        if not (_is_symbolic(list(x.shape)) and all(isinstance(item, int | torch.SymInt) for item in given)):
-            return func(*args)
-        if func.__name__ == "permute":
-            return x.new_empty([x.shape[axis] for axis in given])
-        stated = math.prod(size for size in given if not _is_open(size))
-        shape = [x.numel() // stated if _is_open(size) else size for size in given]
-        assume(math.prod(shape) == x.numel())
-        return x.new_empty(shape)
-
-
-def _is_open(size: Any) -> bool:
-    return isinstance(size, int) and size == -1
-
-
-_VIEWS = (Tensor.view, Tensor.reshape, torch.reshape, Tensor.permute, torch.permute)
 
 
 def _as_list(item: Any) -> list[Any]:

@@ -60,6 +60,7 @@ class Trials:
         self.buffers = {user_path(path): array_of(held) for path, held in source.buffers.items()}
         self._graph = GraphReference({SOLE_FUNCTION: source.graph})
         self._program = replace(source, module=None)
+        self._runs: dict[frozenset[object], bool] = {}
         self.is_random = not all(node.op.pure for node in nested(source.graph.nodes))
 
     def arrays(self, sizes: Sizes, style: Style | None, seed: int = 0) -> dict[str, Array]:
@@ -74,7 +75,9 @@ class Trials:
 
     def runs(self, sizes: Sizes) -> bool:
         """Whether the module has a result at these sizes."""
-        return any(self._wanted(self.steps(sizes, style)[:1]) for style in (None, STYLES[1]))
+        if (key := frozenset(sizes.items())) not in self._runs:
+            self._runs[key] = any(self._wanted(self.steps(sizes, style)[:1]) for style in (None, STYLES[1]))
+        return self._runs[key]
 
     def differs(self, sizes: Sizes, styles: int) -> bool:
         """Whether the module computes something else than the graph. Where it has no result, none can be wrong.
