@@ -18,7 +18,7 @@ from mil_lower.converters.torch_import.examples import Call
 from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.masks import Maker, Masks
 from mil_lower.converters.torch_import.origins import WRAPPED, brief
-from mil_lower.converters.torch_import.private import export_patches, faking, fixed_size
+from mil_lower.converters.torch_import.private import export_patches
 from mil_lower.converters.torch_import.questions import (
     Again,
     Interview,
@@ -81,7 +81,7 @@ class _Export:
 
     def run(self, flat: Flat, tensors: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
         module, inputs = getattr(flat, WRAPPED), dict(zip(flat.call.tensors, tensors, strict=True))
-        fakes = inputs | _registered(module)
+        fakes = inputs | registered(module)
         tape = Tape((path, fakes[path], real) for path, real in self.stored.items())
         makers: dict[Any, Maker] = {tape.recorder.node_of(tensor): name for name, tensor in inputs.items()}
         made: dict[Maker, list[torch.Tensor]] = defaultdict(list, {name: [t] for name, t in inputs.items()})
@@ -155,7 +155,7 @@ class Flat(torch.nn.Module):
         return _output_tensors(self.call.on(getattr(self, WRAPPED), tensors))
 
 
-def _registered(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def registered(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
 
@@ -192,31 +192,6 @@ def traced_sizes(call: Call, shapes: Mapping[str, Shape]) -> dict[Symbol, int]:
     return sizes
 
 
-def rehearse(
-    flat: Flat, shapes: Mapping[str, Shape], sizes: dict[Symbol, int]
-) -> tuple[list[Any], list[Decision]] | None:
-    """The fake inputs and the decisions of a run that records no graph. None if it takes an export to find them."""
-    blanks = [t.new_zeros(dims.substitute(shapes[name], sizes)) for name, t in flat.call.tensors.items()]
-    flexible = [[not isinstance(size, int) for size in shapes[name]] for name in flat.call.tensors]
-    decisions: list[Decision] = []
-    try:
-        with (
-            flat.mode.entered(),
-            quietly(),
-            export_patches(),
-            faking(blanks, flexible) as fakes,
-            flat.lessons.numbers.replaced(),
-            noting_decisions(decisions),
-            following_script_functions(),
-            StandIns(),
-        ):
-            flat.forward(*fakes)
-    except Exception:  # It may ask about a tensor's numbers.
-        return None
-    still = [[fixed_size(size) is None for size in fake.shape] for fake in fakes]
-    return (fakes, decisions) if still == flexible else None  # A size that was fixed hides later decisions.
-
-
 def export(
     flat: Flat,
     shapes: Mapping[str, Shape],
@@ -238,7 +213,7 @@ def export(
     def attempt(given: Mapping[Site, bool], is_needed: bool) -> Way:
         interview = Interview(given, flat.lessons)
         with flat.mode.entered(), quietly(), export_patches():
-            stored = flat.fixed() | _registered(flat.mode.module)
+            stored = flat.fixed() | registered(flat.mode.module)
             flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop)
             try:
                 program = torch.export.export(flat, tuple(blanks.values()), dynamic_shapes=flexible, strict=False)

@@ -19,21 +19,21 @@ from mil_lower.converters.torch_import.conditions import (
     Sizes,
     above_one,
     conditions_of,
-    conditions_on,
     declared_ranges,
     flags_that_hold,
     is_certain,
     points,
 )
-from mil_lower.converters.torch_import.exporting import Flat, Trace, export, rehearse
+from mil_lower.converters.torch_import.exporting import Flat, Trace
 from mil_lower.converters.torch_import.private import fixed_size
 from mil_lower.converters.torch_import.program import recorded_inputs
+from mil_lower.converters.torch_import.rehearsal import conditions_at
 from mil_lower.converters.torch_import.trials import STYLES, Trials
 from mil_lower.graph import dims
 from mil_lower.graph.core import Value
 from mil_lower.graph.dim_flags import dim_flag
 from mil_lower.graph.dims import Shape
-from mil_lower.graph.errors import Error, UnsupportedError
+from mil_lower.graph.errors import UnsupportedError
 
 _MOST_TRACES = 12  # Of other sides. A loop over a flexible dim has one for each of its sizes.
 _MOST_FAILURES = 40  # Sizes that are tried from one end of a side, to find some at which the module runs.
@@ -234,7 +234,7 @@ class Search:
             return True
 
     def _conditions_at(self, flat: Flat, sizes: Sizes) -> list[Condition]:
-        """The conditions of a new trace at these sizes. PyTorch fixes a size of 1, which hides decisions on it."""
+        """The conditions of a trace at these sizes. PyTorch fixes a size of 1, which hides decisions on it."""
         ones = {symbol: 1 for symbol, size in sizes.items() if size == 1}
         shapes = {name: dims.substitute(shape, ones) for name, shape in self.trials.shapes.items()}
         if len(ones) == len(sizes):
@@ -242,10 +242,4 @@ class Search:
         for known in () if ones else self._paths:
             if all(condition.holds_at(sizes) for condition in known):  # A new trace would go the same way.
                 return known
-        if found := rehearse(flat, shapes, sizes):
-            return conditions_on(found[0], shapes.values(), found[1])
-        try:
-            trace = export(flat, shapes, sizes)
-        except Error:
-            return []
-        return conditions_of(trace.program, shapes.values(), trace.decisions)
+        return conditions_at(flat, shapes, sizes)

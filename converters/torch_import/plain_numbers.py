@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType, SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -70,6 +71,11 @@ STAND_INS: dict[int, Any] = {
     id(math): SimpleNamespace(**vars(math) | {"sqrt": _sqrt}),
     id(math.sqrt): _sqrt,
 }
+_MISSING_METHODS: dict[str, Any] = {
+    "sqrt": _sqrt,  # Which `np.sqrt` calls.
+    "__divmod__": lambda a, b: (a // b, a % b),
+    "__rdivmod__": lambda b, a: (a // b, a % b),
+}
 
 
 class PlainNumbers:
@@ -89,6 +95,8 @@ class PlainNumbers:
     @contextmanager
     def replaced(self) -> Iterator[None]:
         with ExitStack() as stack:
+            for kind in _SYMBOLIC:
+                stack.enter_context(patch.multiple(kind, create=True, **_MISSING_METHODS))
             for names, ours in self._places:
                 for name, item in ours.items():
                     if name in names:

@@ -187,13 +187,16 @@ def sparing_layouts(rules: Mapping[OpOverload, Callable[..., Any]], view: Callab
 
 
 @contextmanager
-def faking(tensors: Sequence[torch.Tensor], flexible: Sequence[Sequence[bool]]) -> Iterator[list[torch.Tensor]]:
-    """Fake tensors with these flexible axes. Ops only work out their results' shapes, and nothing records them."""
-    kinds = [[DimDynamic.DYNAMIC if is_flexible else DimDynamic.STATIC for is_flexible in axes] for axes in flexible]
+def faking() -> Iterator[Callable[[torch.Tensor, Sequence[bool]], torch.Tensor]]:
+    """Ops only work out their results' shapes. Gives a function that fakes a tensor, with these axes flexible."""
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+
+    def faked(tensor: torch.Tensor, flexible: Sequence[bool]) -> torch.Tensor:
+        axes = [DimDynamic.DYNAMIC if is_flexible else DimDynamic.STATIC for is_flexible in flexible]
+        return mode.from_tensor(tensor, static_shapes=False, symbolic_context=StatelessSymbolicContext(axes))
+
     with mode, enable_python_dispatcher():
-        pairs = zip(tensors, map(StatelessSymbolicContext, kinds), strict=True)
-        yield [mode.from_tensor(tensor, static_shapes=False, symbolic_context=context) for tensor, context in pairs]
+        yield faked
 
 
 class Recorder:

@@ -49,6 +49,11 @@ def when_long(other):
     return lambda x: other(x) if x.shape[1] > 32 else x + 0
 
 
+def checked(x):
+    assert x.isfinite().all()
+    return x
+
+
 def dithered(x):
     x = x + torch.randn_like(x)
     return x * 1.1 if x.shape[1] > 32 else x
@@ -64,6 +69,8 @@ def dithered(x):
         (when_long(lambda x: x.clamp(max=999)), torch.zeros(1, 8, dtype=torch.int64)),
         (when_long(lambda x: x.view(-1, 5).flip(1).view(1, -1)), noise(1, 8)),  # It fails at both ends.
         (when_long(lambda x: -x if x.shape[1] == 50 else x), noise(1, 8)),
+        (when_long(lambda x: -x if checked(x).shape[1] == 50 else x + 0), noise(1, 8)),
+        (when_long(lambda x: -x if int(x.shape[1] / 2) == 30 else x + 0), noise(1, 8)),
     ],
 )
 def test_a_difference_that_the_sample_does_not_show(function, sample, tmp_path):

@@ -21,10 +21,22 @@ def test_arithmetic_on_sizes(tmp_path):
         return (
             padded.view(-1, 8).sum(0) / length**0.5,
             x[:, : math.floor(length * 0.7) + 1],
+            x[:, : sum(divmod(length, 4))] / np.sqrt(length),
             torch.linspace(-1, 3, length),
             torch.arange(0.5, length),
             torch.arange(-1.25, length, 3),
         )
+
+    check(function, tmp_path, (noise(1, 13),), (noise(1, 1),), (noise(1, 16),), (noise(1, 63),), **FLEXIBLE)
+
+
+def test_a_write_reaches_a_view_only_where_pytorch_makes_one(tmp_path):
+    def function(x):
+        y = F.pad(x, (0, -x.shape[1] % 4)).repeat(2, 1)
+        y.view(-1, 4)[:, 0] = 7
+        y.t().reshape(-1).add_(1)  # A copy.
+        y[1].view(2, -1)[1].neg_()
+        return F.layer_norm(y.view(-1, 4), (4,)).roll(1, 0)
 
     check(function, tmp_path, (noise(1, 13),), (noise(1, 1),), (noise(1, 16),), (noise(1, 63),), **FLEXIBLE)
 
@@ -43,6 +55,8 @@ def test_istft_keeps_a_flexible_length(tmp_path):
     [
         (lambda x: x[0] if x.shape[1] > 20 else x, r"something else at t=21, .*t <= 20 \(test_flexible.py:\d+\)"),
         (lambda x: x[0] if x.shape[1] == 1 else x, "something else at t=1"),
+        (lambda x: F.layer_norm(x, (8,)), r"'t' cannot be flexible.* at 8 \(test_flexible.py:\d+\)"),
+        (lambda x: x.view(2, 4), r"'t' cannot be flexible.* at 8 \(test_flexible.py:\d+\)"),
         (lambda x: sum(x[0]), r"'t' cannot be flexible.* at 8 \(test_flexible.py:\d+\)"),
         (lambda x: torch._assert(x.shape[1] == 8, "") or -x, r"'t' cannot be flexible.* at 8 \(test_flexible.py:"),
     ],
