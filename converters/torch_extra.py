@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 
-from mil_lower.graph.errors import UnsupportedError
+from mil_lower.graph.errors import InvalidError, UnsupportedError
 
 _SCRIPTS = (".pt", ".pth", ".ts", ".jit", ".torchscript")
 
@@ -16,20 +17,25 @@ def is_torch_model(model: object) -> bool:
     """A module, an exported program, or the path of a file that holds one."""
     if isinstance(model, str | Path):
         suffix = Path(model).suffix.lower()
-        return (suffix == ".pt2" and not Path(model).is_dir()) or (suffix in _SCRIPTS and _has_code(Path(model)))
+        return (suffix == ".pt2" and not Path(model).is_dir()) or (
+            suffix in _SCRIPTS and bool(script_code(Path(model)))
+        )
     torch = sys.modules.get("torch")  # Whoever holds a module has loaded it.
-    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+    return torch is not None and isinstance(
+        model, torch.nn.Module | torch.export.ExportedProgram | torch.jit.ScriptFunction
+    )
 
 
-def _has_code(path: Path) -> bool:
-    """A file from torch.jit.save has, and one from torch.save has not."""
-    if not path.is_file():
-        return False
+def script_code(path: Path) -> list[bytes]:
+    """The source files in a file from torch.jit.save. Any other, such as one from torch.save, has none."""
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return []
     try:
         with zipfile.ZipFile(path) as archive:
-            return any("/code/" in name for name in archive.namelist())
-    except (OSError, zipfile.BadZipFile):
-        return False
+            names = archive.namelist()
+            return [archive.read(name) for name in names if "/code/" in name and not name.endswith(".debug_pkl")]
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidError(f"it is damaged: {error}") from None
 
 
 def require_extra(purpose: str, *packages: str) -> None:

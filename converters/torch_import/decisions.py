@@ -80,10 +80,14 @@ def _keys_near(frame: FrameType) -> list[int]:
     near = [*frame.f_code.co_consts, *frame.f_locals.values(), *map(frame.f_globals.get, names)]
     for _ in range(2):  # As far as `self.config.sizes`.
         near += [getattr(item, name, None) for item in near if _has_fields(item) for name in names]
-    keys = [key for item in near if isinstance(item, Mapping | Set) for key in item]
+    keys = [key for item in near if isinstance(item, Mapping | Set) for key in _keys(item)]
     steps = itertools.pairwise(dis.get_instructions(frame.f_code))
     keys += [step.argval for step, after in steps if after.opname == "BUILD_CONST_KEY_MAP"]  # A dict's literal.
     return sorted(set(_integers(tuple(keys))))
+
+
+def _keys(table: Any) -> Any:
+    return dict.keys(table) if isinstance(table, dict) else table  # An OrderedDict would hash its keys again.
 
 
 def _has_fields(item: Any) -> bool:

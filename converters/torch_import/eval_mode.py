@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from mil_lower.converters.torch_import.aliases import Buffers
 from mil_lower.converters.torch_import.failures import reported
-from mil_lower.converters.torch_import.private import BUFFERS, WEIGHTS, memory_of, registers
+from mil_lower.converters.torch_import.fake_quantizers import prepare_quantized
+from mil_lower.converters.torch_import.questions import Again
 from mil_lower.converters.torch_import.scripts import Scripted, scripted_parts
 from mil_lower.converters.torch_import.snapshot import Snapshot
+from mil_lower.converters.torch_import.transformer_layers import prepare_encoder
 from mil_lower.converters.torch_import.writes import is_dense, undoing_writes
-from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.types import Array
 
 _MOST_COPIED = 1024
-_INT8_KERNELS = (
-    "torch.ao.nn.quantized.modules.linear",
-    "torch.ao.nn.quantized.modules.conv",
-    "torch.ao.nn.quantized.dynamic",
-    "torch.ao.nn.intrinsic.quantized",
-)
 
 
-class Alias(NamedTuple):
-    container: Any
-    key: Any
-    path: str  # Of the buffer.
-    layout: tuple[Any, ...] | None  # Of a view.
+class Unprepared(BaseException):
+    """Ends an export. It starts over after the module has been prepared by the call that this holds."""
 
 
 class EvalMode:
@@ -45,7 +43,8 @@ class EvalMode:
             for parent, name, part in list(scripted_parts(module)):
                 setattr(parent, name, Scripted(part))
             for part in module.modules():
-                _prepare_quantized(part)
+                prepare_quantized(part)
+                prepare_encoder(part)
             with reported("the module's eval() fails"), undoing_writes(self._given) as written, torch.no_grad():
                 _call_eval(module)
             for key, tensor in written.items():
@@ -53,11 +52,16 @@ class EvalMode:
                     written[key] = torch.nn.Parameter(tensor, old.requires_grad)
             for container, key, tensor_id in Snapshot(module).places(written) if written else ():
                 container[key] = written[tensor_id]
-            _register_once(module)
-            self.held = Snapshot(module)
-            self.registered = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+            self.buffers = Buffers(module)
+            self._hold(self._given.again())
         finally:
             self._given.restore()
+        self.has_aliases = False  # Whether an export has met a second name of a buffer.
+        self._imported: set[str] = set()
+
+    def _hold(self, held: Snapshot) -> None:
+        self.held = held
+        self.registered = {id(tensor) for tensor in (*self.module.parameters(), *self.module.buffers())}
         self._counters = [(path, array, array.copy()) for path, array in self._unguarded()]
 
     def _unguarded(self) -> Iterator[tuple[str, Array]]:
@@ -67,26 +71,6 @@ class EvalMode:
                 yield path, item
             elif key not in self.registered and is_dense(item) and item.numel() == 1 and item.is_cpu:
                 yield path, item.detach().reshape(1).view(torch.uint8).numpy()
-
-    def aliases(self) -> list[Alias]:
-        """The other names of the buffers, such as a helper object's attribute that holds one or a view of one."""
-        with self.entered():
-            buffers = {memory_of(t): (path, t) for path, t in self.module.named_buffers() if _is_whole(t)}
-            own = {id(registers(part)[name]) for part in self.module.modules() for name in (BUFFERS, WEIGHTS)}
-        shared = {key: t for key, (_, t) in self.held.arrays.items() if is_dense(t) and memory_of(t) in buffers}
-        found = []
-        for container, key, tensor_id in self.held.places(shared):
-            path, whole = buffers[memory_of(view := shared[tensor_id])]
-            if id(container) not in own and view.dtype == whole.dtype:
-                layout = None if view is whole else (view.shape, view.stride(), view.storage_offset())
-                found.append(Alias(container, key, path, layout))
-        return found
-
-    def follow(self, aliases: Sequence[Alias]) -> None:
-        """Make them refer to the tensors that now stand in for the buffers."""
-        for container, key, path, layout in aliases:
-            whole = self.module.get_buffer(path)
-            container[key] = whole.as_strided(*layout) if layout else whole
 
     def written_counters(self) -> list[str]:
         return [path for path, array, before in self._counters if array.tobytes() != before.tobytes()]
@@ -106,35 +90,36 @@ class EvalMode:
             for _, array, before in self._counters:
                 array[...] = before
 
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        """As `entered`. A file that the module imports as it runs is loaded outside, or its tensors would be fake."""
 
-def _is_whole(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and tensor.is_contiguous() and 0 < tensor.nbytes == tensor.untyped_storage().nbytes()
+        def find_spec(name: str, *_: Any) -> None:
+            if name in self.held.imports and name not in self._imported:
+                raise Unprepared(partial(self._load, name))
 
+        finder: Any = SimpleNamespace(find_spec=find_spec)
+        try:
+            with self.entered(), patch.object(sys, "meta_path", [finder, *sys.meta_path]):
+                yield
+        except Unprepared as unprepared:
+            unprepared.args[0]()
+            raise Again from None
 
-def _register_once(module: torch.nn.Module) -> None:
-    """PyTorch cannot export a write into memory that two buffers share, so all but one become its aliases."""
-    places = [(part, *held) for part in module.modules() for held in registers(part)[BUFFERS].items()]
-    owners = {memory_of(buffer): (part, name, buffer) for part, name, buffer in places[::-1] if _is_whole(buffer)}
-    for part, name, buffer in places:
-        owner = owners.get(memory_of(buffer)) if is_dense(buffer) else None
-        if owner and owner[:2] != (part, name) and owner[2].dtype == buffer.dtype:
-            vars(part)[name] = registers(part)[BUFFERS].pop(name)
+    def _load(self, name: str) -> None:
+        self._imported.add(name)
+        with suppress(Exception):  # The module will meet the error itself.
+            importlib.import_module(name)
+        self._given = Snapshot(self.module)
+        with self.entered():
+            self._hold(Snapshot(self.module))
 
-
-def _prepare_quantized(part: torch.nn.Module) -> None:
-    if type(part).__module__.startswith(_INT8_KERNELS):
-        raise UnsupportedError(
-            f"its {type(part).__name__} runs PyTorch's own int8 kernels. Pass the model as it was before "
-            "torch.ao.quantization.convert or quantize_dynamic; --weights int8 stores any model's weights in 8 bits"
-        )
-    if isinstance(part, torch.ao.quantization.FakeQuantizeBase):
-        if part.observer_enabled.any():
-            raise UnsupportedError(
-                "its quantizers still learn from each input, even after eval(): call "
-                "model.apply(torch.ao.quantization.disable_observer)"
-            )
-        for name, buffer in list(part.named_buffers(recurse=False)):  # The fused op writes its scale in any case.
-            setattr(part, name, buffer.clone())
+    def separate(self, paths: set[str]) -> None:
+        """Makes these buffers independent of their second names."""
+        with self.entered():
+            self.buffers.separate(paths)
+            self.buffers = Buffers(self.module)
+            self._hold(Snapshot(self.module))
 
 
 def _call_eval(module: torch.nn.Module) -> None:

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 from zipfile import BadZipFile
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from mil_lower.converters.source import Request
+from mil_lower.converters.torch_import.private import hooks_of
 from mil_lower.converters.torch_import.structure import is_tensor, take_apart
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.graph import dims
@@ -170,6 +172,8 @@ def _check_names(module: torch.nn.Module, names: list[str]) -> list[str]:
     named = [name for name, p in parameters.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     leading = [name for name in _positional_names(module, len(names)) if name in names]
     by_position = leading if any(name not in named for name in leading) else []
+    if any(hooks_of(module)) and not by_position:  # A hook is not given the arguments that are passed by name.
+        by_position = list(takewhile(names.__contains__, _positional_names(module, len(names))))
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     if unknown := [name for name in names if name not in named and name not in by_position and not takes_any]:
         raise InvalidError(f"forward has no argument '{unknown[0]}': it takes {', '.join(map(repr, parameters))}")

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import Dim, ExportedProgram
 
+from mil_lower.converters.torch_import.aliases import ExportedAliases
 from mil_lower.converters.torch_import.decisions import Decision, noting_decisions
-from mil_lower.converters.torch_import.eval_mode import EvalMode
+from mil_lower.converters.torch_import.eval_mode import EvalMode, Unprepared
 from mil_lower.converters.torch_import.examples import Call
 from mil_lower.converters.torch_import.failures import quietly, reported
 from mil_lower.converters.torch_import.masks import Maker, Masks
@@ -91,8 +92,7 @@ class _Export:
             made[maker].append(mask)
             return mask
 
-        flat.follow_aliases()
-        before = Snapshot(module)
+        before, aliases = Snapshot(module), ExportedAliases(flat.mode.buffers, module)
         is_flexible = any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape)
         with (
             self.lessons.numbers.replaced(),
@@ -101,9 +101,13 @@ class _Export:
             following_script_functions(),
             StandIns(),
             Masks(note) if self.may_drop else nullcontext(),
+            aliases,
         ):
             outputs = _output_tensors(flat.call.on(module, tensors))
-        outputs = before.write_assigned_buffers(outputs)
+        if parted := aliases.parted(before):
+            raise Unprepared(partial(flat.mode.separate, parted))
+        outputs = aliases.write_assigned(before, outputs)
+        flat.mode.has_aliases |= bool(aliases.used)
         self.changes = before.changes()
         self.assigns = bool(self.changes or flat.mode.written_counters())
         before.restore()
@@ -144,7 +148,6 @@ class Flat(torch.nn.Module):
         super().__init__()
         self.add_module(WRAPPED, module)
         self.call, self.mode, self.lessons, self.training = call, EvalMode(module), Lessons(), False
-        self.follow_aliases = partial(self.mode.follow, self.mode.aliases())
         # An export would take tensors in an attribute for the module's own.
         self.fixed: Callable[[], dict[str, torch.Tensor]] = lambda: dict(fixed or {})
         self.export: _Export | None = None
@@ -212,7 +215,7 @@ def export(
 
     def attempt(given: Mapping[Site, bool], is_needed: bool) -> Way:
         interview = Interview(given, flat.lessons)
-        with flat.mode.entered(), quietly(), export_patches():
+        with flat.mode.exporting(), quietly(), export_patches():
             stored = flat.fixed() | registered(flat.mode.module)
             flat.export = run = _Export(interview, flat.lessons, stored, decisions, is_needed, may_drop)
             try:

@@ -11,6 +11,11 @@ from torch import Tensor
 from mil_lower.converters.torch_import.private import assume
 from mil_lower.graph.errors import UnsupportedError
 
+PACK_INSIDE = (
+    "a packed sequence must be made inside the module: pass the padded tensor and the lengths, and call "
+    "pack_padded_sequence in forward"
+)
+
 
 class _Layout(NamedTuple):
     batch_sizes: Tensor
@@ -39,7 +44,8 @@ class Packing:
         x, layout = self._unpacked(data, batch_sizes)
         x = x.masked_fill(~layout.live[(..., *[None] * (x.ndim - 2))], fill)
         if str(length) == str(batch_sizes.shape[0]):
-            x = x.narrow(0, 0, length)
+            # If the module adds this to its input, the trace takes all to be as long, but a single row would spread.
+            x = x.index_select(0, torch.arange(length).minimum(layout.lengths.max() - 1))
         elif str(length) != str(x.shape[0]):
             x = torch.cat([x, x.new_full((length, *x.shape[1:]), fill)]).narrow(0, 0, length)
         return x.transpose(0, 1) if batch_first else x, layout.lengths
@@ -49,9 +55,10 @@ class Packing:
         output, *last = torch.ops.mil_lower.recurrent(kind, x, states, *rest, False, layout.lengths)
         return self._packed(output, layout.live), *last
 
-    def batch_of(self, tensor: Tensor) -> Any:
-        """`batch_sizes[0]`, if the tensor is a `batch_sizes`."""
-        return layout.live.shape[1] if (layout := self._layouts.get(id(tensor))) else None
+    def batch_of(self, tensor: Tensor, *index: Any) -> Any:
+        """`batch_sizes[0]`, if that is what the tensor and the index are."""
+        layout = self._layouts.get(id(tensor))
+        return layout.live.shape[1] if layout and all(type(n) is int and n == 0 for n in index) else None
 
     def _packed(self, x: Tensor, live: Tensor) -> Tensor:
         data = x[live]  # Unless the module reads this itself, it is never computed.
@@ -60,10 +67,7 @@ class Packing:
 
     def _unpacked(self, data: Tensor, batch_sizes: Tensor) -> tuple[Tensor, _Layout]:
         if (layout := self._layouts.get(id(batch_sizes))) is None:
-            raise UnsupportedError(
-                "a packed sequence must be made inside the module: pass the padded tensor and the lengths, and call "
-                "pack_padded_sequence in forward"
-            )
+            raise UnsupportedError(PACK_INSIDE)
         if id(data) in self._padded:
             return self._padded[id(data)][1], layout
         rows = (layout.live.flatten().cumsum(0) - 1).clamp(min=0)

@@ -57,6 +57,11 @@ def registers(module: torch.nn.Module) -> dict[str, Any]:
     return {name: getattr(module, name) for name in REGISTERS}
 
 
+def hooks_of(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Those that run before `forward`, and those that run after it."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+
+
 REGISTERS = PARTS, WEIGHTS, BUFFERS = "_modules", "_parameters", "_buffers"
 
 # Decompositions
@@ -248,6 +253,14 @@ def export_patches() -> Iterator[None]:
 
 parse_schema = torch._C.parse_schema
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
+
+
+def graph_of(code: Any) -> Any:
+    """A copy of a method's or a function's graph, with all calls and forks inlined."""
+    graph = code.inlined_graph.copy()
+    torch._C._jit_pass_inline_fork_wait(graph)
+    torch._C._jit_pass_inline(graph)
+    return graph
 
 
 def methods_of(script: torch.jit.ScriptModule) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from mil_lower.converters.reference import Step, Watch, state_key
+from mil_lower.converters.torch_import.aliases import Aliases
 from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.failures import reported
 from mil_lower.converters.torch_import.origins import user_path
@@ -65,15 +66,15 @@ class _Eager:
 
     def run(self, tensors: Sequence[torch.Tensor], buffers: Tensors, around: AbstractContextManager[Any]) -> Tensors:
         swapped = self._wide | {self._ids[path]: _widened(held) for path, held in buffers.items()}
-        with self._flat.mode.entered():
+        with (mode := self._flat.mode).entered():
             for container, key, tensor_id in self._places:
                 container[key] = swapped[tensor_id]
-            self._flat.follow_aliases()
             inputs = list(map(_widened, tensors))
-            with around:
+            aliases = Aliases(mode.buffers, mode.module)
+            with around, aliases if mode.has_aliases else nullcontext():
                 outputs = self._flat.forward(*inputs)
             buffers.update({path: self._flat.get_buffer(path).to(held.dtype) for path, held in buffers.items()})
-        return outputs
+        return {name: aliases.meant(x) for name, x in outputs.items()}
 
 
 @dataclass

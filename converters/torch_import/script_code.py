@@ -14,6 +14,7 @@ import re
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ from torch.nn import functional as F
 from mil_lower.converters.torch_import.origins import GENERATED
 from mil_lower.converters.torch_import.plain_numbers import STAND_INS
 from mil_lower.converters.torch_import.private import PACK, PAD, parse_schema
+from mil_lower.converters.torch_import.transformer_layers import KERNELS
 from mil_lower.graph.errors import UnsupportedError
 
 _FILES = itertools.count()
 _ORIGIN = re.compile(r'File "([^"\n]+)", line (\d+)|^([^\n]+\.py)\((\d+)\)', re.MULTILINE)
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_TYPE_NAMES = ((torch.Tensor, "Tensor"), (torch.SymInt, "int"), (torch.SymFloat, "float"), (tuple, "("), (dict, "Dict"))
 _int, _float, _len, _sqrt = (STAND_INS[id(function)] for function in (int, float, len, math.sqrt))
 
 
@@ -38,39 +41,26 @@ def _number(item: Any) -> Any:
     return item.item() if isinstance(item, torch.Tensor) else item
 
 
-def _attention(q: Any, k: Any, v: Any, width: int, heads: int, weight: Any, bias: Any, *rest: Any) -> tuple[Any, Any]:
-    """The fused kernel that `nn.MultiheadAttention` takes in TorchScript. A mask of kind 1 is for padding."""
-    out_weight, out_bias, mask, needs_weights, averages, kind = rest
-    parts = zip((q, k, v), weight.chunk(3), bias.chunk(3), strict=True)
-    q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    scores = q @ k.mT / math.sqrt(width // heads)
-    if mask is not None:
-        scores = scores.masked_fill((mask[:, None, None] if kind == 1 else mask).bool(), -math.inf)
-    shares = scores.softmax(-1)
-    y = F.linear((shares @ v).transpose(1, 2).flatten(2), out_weight, out_bias)
-    return y, None if not needs_weights else shares.mean(1) if averages else shares
+def _same(item: Any) -> Any:
+    return item
 
 
-def _encoder_layer(x: Any, width: int, *rest: Any) -> Any:
-    """The same for `nn.TransformerEncoderLayer`."""
-    attention, (uses_gelu, norm_first, eps), weights, (mask, kind) = rest[:5], rest[5:8], rest[8:16], rest[16:]
+def _from_numbers(data: Any, dtype: int | None, *storage: Any) -> Any:
+    tensor = data if isinstance(data, torch.Tensor) else torch.tensor(data)
+    return tensor if dtype is None else torch.ops.aten.to.dtype(tensor, dtype)
 
-    def attend(x: Any) -> Any:
-        return _attention(x, x, x, width, *attention, mask, False, False, kind)[0]
 
-    def feed(x: Any) -> Any:
-        return F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *weights[4:6])), *weights[6:])
-
-    for step, (gain, shift) in ((attend, weights[:2]), (feed, weights[2:4])):
-        norm = partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=shift, eps=eps)
-        x = x + step(norm(x)) if norm_first else norm(x + step(x))
-    return x
+def _is_instance(types: str, item: Any) -> bool:
+    """`types` is a list in TorchScript's own notation, such as "Tensor, int[]"."""
+    if isinstance(item, list):
+        return "[]" in types and (not item or _is_instance(types.replace("[]", ""), item[0]))
+    name = next((name for kind, name in _TYPE_NAMES if isinstance(item, kind)), type(item).__name__)
+    return bool(re.search(rf"(^|, ){re.escape(name)}(?!\w*\[)", types))
 
 
 _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::_convolution": lambda *given: torch.convolution(*given[:9]),  # The rest only choose a kernel.
-    "aten::_native_multi_head_attention": _attention,
-    "aten::_transformer_encoder_layer_fwd": _encoder_layer,
+    **KERNELS,
     "prim::GetAttr": getattr,
     "prim::SetAttr": lambda owner, item, name: setattr(owner, name, item),
     "prim::ListConstruct": lambda *items: list(items),
@@ -78,12 +68,14 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
     "prim::TupleIndex": operator.getitem,
     "prim::ConstantChunk": torch.chunk,
+    "prim::CreateObject": SimpleNamespace,  # Its methods are inlined.
     "prim::data": torch.detach,
     "prim::tolist": lambda x, *_: x.tolist(),
     "aten::size": lambda x, dim=None: list(x.shape) if dim is None else x.shape[dim],
     "aten::dim": lambda x: x.dim(),
     "aten::numel": lambda x: x.numel(),
     "aten::len": _len,
+    **dict.fromkeys(["aten::tensor", "aten::as_tensor"], _from_numbers),
     "aten::Int": _int,
     "aten::Float": _float,
     "aten::Bool": bool,
@@ -98,7 +90,7 @@ _ALWAYS: dict[str, Callable[..., Any]] = {
     "aten::__derive_index": lambda index, start, step: start + index * step,
     **dict.fromkeys(["aten::item", "aten::ScalarImplicit", "aten::IntImplicit", "aten::FloatImplicit"], _number),
     # A traced graph computes with sizes as tensors. Here they stay numbers until an op needs a tensor.
-    **dict.fromkeys(["prim::NumToTensor", "prim::unchecked_cast", "aten::_unwrap_optional"], lambda item: item),
+    **dict.fromkeys(["prim::NumToTensor", "prim::unchecked_cast", "aten::_unwrap_optional"], _same),
     **dict.fromkeys(["prim::ListUnpack", "prim::TupleUnpack"], lambda items: items[0] if len(items) == 1 else items),
     **dict.fromkeys(["prim::Uninitialized", "prim::Print", "aten::warn"], lambda *_: None),
 }
@@ -114,7 +106,7 @@ _WITHOUT_TENSORS: dict[str, Callable[..., Any]] = {  # On numbers and lists.
     "floor": math.floor,
     "ceil": math.ceil,
     "sqrt": _sqrt,
-    "detach": lambda number: number,
+    "detach": _same,
     "min": lambda *items: min(*items),  # An export replaces these two built-ins.
     "max": lambda *items: max(*items),
     "__and__": operator.and_,
@@ -164,13 +156,29 @@ def _constant(value: Any) -> Any:
     return item.item() if is_number else item
 
 
+def _field_names(kind: Any) -> list[str]:
+    """Those of a named tuple, without those of its elements."""
+    text = str(kind.str())
+    for element in kind.elements():
+        text = text.replace(element.str(), "", 1) if " : " in element.str() else text
+    return re.findall(r"(\w+) :", text)
+
+
 def _function(node: Any) -> Callable[..., Any] | None:
     kind = node.kind()
     if kind == "prim::Constant":
         item = _constant(node.output())
         return lambda: list(item) if isinstance(item, list) else item
-    if kind == "prim::TupleConstruct" and (fields := re.findall(r"(\w+) :", str(node.output().type().str()))):
+    if kind == "prim::TupleConstruct" and (fields := _field_names(node.output().type())):
         return namedtuple("Fields", fields)
+    if kind == "prim::isinstance":
+        return partial(_is_instance, re.findall(r"types=\[(.*)\]\]", str(node))[0])
+    if kind in ("prim::Enter", "prim::Exit") and str(node.inputsAt(0).type()).endswith(".no_grad"):
+        return lambda _: None
+    if kind == "prim::PythonOp":
+        return None
+    if kind == "aten::Bool" and "== causal_comparison" in str(node.sourceRange()):
+        return lambda _: False  # `nn.Transformer` asks this only to choose a kernel. Applying the mask is always right.
     if kind in _ALWAYS:
         settings = {name: getattr(node, node.kindOf(name))(name) for name in node.attributeNames()}
         if kind == "prim::GetAttr":

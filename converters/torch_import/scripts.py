@@ -5,22 +5,23 @@ from __future__ import annotations
 import inspect
 import keyword
 import re
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 
+from mil_lower.converters.torch_extra import script_code
 from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.origins import brief
-from mil_lower.converters.torch_import.private import methods_of
+from mil_lower.converters.torch_import.private import graph_of, hooks_of, methods_of
 from mil_lower.converters.torch_import.script_code import as_function
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 
+_OTHER_KERNELS = re.compile(r"(quantized|prepacked|mkldnn\w*)::|\w+::\w*mkldnn", re.IGNORECASE)
 _RISKS = {
     rb"__setstate__": "it has a __setstate__ method, which would run as it is loaded",
     rb"\bfrom_file\b|\bsave\b": "its code may read or write files",
@@ -29,12 +30,7 @@ _RISKS = {
 
 def load_script(path: Path) -> torch.jit.ScriptModule:
     """PyTorch compiles the file's code, and runs it when the package is checked. Nothing here is a sandbox."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            code = [archive.read(name) for name in names if "/code/" in name and not name.endswith(".debug_pkl")]
-    except zipfile.BadZipFile as error:
-        raise InvalidError(f"it is damaged: {error}") from None
+    code = script_code(path)
     for pattern, risk in _RISKS.items():
         if any(re.search(pattern, text) for text in code):
             raise UnsupportedError(f"{risk}. If you trust the file, pass torch.jit.load(path) to mil_lower.convert")
@@ -48,6 +44,16 @@ def load_script(path: Path) -> torch.jit.ScriptModule:
         ) from None
 
 
+def as_module(function: Any) -> torch.nn.Module:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    module = torch.nn.Module()
+    forward.__signature__ = _signature(function.schema.arguments)  # type: ignore[attr-defined]
+    module.forward = forward
+    return module
+
+
 class Scripted(torch.nn.Module):
     """An ordinary module with the tensors, parts, attributes and methods of a TorchScript module.
 
@@ -56,7 +62,14 @@ class Scripted(torch.nn.Module):
 
     def __init__(self, script: torch.jit.ScriptModule, named: frozenset[str] | None = None) -> None:
         super().__init__()
-        graphs = (method.inlined_graph for method in methods_of(script).values()) if named is None else ()
+        before, after = hooks_of(script)
+        code = [*methods_of(script).values(), *before, *after] if named is None else ()
+        graphs = list(map(graph_of, code))
+        if kernel := next((kind for graph in graphs for kind in _kinds(graph) if _OTHER_KERNELS.match(kind)), None):
+            raise UnsupportedError(
+                f"it runs PyTorch's own kernel {kernel}: pass the model as it was before "
+                "torch.ao.quantization.convert, quantize_dynamic, optimize_for_mobile or optimize_for_inference"
+            )
         reads = (
             node for graph in graphs for kind in ("prim::GetAttr", "prim::SetAttr") for node in graph.findAllNodes(kind)
         )
@@ -74,22 +87,32 @@ class Scripted(torch.nn.Module):
         self.fields = tuple(name for name in named if name not in own and hasattr(script, name))
         self.__dict__.update({name: getattr(script, name) for name in self.fields if not hasattr(self, name)})
         self.__dict__.update({name: self._wrapped(method) for name, method in methods_of(script).items()})
+        for hook in before:
+            self.register_forward_pre_hook(partial(_run_hook, hook))
+        for hook in after:
+            self.register_forward_hook(partial(_run_hook, hook))
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidError(
+            f"it has no forward, only {', '.join(methods_of(self.script())) or 'data'}: convert a module of your own "
+            "whose forward calls that"
+        )
 
     def _wrapped(self, method: Any) -> Callable[..., Any]:
         signature = _signature(method.schema.arguments[1:])
-        translated = cache(lambda: as_function(method.inlined_graph))
+        translated = cache(lambda: as_function(graph_of(method)))
 
         def call(*args: Any, **kwargs: Any) -> Any:
             given = _by_position(signature, args, kwargs)
             if torch.compiler.is_exporting():
                 return translated()(self, *given)
-            with self._lent(), torch.jit.optimized_execution(False):
+            with self.lent(), torch.jit.optimized_execution(False):
                 return method(*given)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call
 
-    def _lent(self) -> ExitStack:
+    def lent(self) -> ExitStack:
         """The TorchScript module holds what this one does. Afterwards that is taken back, with any changes."""
 
         def take_back(part: Scripted, name: str, lent: Any, own: Any) -> None:
@@ -112,6 +135,18 @@ class Scripted(torch.nn.Module):
             if name.startswith("_") or "fields" not in vars(self):
                 raise
             return getattr(self.script(), name)
+
+
+def _kinds(block: Any) -> Iterator[str]:
+    for node in block.nodes():
+        yield from (node.kind(), *(kind for inner in node.blocks() for kind in _kinds(inner)))
+
+
+def _run_hook(hook: Any, part: Scripted, *given: Any) -> Any:
+    if torch.compiler.is_exporting():
+        return hook(part, *given)
+    with part.lent():
+        return hook(part.script(), *given)
 
 
 def _signature(arguments: list[Any]) -> inspect.Signature:
@@ -139,7 +174,7 @@ def scripted_parts(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, s
 
 
 def following_script_functions() -> AbstractContextManager[object]:
-    translated = cache(lambda function: as_function(function.inlined_graph))
+    translated = cache(lambda function: as_function(graph_of(function)))
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return translated(function)(*_by_position(_signature(function.schema.arguments), args, kwargs))

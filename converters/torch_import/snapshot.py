@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque
@@ -15,10 +16,12 @@ import torch
 
 from mil_lower.converters.torch_import.origins import user_path
 from mil_lower.converters.torch_import.private import BUFFERS, REGISTERS, registers
-from mil_lower.converters.torch_import.surroundings import Fields, Surroundings, is_user_type
+from mil_lower.converters.torch_import.surroundings import Fields, Namespace, Surroundings, is_user_type
 
 ABSENT = object()
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
+_FIELDS = (Fields, Namespace)
+_ARRAYS, _TABLES, _ROWS = (torch.Tensor, np.ndarray), (dict, OrderedDict), (list, deque, set, tuple)
 _HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, WeakKeyDictionary, WeakValueDictionary, threading.local)
 
 
@@ -31,7 +34,14 @@ class Change(NamedTuple):
 
 
 def _now(container: Any) -> Any:
-    return container.now() if type(container) is Fields else container
+    return container.now() if type(container) in _FIELDS else container
+
+
+def _entries(table: dict[Any, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    try:
+        return tuple(table), tuple(table.values())
+    except TypeError:  # An OrderedDict hashes its keys to list them, and one may hold a symbolic size.
+        return tuple(dict.keys(table)), tuple(dict.values(table))
 
 
 class _Held(NamedTuple):
@@ -43,14 +53,15 @@ class _Held(NamedTuple):
     @classmethod
     def of(cls, path: str, container: Any) -> _Held:
         if isinstance(now := _now(container), dict):
-            return cls(path, container, tuple(now), tuple(now.values()))
+            return cls(path, container, *_entries(now))
         return cls(path, container, tuple(range(len(container))), tuple(container))
 
     def is_intact(self) -> bool:
         if len(container := _now(self.container)) != len(self.items):
             return False
         if isinstance(container, dict):
-            return all(map(operator.is_, (*container, *container.values()), (*self.keys, *self.items)))
+            keys, items = _entries(container)
+            return all(map(operator.is_, keys + items, self.keys + self.items))
         if isinstance(container, set):
             return container.issuperset(self.items)
         return all(map(operator.is_, container, self.items))
@@ -62,32 +73,53 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module) -> None:
         self._held: list[_Held] = []
         self.arrays: dict[int, tuple[str, Any]] = {}  # By id: a path, and the tensor or NumPy array that is there.
-        self._outside = Surroundings(module)
+        outside = Surroundings(module)
         seen, waiting = {}, deque([("", module)])
-        while waiting or self._outside.found:
-            queue = waiting or self._outside.found  # The module's own paths come first.
+        while waiting or outside.found:
+            queue = waiting or outside.found  # The module's own paths come first.
             path, item = queue.popleft()
-            if isinstance(item, torch.Tensor | np.ndarray):
+            if id(item) in seen:
+                continue
+            if isinstance(item, _ARRAYS):
                 self.arrays.setdefault(id(item), (user_path(path), item))
-            elif id(item) not in seen and (queue is waiting or self._outside.includes(item)):
+            elif type(item) in _TABLES and not item:  # Most are for hooks.
                 seen[id(item)] = item
-                queue += ((inner, part) for inner, part in self._visit(path, item) if type(part) not in _ATOMS)
+                self._held.append(_Held(path, item, (), ()))
+            elif queue is waiting or outside.includes(item):
+                seen[id(item)] = item
+                queue += self._visit(path, item)
+                outside.visit(path, item)
+        self._held += [_Held.of(*named) for named in outside.namespaces()]
+        self._memos, self.imports = outside.memos, outside.imports
         self._buffers = {id(registers(part)[BUFFERS]) for part in module.modules()}
+        self._module = module
+        self._sort()
+
+    def _sort(self) -> None:
         self._filled = [held for held in self._held if held.items]
         self._empty = [held.container for held in self._held if not held.items]
 
     def _visit(self, path: str, item: Any) -> Iterator[tuple[str, Any]]:
-        if type(item) is Fields or isinstance(item, list | deque | set | tuple) or _is_plain_dict(item):
+        if type(item) is Fields or isinstance(item, _ROWS) or _is_plain_dict(item):
             held = _Held.of(path, item)
             self._held += [] if isinstance(item, tuple) else [held]
             for key, part in zip(held.keys, held.items, strict=True):
-                yield path if isinstance(key, str) and key in REGISTERS else _inside(path, key), part
-        if isinstance(item, (torch.nn.Module, *_HOLDERS)) or is_user_type(type(item)):
+                if type(part) not in _ATOMS:
+                    yield path if isinstance(key, str) and key in REGISTERS else _inside(path, key), part
+        if is_user_type(type(item)) or isinstance(item, (torch.nn.Module, *_HOLDERS)):
             yield path, getattr(item, "__dict__", None)
             for kind in filter(is_user_type, type(item).__mro__):
                 if slots := _slots(kind):
                     yield path, Fields(item, slots)
-        self._outside.visit(path, item)
+
+    def again(self) -> Snapshot:
+        """A snapshot of the module as it is now. If only flags and numbers have changed, no new search is needed."""
+        if any(type(item) not in _ATOMS for change in self.changes() for item in (change.old, change.new)):
+            return Snapshot(self._module)
+        changed, later = set(map(id, self._changed())), copy.copy(self)
+        later._held = [_Held.of(held.path, held.container) if id(held) in changed else held for held in self._held]
+        later._sort()
+        return later
 
     def _changed(self) -> list[_Held]:
         """The containers that have changed. Most are empty tables of hooks, which are checked together."""
@@ -105,7 +137,7 @@ class Snapshot:
         return found
 
     def restore(self) -> None:
-        for memo in self._outside.memos:
+        for memo in self._memos:
             memo.restore()
         for _, container, keys, items in self._changed():
             if isinstance(container, Fields):
@@ -126,19 +158,7 @@ class Snapshot:
     def is_buffer_write(self, change: Change) -> bool:
         """Whether a buffer was given another tensor of its type."""
         are_tensors = isinstance(change.old, torch.Tensor) and isinstance(change.new, torch.Tensor)
-        return are_tensors and id(change.container) in self._buffers and _type(change.old) == _type(change.new)
-
-    def write_assigned_buffers(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Turn `self.buffer = new` into a write, since an export drops such an assignment in any part of a module.
-
-        Returns the outputs, as copies if a write could change them.
-        """
-        writes = [(change, change.new.clone()) for change in self.changes() if self.is_buffer_write(change)]
-        outputs = {name: tensor.clone() for name, tensor in outputs.items()} if writes else outputs
-        for change, new in writes:
-            change.container[change.key] = change.old
-            change.old.copy_(new)
-        return outputs
+        return are_tensors and id(change.container) in self._buffers and type_of(change.old) == type_of(change.new)
 
 
 def _identity(key: object) -> object:
@@ -160,5 +180,5 @@ def _slots(kind: type) -> list[str]:
     return [name for name, member in members.items() if isinstance(member, MemberDescriptorType)]
 
 
-def _type(tensor: torch.Tensor) -> tuple[Any, str]:
+def type_of(tensor: torch.Tensor) -> tuple[Any, str]:
     return tensor.dtype, str(tensor.shape)  # Comparing flexible sizes themselves would fix them.

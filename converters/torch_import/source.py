@@ -19,7 +19,7 @@ from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.importing import import_source
 from mil_lower.converters.torch_import.program import declared_inputs
 from mil_lower.converters.torch_import.reference import TorchReference
-from mil_lower.converters.torch_import.scripts import Scripted, load_script
+from mil_lower.converters.torch_import.scripts import Scripted, as_module, load_script
 from mil_lower.converters.torch_import.sides import Sides
 from mil_lower.converters.torch_import.tensors import dtype_of, tensor_of
 from mil_lower.converters.torch_import.trials import Trials
@@ -33,6 +33,8 @@ from mil_lower.graph.function import Graph
 def read_torch(model: Any, request: Request) -> Source:
     if isinstance(model, str | Path):
         model = load_program(Path(model)) if Path(model).suffix.lower() == ".pt2" else load_script(Path(model))
+    if isinstance(model, torch.jit.ScriptFunction):
+        model = as_module(model)
     if isinstance(model, torch.nn.Module):
         return read_module(model, request.inputs, request)
     return read_program(model, request)

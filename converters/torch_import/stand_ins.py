@@ -6,21 +6,23 @@ running every step.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from mil_lower.converters.torch_import.fake_quantizers import AS_FLOATS
+from mil_lower.converters.torch_import.flexible_pools import pool_for
 from mil_lower.converters.torch_import.packing import Packing
+from mil_lower.converters.torch_import.places import is_write_at_places, write_at_places
 from mil_lower.converters.torch_import.private import ASSERT, PACK, PAD, pytree
 
 _LIBRARY = torch.library.Library("mil_lower", "FRAGMENT")
 _LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_POOL = re.compile(r"(avg|max)_pool([123])d")
 
 
 def _define(schema: str, compute: Callable[..., Any], infer: Callable[..., Any]) -> None:
@@ -101,16 +103,6 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: torch.dtype | None = N
     return points.to(dtype or torch.get_default_dtype())
 
 
-def _max_pool1d(
-    input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, *rest: Any, **flags: Any
-) -> Tensor:
-    """As a pool of pictures that are one row high."""
-    sizes = ((1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation))
-    pairs = [(height, width if isinstance(width, int) else width[0]) for height, width in sizes]
-    flags.pop("return_indices", None)
-    return torch.max_pool2d(input.unsqueeze(-2), *pairs, *rest, **flags).squeeze(-2)
-
-
 def _truth(tensor: Tensor) -> bool:
     """Asked here, so that the question is seen to come from the module's code and not from an op's."""
     return bool((tensor if tensor.dtype == torch.bool else tensor != 0).item())
@@ -120,26 +112,10 @@ def _is_symbolic(item: Any) -> bool:
     return any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in pytree.tree_leaves(item))
 
 
-def _pool(func: Any, kind: str, rank: int, input: Tensor, kernel_size: Any, *rest: Any, **named: Any) -> Tensor:
-    """Where the kernel is flexible and spans its whole axis, that axis is reduced first."""
-    names = ["stride", "padding", *(["dilation"] if kind == "max" else []), "ceil_mode"]
-    names += ["return_indices"] if kind == "max" else ["count_include_pad", "divisor_override"]
-    given = dict(zip(names, rest, strict=False)) | named
-
-    def per_axis(sizes: Any) -> list[Any]:
-        return listed * rank if len(listed := _as_list(sizes)) == 1 else listed
-
-    kernel, stride = per_axis(kernel_size), given.get("stride")
-    strides = list(kernel) if stride is None or (isinstance(stride, Sequence) and not stride) else per_axis(stride)
-    pads, dilations = per_axis(given.get("padding", 0)), per_axis(given.get("dilation", 1))
-    for axis in range(-rank, 0):
-        is_plain = (pads[axis], dilations[axis]) == (0, 1) and not given.get("divisor_override")
-        if is_plain and _is_symbolic(kernel[axis]) and kernel[axis] == input.shape[axis]:
-            input = input.mean(axis, keepdim=True) if kind == "avg" else input.amax(axis, keepdim=True)
-            kernel[axis] = strides[axis] = 1
-    if all(isinstance(n, int) and n == 1 for n in (*kernel, *strides)) and not any(pads):
-        return input
-    return func(input, kernel, **given | {"stride": strides})
+def _of_limited_norm(func: Any, input: Tensor, weight: Tensor, *, max_norm: float, **rest: Any) -> Any:
+    """An embedding shortens the rows that it looks up, in its weight. With all shortened, that is no longer state."""
+    torch.embedding_renorm_(weight.detach(), torch.arange(weight.shape[0]), max_norm, rest["norm_type"])
+    return func(input, weight, **rest)
 
 
 class StandIns(TorchFunctionMode):
@@ -163,19 +139,17 @@ class StandIns(TorchFunctionMode):
             return _linspace
         if func is torch.as_tensor and args and _is_symbolic(args[0]):
             return torch.tensor
-        if func == Tensor.data.__set__ and str(args[0].shape) == str(args[1].shape):
-            return Tensor.copy_
-        if name == "__getitem__" and type(args[1]) is int and args[1] == 0 and packing.batch_of(args[0]) is not None:
-            return lambda batch_sizes, _: packing.batch_of(batch_sizes)
+        if name in ("__getitem__", "select.int") and (batch := packing.batch_of(*args)) is not None:
+            return lambda *_: batch
         if name in _LAYERS and func is getattr(torch, name) and len(args) == 9:
             return partial(self._recur, name)
-        if (pool := _POOL.fullmatch(name)) and _is_symbolic(_as_list(args[1] if args[1:] else kwargs["kernel_size"])):
-            return partial(_pool, func, pool[1], int(pool[2]))
-        if name == "max_pool1d" and args and isinstance(args[0].shape[-1], torch.SymInt):
-            return _max_pool1d
+        if name == "__setitem__" and is_write_at_places(*args):
+            return write_at_places
+        if func in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
+            return partial(_of_limited_norm, func)
         if func is PACK or func is PAD:
             return packing.pack if func is PACK else packing.pad
-        return _ALWAYS.get(func)
+        return _ALWAYS.get(func) or pool_for(func, args, kwargs)
 
     def _recur(self, kind: str, *args: Any) -> Any:
         is_packed = not isinstance(args[3], bool)
@@ -186,16 +160,14 @@ class StandIns(TorchFunctionMode):
         return tuple(torch.ops.mil_lower.recurrent(kind, args[0], states, *args[2:], None))
 
 
-def _as_list(item: Any) -> list[Any]:
-    return list(item) if isinstance(item, Sequence) else [item]
-
-
 _ALWAYS: dict[Any, Callable[..., Any]] = {
+    **AS_FLOATS,
     torch.istft: _istft,
     torch.fused_moving_avg_obs_fake_quant: torch.ops.mil_lower.observed_quantize,
     Tensor.__format__: lambda tensor, _: "tensor",  # In the message of a check.
     ASSERT: lambda condition, message: ASSERT(_truth(condition) if torch.is_tensor(condition) else condition, message),
     Tensor.data.__get__: Tensor.detach,
+    Tensor.__int__: lambda tensor: int(tensor.item()),  # As `_truth`.
     **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], _truth),
     **dict.fromkeys([Tensor.equal, torch.equal], lambda a, b: a.shape == b.shape and _truth((a == b).all())),
     **dict.fromkeys([Tensor.allclose, torch.allclose], lambda *a, **k: _truth(torch.isclose(*a, **k).all())),

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from mil_lower.converters.torch_import.packing import PACK_INSIDE
 from mil_lower.converters.torch_import.private import pytree
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 
@@ -48,6 +49,8 @@ def take_apart(item: Any, name: str = "", taken: Collection[str] | None = None) 
     """
     if is_tensor(item):
         return Nested([(name, item)], next)
+    if isinstance(item, torch.nn.utils.rnn.PackedSequence):
+        raise UnsupportedError(PACK_INSIDE)
     if (parts := _registered_parts(item)) is None and _holds_tensor(item):
         parts = _other_parts(item)
         if taken is not None and not (parts and any(_is_taken(joined(name, key), taken) for key in parts.items)):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dis
 import functools
 import gc
+import itertools
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import torch
@@ -18,19 +19,19 @@ _MEMO = type(functools.cache(len))
 _STATELESS = frozenset({*sys.stdlib_module_names, "torch", "sympy"})
 _NOT_FOLLOWED = _STATELESS | {"mil_lower", "numpy", "scipy"}
 _CALLED_UNNAMED = ("forward", "__call__", "__getitem__", "__getattr__", "__missing__")
+_BY_STRING = frozenset({"getattr", "setattr", "globals", "vars", "__dict__", "modules", "import_module"})
+_CODE = (ModuleType, type, FunctionType, BuiltinFunctionType, staticmethod, classmethod, property)
+_TABLES = (torch.Tensor, NoneType)
 
 
 class Fields(MutableMapping[str, Any]):
-    """Some attributes of an object: its slots, a class's data, a file's globals, or the content of a closure's cell."""
+    """Some attributes of an object: its slots, or the content of a closure's cell."""
 
     def __init__(self, owner: Any, names: Iterable[str]) -> None:
         self._owner, self._names = owner, list(names)
 
     def __getitem__(self, name: str) -> Any:
-        try:
-            return vars(self._owner)[name] if isinstance(self._owner, type) else getattr(self._owner, name)
-        except (AttributeError, ValueError):  # The second is for an empty cell.
-            raise KeyError(name) from None
+        return self.now()[name]
 
     def __setitem__(self, name: str, item: Any) -> None:
         setattr(self._owner, name, item)
@@ -45,13 +46,37 @@ class Fields(MutableMapping[str, Any]):
         return len(self.now())
 
     def now(self) -> dict[str, Any]:
-        held = vars(self._owner) if isinstance(self._owner, type) else self
-        return {name: held[name] for name in self._names if name in held}
+        found = {}
+        for name in self._names:
+            with suppress(AttributeError, ValueError):  # The second is for an empty cell.
+                found[name] = getattr(self._owner, name)
+        return found
 
     def restore(self, before: Mapping[str, Any]) -> None:
-        for name in [name for name in self if name not in before]:
+        now = self.now()
+        for name in now.keys() - before.keys():
             del self[name]
-        self.update({name: item for name, item in before.items() if name not in self or self[name] is not item})
+        self.update({name: item for name, item in before.items() if name not in now or now[name] is not item})
+
+
+class Namespace(Fields):
+    """The data of a class or a file that code has `named` or that can stand for a table, and any that is added later.
+
+    The rest is left alone, since another thread may change it.
+    """
+
+    def __init__(self, owner: Any, named: Collection[str]) -> None:
+        self._members = members = vars(owner)
+        self._known = set(members)
+        may_change = [n for n, item in members.copy().items() if n in named or issubclass(type(item), _TABLES)]
+        super().__init__(owner, self._data(may_change))
+
+    def _data(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name[:2] != "__" and not issubclass(type(self._members[name]), _CODE)]
+
+    def now(self) -> dict[str, Any]:
+        added = sorted(self._data(self._members.keys() - self._known))
+        return {name: self._members[name] for name in (*self._names, *added) if name in self._members}
 
 
 class _Globals:
@@ -82,10 +107,10 @@ class Memo:
 
 
 class Surroundings:
-    """Follows code by the names in it. A member of a class or of a file is followed once some code has its name.
+    """Follows code by the names in it. A member of a library's class or file is followed once some code has its name.
 
-    That takes in the user's own files and the libraries that the module's layers are from. Of any other library only
-    the functions' caches are followed, since the rest of its state is not the model's.
+    That takes in the user's own files, the libraries that the module's layers are from, and any file that imports
+    PyTorch. Of other files only the containers are followed, since the rest of their state is not the model's.
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
@@ -94,15 +119,22 @@ class Surroundings:
         }
         self.found: deque[tuple[str, Any]] = deque()  # Each with its path. The caller visits them in turn.
         self.memos: list[Memo] = []
+        self.imports: set[str] = set()  # The files that the code may import, and that are not loaded yet.
         self._named = set(_CALLED_UNNAMED)
         self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)
+        self._owners: dict[int, tuple[str, Any]] = {}
+
+    def namespaces(self) -> list[tuple[str, Namespace]]:
+        """Those that the code can assign to, once all that was found has been visited."""
+        return [(path, Namespace(owner, self._named)) for path, owner in self._owners.values()]
 
     def includes(self, item: Any) -> bool:
-        return not is_user_type(type(item)) or self._is_home(type(item).__module__)
+        kind = type(item)
+        return not is_user_type(kind) or issubclass(kind, MutableMapping) or self._is_home(_file_of(kind))
 
-    def _is_home(self, module: object) -> bool:
-        file = str(getattr(sys.modules.get(str(module)), "__dict__", {}).get("__file__"))
-        return _is_followed(module) and (_library(module) in self._libraries or "-packages" not in file)
+    def _is_home(self, file: Mapping[str, Any]) -> bool:
+        name = file.get("__name__")
+        return _is_followed(name) and (_library(name) in self._libraries or "torch" in file or _is_own(file))
 
     def visit(self, path: str, item: Any) -> None:
         kind = type(item)
@@ -113,67 +145,88 @@ class Surroundings:
             self._add(path, item.__wrapped__)
         elif kind in (MethodType, staticmethod, classmethod):
             self._add(path, item.__func__, getattr(item, "__self__", None))
-        elif kind in (functools.partial, functools.cached_property):
+        elif kind in (functools.partial, functools.partialmethod, functools.cached_property):
             self._add(path, item.func, getattr(item, "args", None), getattr(item, "keywords", None))
         elif kind is property:
             self._add(path, item.fget)
         elif issubclass(kind, ModuleType):
             if _is_followed(vars(item).get("__name__")):
                 self._members(vars(item))
-            if self._is_home(vars(item).get("__name__")):  # Another file may assign these, as `utils.TABLE = table`.
-                names = [name for name, held in vars(item).items() if held is None or isinstance(held, torch.Tensor)]
-                self._add(path, Fields(item, data) if (data := [name for name in names if name[:2] != "__"]) else None)
+                self._watch(path, vars(item))
         elif issubclass(kind, type):
-            if self._is_home(item.__module__):
-                data = [name for name, member in vars(item).items() if not hasattr(type(member), "__get__")]
-                data = [name for name in data if not name.startswith(("__", "_abc"))]
-                self._add(path, Fields(item, data) if data else None)
-                self._members(vars(item))
+            if self._is_home(file := _file_of(item)):
+                self._owners[id(item)] = path, item
+                self._members(vars(item), follows_all=_is_own(file))
             self._add(path, *item.__bases__)
         elif is_user_type(kind):
             self._add(path, kind)
 
     def _add(self, path: str, *items: Any) -> None:
-        self.found.extend((path, item) for item in items if item is not None)
+        self.found.extend([(path, item) for item in items if item is not None])
 
-    def _members(self, members: Mapping[str, Any]) -> None:
+    def _watch(self, path: str, file: dict[str, Any]) -> None:
+        if id(file) not in self._owners and self._is_home(file):
+            self._owners[id(file)] = path, _Globals(file)
+
+    def _members(self, members: Mapping[str, Any], follows_all: bool = False) -> None:
         for name, member in list(members.items()):
-            if name in self._named:
+            if follows_all or name in self._named:
                 self._add(name, member)
             else:
                 self._unnamed[name].append(member)
 
     def _function(self, function: FunctionType) -> None:
-        if not _is_followed(function.__globals__.get("__name__")):
+        file = function.__globals__
+        if not _is_followed(file.get("__name__")):
             self._add("", vars(function).get("__wrapped__"))  # As under `torch.no_grad()`.
             return
-        (names, assigned), held = _names(function.__code__), function.__globals__
-        if (is_home := self._is_home(held.get("__name__"))) and assigned:
-            self._add("", Fields(_Globals(held), assigned))
-        self.found.extend((name, held[name]) for name in names if name in held)
+        names, imports = _names(function.__code__, str(file.get("__name__")))
+        self._watch("", file)
+        self.found.extend([(name, file[name]) for name in names if name in file])
+        self.found.extend([(name, sys.modules[name]) for name in imports if name in sys.modules])
+        self.imports.update([name for name in imports if name not in sys.modules and _is_followed(name)])
         self._add(function.__name__, vars(function), function.__defaults__, function.__kwdefaults__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
-                is_assignable = is_home and not callable(cell.cell_contents)
+                is_assignable = not issubclass(type(cell.cell_contents), _CODE) and self._is_home(file)
                 self._add(name, cell.cell_contents, Fields(cell, ["cell_contents"]) if is_assignable else None)
-        for name in set(names) - self._named:
+        for name in [name for name in names if name not in self._named]:
             self._named.add(name)
             self._add(name, *self._unnamed.pop(name, ()))
 
 
 @functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """The attributes and globals that the code names, and the globals that it assigns."""
-    inner = [_names(part) for part in code.co_consts if isinstance(part, CodeType)]
-    names = dict.fromkeys([*code.co_names, *(name for named, _ in inner for name in named)])
-    steps = dis.get_instructions(code) if dis.opmap["STORE_GLOBAL"] in code.co_code[::2] else ()
-    assigned = frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
-    plain = tuple(name for name in names if name.isidentifier() and not name.startswith("__"))
-    return plain, assigned.union(*(more for _, more in inner))
+def _names(code: CodeType, file: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The attributes and globals that the code names, and the files that it may import as it runs."""
+    inner = [_names(part, file) for part in code.co_consts if isinstance(part, CodeType)]
+    names, imports = list(code.co_names), []
+    if _BY_STRING.intersection(names):
+        imports = [part for part in code.co_consts if isinstance(part, str)]
+        names += imports
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        stated, source = [], ""
+        for step in dis.get_instructions(code):
+            if step.opname == "IMPORT_NAME":
+                stated += [source := step.argval, _library(source)]
+            elif step.opname == "IMPORT_FROM":
+                stated.append(f"{source}.{step.argval}".strip("."))
+        packages = ["", *itertools.accumulate(f"{part}." for part in file.split("."))]  # For a relative import.
+        imports += [f"{package}{name}".strip(".") for name in stated for package in packages]
+    names += [name for more, _ in inner for name in more]
+    imports += [name for _, more in inner for name in more]
+    return tuple(dict.fromkeys(n for n in names if n.isidentifier() and n[:2] != "__")), tuple(dict.fromkeys(imports))
 
 
 def _library(module: object) -> str:
     return str(module).partition(".")[0]
+
+
+def _file_of(kind: type) -> Mapping[str, Any]:
+    return getattr(sys.modules.get(str(kind.__module__)), "__dict__", None) or {"__name__": kind.__module__}
+
+
+def _is_own(file: Mapping[str, Any]) -> bool:
+    return "-packages" not in str(file.get("__file__"))
 
 
 def _is_followed(module: object) -> bool:

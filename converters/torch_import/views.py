@@ -7,10 +7,13 @@ PyTorch can do so for any write, but by tracing the model again, which is slow w
 from __future__ import annotations
 
 import operator
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import torch
 from torch import fx
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 
 from mil_lower.converters.torch_import.mutation import functional_form, storages, writes, writes_are_private
 from mil_lower.converters.torch_import.private import OpOverload
@@ -29,7 +32,18 @@ def without_shared_writes(program: ExportedProgram, is_ours: bool) -> ExportedPr
         if is_ours and (graph := _with_scatters(root)):
             program.graph_module.graph = graph
             return program
-    return program.run_decompositions({})
+    with _without_twins(program):
+        return program.run_decompositions({})
+
+
+def _without_twins(program: ExportedProgram) -> ExitStack:
+    """A part with two paths has its buffers listed twice, and PyTorch cannot rewrite a write into such a one."""
+    inputs = zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    unread = [spec.target for spec, node in inputs if spec.kind == InputKind.BUFFER and not node.users]
+    stack = ExitStack()
+    for held in (program.state_dict, program.constants):
+        stack.enter_context(patch.dict(held, {path: held[path].clone() for path in unread if path in held}))
+    return stack
 
 
 def _with_scatters(graph: fx.Graph) -> fx.Graph | None:

@@ -72,6 +72,11 @@ def observed(
     return per_channel(x, constant(array_of(held[4])), constant(array_of(held[5])), axis, low, high)
 
 
+@RULES.imports("_fused_moving_avg_obs_fq_helper_functional")
+def observed_in_a_program(*_: Any) -> Value:
+    raise UnsupportedError("an export makes state of this quantizer's scale: convert the module itself")
+
+
 @RULES.imports("quantize_per_channel", namespace="quantized_decomposed")
 def quantize(x: Value, scale: Scalar, zero_point: Scalar, axis: int, low: int, high: int, dtype: DType) -> Value:
     step, zero = _spread(scale, x.dtype, x, axis), _spread(zero_point, dtype, x, axis)

@@ -1,7 +1,9 @@
-"""Caches, aliases, numbers from sizes, packed sequences, scans and fake quantization."""
+"""Caches, numbers from sizes, packed sequences, scans and fake quantization."""
 
 import functools
 import math
+import sys
+from collections import OrderedDict
 
 import pytest
 
@@ -22,7 +24,7 @@ nn, F, rnn = torch.nn, torch.nn.functional, torch.nn.utils.rnn
 
 LENGTH = {"shapes": {"xs_0": (1, "t")}, "dims": {"t": "2..40"}}
 PICTURE = {"shapes": {"xs_0": (1, 2, "h", "w")}, "dims": {"h": "8..40", "w": "8..40"}}
-TABLES, LAST = {}, None
+TABLES, LAST = OrderedDict(), None
 
 
 def ramp(n):
@@ -85,6 +87,74 @@ def test_cached_tables_convert_and_stay_as_they_were(function, tmp_path):
         assert_same({"": function(x).numpy()}, x + ramp(x.shape[1]))
 
 
+LIBRARY = """
+import functools, torch
+PLACES, EMPTY = torch.arange(64.0), None
+
+@functools.cache
+def remembered(n):
+    return PLACES[:n].sqrt()
+
+def in_globals(n):
+    return globals().setdefault(f"table_{n}", PLACES[:n].sqrt())
+
+class Tables:
+    pass
+"""
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """The name of a file that is installed, and has none of the module's layers."""
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "tables_library.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(folder)
+    yield "tables_library"
+    del sys.modules["tables_library"]
+
+
+def kept(owner, name, n):
+    if getattr(owner, name, None) is None:
+        setattr(owner, name, ramp(n))
+    return getattr(owner, name)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda file, n: kept(file, "EMPTY", n),
+        lambda file, n: kept(file, "NEW", n),
+        lambda file, n: kept(file.Tables, f"of_{n}", n),
+        lambda file, n: file.in_globals(n),
+    ],
+)
+def test_a_cache_in_an_attribute_of_another_file(table, library, tmp_path):
+    file, x = __import__(library), noise(5)
+    before = dict(vars(file)), dict(vars(file.Tables))
+    package = converted(Function(lambda x: x + table(file, len(x))), tmp_path, x)
+    assert (vars(file), vars(file.Tables)) == before
+    assert_same(package.predict({"xs_0": x.numpy()}), x + ramp(5))
+
+
+def test_a_file_that_is_first_imported_in_forward(library, tmp_path):
+    def function(x):
+        from tables_library import remembered
+
+        return x + remembered(x.shape[1])
+
+    check(function, tmp_path, (noise(1, 5),), (noise(1, 9),), **LENGTH)
+
+
+def test_state_in_a_new_attribute_of_a_class_is_refused(tmp_path):
+    def forward(self, x):
+        y, type(self).last = x + getattr(self, "last", 0), x
+        return y
+
+    with pytest.raises(mil_lower.UnsupportedError, match="state in the attribute 'last'"):
+        converted(net := module_of(forward), tmp_path, noise(3))
+    assert not hasattr(net, "last")
+
+
 def test_a_failed_export_leaves_no_fake_tensor(tmp_path):
     with pytest.raises(mil_lower.UnsupportedError):
         converted(Function(lambda x: (in_a_global(x) + remembered(3)).numpy()), tmp_path, noise(1, 3))
@@ -101,34 +171,6 @@ def test_state_in_a_global_is_refused(tmp_path):
     with pytest.raises(mil_lower.UnsupportedError, match="state in the attribute 'history"):
         converted(Function(lambda x: history.append(x) or sum(history)), tmp_path, noise(3))
     assert not history
-
-
-@pytest.mark.parametrize(
-    "alias",
-    [lambda net: [net.total], lambda net: net.total[None], lambda net: [net.part.total]],
-    ids=["list", "view", "part"],
-)
-def test_a_written_buffer_with_a_second_name(alias, tmp_path):
-    def forward(self, x):
-        self.other[0].add_(x)
-        return self.total * 2
-
-    total = torch.zeros(2)
-    net = module_of(forward, {"total": total}, part=module_of(None, {"total": total}))
-    net.other = alias(net)
-    package = converted(net, tmp_path, noise(2))
-    assert [package.predict({"x": [1.0, 3]})["output"].tolist() for _ in range(2)] == [[2, 6], [4, 12]]
-    assert not total.any()
-
-
-def test_data_that_is_read_and_assigned(tmp_path):
-    def forward(self, x):
-        self.level.data = 0.5 * self.level.data + x.data
-        return x.data.new(2).fill_(1) * self.level
-
-    package = converted(net := module_of(forward, {"level": torch.zeros(2)}), tmp_path, noise(2))
-    assert [package.predict({"x": [2.0, 4]})["output"].tolist() for _ in range(2)] == [[2, 4], [3, 6]]
-    assert not net.level.any()
 
 
 def test_a_weight_that_is_masked_in_each_call(tmp_path):
@@ -159,6 +201,7 @@ def padded_to_stride(x):
         lambda x: F.max_pool2d(x, kernel_size=x.size()[2:]),
         lambda x: nn.AvgPool2d((x.size(2), 2), stride=2)(x),
         lambda x: F.max_pool1d(x[0], x.size(3)).squeeze(2),
+        lambda x: F.lp_pool2d(x, 2, x.shape[2:], stride=x.shape[2:]) + nn.AdaptiveMaxPool2d((1, None))(x),
     ],
 )
 def test_numbers_from_flexible_sizes(function, tmp_path):
@@ -189,6 +232,36 @@ def test_packed_sequences(forward, layer, tmp_path):
     net = module_of(forward, layer=layer(3, 4, 2, bidirectional=True))
     inputs = [{"x": noise(3, t, 3), "lengths": torch.tensor(n)} for t, n in [(5, [5, 2, 3]), (12, [1, 10, 7])]]
     check_module(net, tmp_path, *inputs, shapes={"x": (3, "t", 3)}, dims={"t": "2..12"})
+
+
+def test_a_padded_sequence_that_is_added_to_its_input(tmp_path):
+    def forward(self, x, lengths):
+        return x + to_the_longest(self, x, lengths)[0].transpose(0, 1)
+
+    inputs = [{"x": noise(2, 5, 3), "lengths": torch.tensor(n)} for n in ([2, 5], [1, 1])]
+    check_module(module_of(forward, layer=nn.GRU(3, 3)), tmp_path, *inputs)
+
+
+def test_a_packed_input_is_refused(tmp_path):
+    with pytest.raises(mil_lower.UnsupportedError, match="call pack_padded_sequence in forward"):
+        converted(nn.GRU(3, 3), tmp_path, {"input": rnn.pack_sequence([noise(2, 3)])})
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_an_encoder_leaves_zeros_for_padding_as_in_inference(is_scripted, tmp_path):
+    net = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2, nn.LayerNorm(4)).eval()
+    at_the_end, within = (torch.tensor([[0, 0, 0], row]).bool() for row in ([0, 1, 1], [1, 0, 1]))
+    inputs = [{"src": noise(2, 3, 4), "src_key_padding_mask": mask} for mask in (at_the_end, within)]
+    with torch.no_grad():
+        assert not net(**inputs[0])[1, 1:].any() and net(**inputs[1]).all()
+        check_module(torch.jit.script(net) if is_scripted else net, tmp_path, *inputs)
+
+
+def test_a_hook_is_given_the_arguments(tmp_path):
+    net = module_of(lambda self, x: x + 1)
+    net.register_forward_pre_hook(lambda _, given: given[0] * 2)
+    assert_same(converted(net, tmp_path, noise(3)).predict({"x": noise(3).numpy()}), net(noise(3)))
 
 
 @pytest.mark.parametrize("length", [3, 12])
@@ -234,6 +307,31 @@ def test_a_model_that_was_trained_for_int8(backend, version, tmp_path):
     got = converted(net, tmp_path, x).predict({"input": x.numpy()})
     assert b"constexpr_" in (tmp_path / "model.mlpackage/Data/com.apple.CoreML/model.mlmodel").read_bytes()
     assert_same(got, net.eval()(x))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_model_that_was_calibrated_for_int8(tmp_path):
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    torch.manual_seed(0)
+    net, x = module_of(lambda self, x: self.layer(x).relu(), layer=nn.Conv2d(8, 16, 3)).eval(), noise(1, 8, 5, 5)
+    observed = quantize_fx.prepare_fx(net, get_default_qconfig_mapping("x86"), (x,))
+    check_module(observed, tmp_path, x)
+    check_module(quantize_fx.convert_to_reference_fx(observed), tmp_path, x)
+    assert b"constexpr_" in (tmp_path / "model.mlpackage/Data/com.apple.CoreML/model.mlmodel").read_bytes()
+    with_kernels = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(5, 5)))
+    for model in (with_kernels, torch.jit.trace(with_kernels, x)):
+        with pytest.raises(mil_lower.UnsupportedError, match=r"as it was before .*quantize_dynamic"):
+            converted(model, tmp_path, x)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_quantizer_that_has_learnt_its_scale(tmp_path):
+    from torch.ao.quantization._learnable_fake_quantize import _LearnableFakeQuantize
+
+    quantizer = _LearnableFakeQuantize(torch.ao.quantization.MinMaxObserver, quant_min=0, quant_max=15)
+    quantizer(noise(9))
+    check_module(quantizer.enable_param_learning(), tmp_path, {"X": noise(9, seed=1)})
 
 
 def test_quantizing_ops(tmp_path):

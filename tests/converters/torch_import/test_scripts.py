@@ -72,7 +72,7 @@ class Counting(nn.Module):
         return {"y": torch.stack(parts)}
 
 
-def test_state_loops_and_checks(tmp_path):
+def test_state_loops_and_checks(tmp_path, shorter_runs):
     package = converted(net := script(Counting()), tmp_path, noise(2))
     assert [package.predict({"x": [1.0, 3]})["y"].tolist() for _ in range(2)] == [[1, 3], [2, 6]]
     assert not net.total.any()
@@ -89,6 +89,71 @@ def test_scripted_parts_of_an_ordinary_module(tmp_path):
     net = module_of(lambda self, x: function(self.part(x)), part=part)
     check_module(net, tmp_path, noise(1, 2, 8), noise(1, 2, 13), **LENGTH)
     assert net.part is part
+
+
+class Pair:
+    def __init__(self, x: Tensor):
+        self.x = x
+
+    def product(self) -> Tensor:
+        return self.x[..., :1] * self.x[..., 1:]
+
+
+class Translating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.lstm, self.transformer = nn.Linear(2, 2), nn.LSTM(2, 2), nn.Transformer(2, 1, 1, 1, 4)
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, enforce_sorted=False)
+        later = torch.jit.fork(self.layer, x)
+        with torch.no_grad():
+            mask = torch.full((x.size(0), x.size(0)), -1e9).triu(1)
+        y = self.transformer(x, torch.jit.wait(later) * Pair(x).product(), tgt_mask=mask)[[-1]]
+        return y + nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0])[0]
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_classes_forks_masks_and_packed_sequences(is_traced, tmp_path):
+    net, inputs = Translating().eval(), [{"x": noise(4, 2, 2), "lengths": torch.tensor(n)} for n in ([2, 4], [3, 1])]
+    made = torch.jit.trace(net, tuple(inputs[0].values()), check_trace=False) if is_traced else script(net)
+    check_module(made, tmp_path, *inputs)
+
+
+def doubled(module, given: tuple[Tensor], y: Tensor) -> Tensor:
+    return y * module.bias + given[0]
+
+
+def test_the_hooks_of_a_scripted_module(tmp_path):
+    (net := nn.Linear(3, 3)).register_forward_hook(doubled)
+    script(net).save(path := tmp_path / "net.pt")
+    assert_same(converted(path, tmp_path, noise(3)).predict({"input": noise(3).numpy()}), net(noise(3)))
+
+
+def test_a_function_as_the_model(tmp_path):
+    x = noise(1, 2, 5)
+    assert_same(converted(torch.jit.script(gated), tmp_path, x).predict({"x": x.numpy()}), gated(x))
+
+
+class Calling(nn.Module):
+    @torch.jit.ignore
+    def in_python(self, x):
+        return x
+
+    def forward(self, x):
+        return self.in_python(x)
+
+
+@pytest.mark.parametrize(
+    "make, message",
+    [
+        (lambda: script(Calling()), r"prim::PythonOp \(.*test_scripts.py:\d+\)"),
+        (lambda: torch.jit.trace_module(Calling(), {"in_python": noise(3)}), "no forward, only in_python"),
+    ],
+)
+def test_what_cannot_be_followed(make, message, tmp_path):
+    with pytest.raises(mil_lower.Error, match=message):
+        converted(make(), tmp_path, noise(3))
 
 
 class Branching(nn.Module):

@@ -1,8 +1,6 @@
 """Modules that look at a tensor's numbers in Python: checks, settled buffers and shortcuts."""
 
-import sys
 import threading
-import types
 import warnings
 import weakref
 
@@ -353,25 +351,3 @@ def test_caches_in_weak_dicts_and_thread_locals(tmp_path):
     package = converted(net := module_of(forward), tmp_path, noise(4))
     assert not tables and not vars(local)
     assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
-
-
-def test_a_cache_that_is_another_files_global(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tables", tables := types.ModuleType("tables"))
-    tables.TABLE = None
-
-    def forward(self, x):
-        if tables.TABLE is None:
-            tables.TABLE = torch.arange(4.0)
-        return x * tables.TABLE
-
-    package = converted(net := module_of(forward), tmp_path, noise(4))
-    assert tables.TABLE is None
-    assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
-
-
-def test_a_convolution_of_what_may_be_no_rows(tmp_path):
-    def function(x):
-        kept = x[x[:, 0, 0] > 0]
-        return F.conv1d(kept, torch.ones(2, 2, 3)) + kept.max() if len(kept) else torch.empty(0, 2, 3)
-
-    check(function, tmp_path, (noise(6, 2, 5),), (-noise(6, 2, 5).abs(),))
