@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -14,6 +16,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, decomposition
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.serde import schema, serialize
 from torch._guards import detect_fake_mode
+from torch._higher_order_ops import associative_scan, scan
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import extract_shape_from_varargs
 from torch._subclasses.fake_impls import get_fast_op_impls
@@ -234,6 +237,19 @@ def really_computing() -> Iterator[None]:
         yield
 
 
+def _scan_in_order(combine: Any, xs: list[torch.Tensor], **_: Any) -> list[torch.Tensor]:
+    """`associative_scan` as a loop. Its own way needs `vmap`, and fixes the length."""
+    combine = partial(combine, combine_fn=inspect.getclosurevars(combine.keywords["combine_fn"]).nonlocals["func"])
+
+    def step(carried: list[torch.Tensor], rows: list[torch.Tensor]) -> tuple[Any, Any]:
+        is_first, *rows = rows
+        pairs = zip(rows, pytree.tree_leaves(combine(*carried, *rows)), strict=True)
+        found = [torch.where(is_first, row, combined).contiguous() for row, combined in pairs]
+        return found, [x.clone() for x in found]
+
+    return scan(step, [x.new_zeros(x.shape[1:]) for x in xs], [torch.arange(xs[0].shape[0]) == 0, *xs])[1]
+
+
 @contextmanager
 def export_patches() -> Iterator[None]:
     def is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
@@ -245,6 +261,7 @@ def export_patches() -> Iterator[None]:
         patch.object(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
         patch.object(torch.SymFloat, "__format__", lambda number, _: str(number), create=True),  # For messages.
         patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", is_causal),
+        patch.object(sys.modules[associative_scan.__module__], "generic_associative_scan", _scan_in_order),
     ):
         yield
 

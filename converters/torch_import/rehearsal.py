@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from mil_lower.converters.torch_import.aliases import ExportedAliases
 from mil_lower.converters.torch_import.conditions import Condition, Sizes, conditions_of, conditions_on
 from mil_lower.converters.torch_import.decisions import Decision, noting_decisions
 from mil_lower.converters.torch_import.exporting import Flat, export, registered
@@ -38,7 +39,13 @@ def _rehearsed(flat: Flat, shapes: Mapping[str, Shape], sizes: Sizes) -> list[Co
         try:
             inputs = tuple(map(faked, blanks, flexible))
             held = {path: faked(tensor, [False] * tensor.ndim) for path, tensor in registered(flat).items()}
-            with flat.lessons.numbers.replaced(), noting_decisions(decisions), following_script_functions(), StandIns():
+            with (
+                flat.lessons.numbers.replaced(),
+                noting_decisions(decisions),
+                following_script_functions(),
+                StandIns(),
+                ExportedAliases(flat.mode.buffers, flat.mode.module),
+            ):
                 torch.func.functional_call(flat, held, inputs, tie_weights=False)
         except Exception:
             return None

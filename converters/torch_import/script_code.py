@@ -156,6 +156,12 @@ def _constant(value: Any) -> Any:
     return item.item() if is_number else item
 
 
+def _python_op(function: Any, order: str, constants: list[Any], *given: Any) -> Any:
+    """An `autograd.Function` or an ignored function. In `order`, each constant argument is a "c"."""
+    supplies = {"c": iter(constants), "d": iter(given)}
+    return function(*(next(supplies[letter]) for letter in order))
+
+
 def _field_names(kind: Any) -> list[str]:
     """Those of a named tuple, without those of its elements."""
     text = str(kind.str())
@@ -176,7 +182,8 @@ def _function(node: Any) -> Callable[..., Any] | None:
     if kind in ("prim::Enter", "prim::Exit") and str(node.inputsAt(0).type()).endswith(".no_grad"):
         return lambda _: None
     if kind == "prim::PythonOp":
-        return None
+        is_method = any(value.type().kind() == "ClassType" for value in node.inputs())
+        return None if is_method else partial(_python_op, node.pyobj(), node.cconv(), list(node.scalar_args()))
     if kind == "aten::Bool" and "== causal_comparison" in str(node.sourceRange()):
         return lambda _: False  # `nn.Transformer` asks this only to choose a kernel. Applying the mask is always right.
     if kind in _ALWAYS:

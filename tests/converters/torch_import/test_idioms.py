@@ -287,6 +287,18 @@ def test_scans(length, tmp_path):
     assert_same(package.predict({"xs_0": x.numpy()}), want)
 
 
+def test_an_associative_scan(tmp_path):
+    from torch._higher_order_ops import associative_scan
+
+    def function(x):
+        def combine(a, b):
+            return a[0] * b[0], b[0] * a[1] + b[1]
+
+        return associative_scan(combine, (x.sigmoid(), x), dim=1, reverse=True, combine_mode="generic")
+
+    check(function, tmp_path, (noise(1, 6),), (noise(1, 11),), **LENGTH)
+
+
 def trained_for_int8(backend, version):
     q = torch.ao.quantization
     torch.manual_seed(0)

@@ -135,25 +135,22 @@ def test_a_function_as_the_model(tmp_path):
     assert_same(converted(torch.jit.script(gated), tmp_path, x).predict({"x": x.numpy()}), gated(x))
 
 
-class Calling(nn.Module):
-    @torch.jit.ignore
-    def in_python(self, x):
-        return x
-
-    def forward(self, x):
-        return self.in_python(x)
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, gain, x):
+        return x * (gain * x).sigmoid()
 
 
-@pytest.mark.parametrize(
-    "make, message",
-    [
-        (lambda: script(Calling()), r"prim::PythonOp \(.*test_scripts.py:\d+\)"),
-        (lambda: torch.jit.trace_module(Calling(), {"in_python": noise(3)}), "no forward, only in_python"),
-    ],
-)
-def test_what_cannot_be_followed(make, message, tmp_path):
-    with pytest.raises(mil_lower.Error, match=message):
-        converted(make(), tmp_path, noise(3))
+def test_a_traced_autograd_function(tmp_path):
+    check_module(
+        trace(module_of(lambda self, x: Swish.apply(2, x))), tmp_path, noise(1, 2, 8), noise(1, 2, 5), **LENGTH
+    )
+
+
+def test_a_module_without_forward(tmp_path):
+    net = type("Net", (nn.Module,), {"encode": lambda self, x: x + 1})()
+    with pytest.raises(mil_lower.InvalidError, match="no forward, only encode"):
+        converted(torch.jit.trace_module(net, {"encode": noise(3)}), tmp_path, noise(3))
 
 
 class Branching(nn.Module):
