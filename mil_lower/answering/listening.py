@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Real
@@ -18,6 +19,9 @@ from mil_lower.workflow.audio import SAMPLE_RATES
 
 _FORMS = "a file's path or bytes, an array of samples, or {'raw': samples, 'sampling_rate': rate}"
 _PCM = {"uint8": (128, 2**7), "int8": (0, 2**7), "int16": (0, 2**15), "int32": (0, 2**31)}  # Silence, and full scale.
+_LOUDEST = 16  # A mix may pass 1. Far more means integers that were cast to floats.
+
+_log = logging.getLogger("mil_lower")
 
 
 def samples_of(given: Any, rate: int) -> Array:
@@ -35,6 +39,8 @@ def samples_of(given: Any, rate: int) -> Array:
     samples, recorded_rate = with_rate(given) if isinstance(given, Mapping) else (given, rate)
     if not len(samples := resample(_one_channel(as_floats(samples)), recorded_rate, rate)):
         raise InvalidError("the audio has no samples")
+    if (peak := max(samples.max(), -samples.min())) > _LOUDEST:
+        _log.warning("the audio reaches %g, but floats are read as -1..1: pass int16 as it is, or scale it", peak)
     return samples
 
 

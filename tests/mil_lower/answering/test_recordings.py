@@ -78,6 +78,13 @@ def test_bad_audio(given, message):
         samples_of(given, 8000)
 
 
+def test_floats_at_the_scale_of_integers_get_a_warning(caplog):
+    samples_of(np.float32([0.5, -1.5]), 8000), samples_of(np.int16([5, -9000]), 8000)
+    assert not caplog.text
+    samples_of(np.float32([5, -9000]), 8000)
+    assert "reaches 9000, but floats are read as -1..1" in caplog.text
+
+
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
 def test_a_microphones_raw_bytes_are_not_taken_for_8_bit_samples(kind):
     with pytest.raises(mil_lower.InvalidError, match="bytes do not say how"):
