@@ -1,7 +1,9 @@
 """What a release stored must open in every later one. Never regenerate a fixture: add one for a new format."""
 
+import dataclasses
 import json
 import shutil
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,9 @@ from click.testing import CliRunner
 import mil_lower
 from mil_lower import graph as g
 from mil_lower.cli.group import cli
+from mil_lower.compression.record import Compression
+from mil_lower.package.manifest import FORMAT, Manifest
+from mil_lower.package.stored_json import to_data
 from mil_lower.samples import recordings, tensor_probes
 from tests.converters.checkpoint import tiny
 from tests.converters.hub.seq2seq.checkpoints import END
@@ -141,6 +146,34 @@ def test_a_folder_of_parts_with_rings_generates_and_verifies(tmp_path):
     assert mil_lower.verify(tiny.write(tmp_path, sliding_window=WINDOW, **MISTRAL), FORMAT_2 / "parts").passed
 
 
+def test_a_stream_of_format_2_filters_a_clip_and_verifies():
+    taps = np.float32([[[1, -2, 3, 0.5, -1]]])
+    model = parse("(float[1,1,t] x) => (float[1,1,t] y) {y = Conv<pads=[2,2]>(x, taps)}", taps=taps)
+    clip, package = recordings.speech(999), FORMAT_2 / "stream.mlpackage"
+    got = mil_lower.pipeline(package, runtime="simulator")(clip)["y"]
+    rounding = 2**-10 * np.abs(taps).sum() * np.abs(clip).max()  # Of fp16, in the samples and in their sum.
+    np.testing.assert_allclose(got.ravel(), np.correlate(clip, taps.ravel(), "same"), atol=rounding)
+    assert mil_lower.verify(model, package, runtime="simulator").passed
+
+
+def fields_of(kind, path=""):
+    """A line for each field that can be stored, with the default that stands for it where it is left out."""
+    parts = typing.get_args(kind)
+    for part in parts:
+        is_tagged = sum(map(dataclasses.is_dataclass, parts)) > 1
+        yield from [path + f"({part.__name__})"] if is_tagged else []
+        yield from fields_of(part, path + (f"({part.__name__})" if is_tagged else ""))
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        yield f"{path}.{field.name}" + ("" if default is dataclasses.MISSING else f" = {json.dumps(to_data(default))}")
+        yield from fields_of(typing.get_type_hints(kind)[field.name], f"{path}.{field.name}")
+
+
+def test_a_new_name_or_default_in_the_metadata_needs_a_new_format():
+    stored = (FORMAT_1.with_name(f"format-{FORMAT}") / "fields.txt").read_text().splitlines()
+    assert sorted([*fields_of(Manifest), *fields_of(Compression, ".compression")]) == stored
+
+
 def test_each_of_several_models_of_format_1_keeps_its_own_options(tmp_path):
     colours, level = g.Graph(), g.Graph()
     colours.output("scores", g.mean(colours.input("photo", "float32", (1, 3, 8, 8)), axis=(2, 3)))
@@ -157,6 +190,15 @@ def test_each_of_several_models_of_format_1_keeps_its_own_options(tmp_path):
 def test_a_checkpoint_of_format_1_still_verifies(name):
     result = mil_lower.verify(FORMAT_1 / name, FORMAT_1 / f"{name}.mlpackage", runtime="simulator")
     assert result.passed, result
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["bert", "whisper", "parakeet", "vits", "sam", "llava"])
+def test_a_checkpoint_of_format_2_still_verifies_and_has_its_task(name):
+    checkpoint = FORMAT_1 / name if (FORMAT_1 / name).exists() else FORMAT_2 / name
+    result = mil_lower.verify(checkpoint, package := FORMAT_2 / f"{name}.mlpackage", runtime="simulator")
+    assert result.passed, result
+    assert callable(mil_lower.pipeline(package, runtime="simulator"))
 
 
 @pytest.mark.torch
