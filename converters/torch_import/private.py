@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.non_strict_utils import _override_builtin_ops
 from torch._export.serde import schema, serialize
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops import associative_scan, scan
@@ -203,7 +204,7 @@ def faking() -> Iterator[Callable[[torch.Tensor, Sequence[bool]], torch.Tensor]]
         axes = [DimDynamic.DYNAMIC if is_flexible else DimDynamic.STATIC for is_flexible in flexible]
         return mode.from_tensor(tensor, static_shapes=False, symbolic_context=StatelessSymbolicContext(axes))
 
-    with mode, enable_python_dispatcher():
+    with mode, enable_python_dispatcher(), _override_builtin_ops():  # As in an export, `max` of sizes is no branch.
         yield faked
 
 

@@ -140,7 +140,11 @@ class TorchReference:
     ) -> Tensors:
         stored = self.program.state_dict | self.program.constants | buffers
         given = arguments(self.program, self._tensors(arrays), stored.__getitem__)
-        results = _Watcher(self.program.graph_module, names, watch, self.edits).run(*given, enable_io_processing=False)
+        if watch or self.edits:
+            watcher = _Watcher(self.program.graph_module, names, watch, self.edits)
+            results = watcher.run(*given, enable_io_processing=False)
+        else:
+            results = self.program.graph_module.forward(*given)
         outputs, changed = sort_results(self.program, results)
         buffers.update(changed)
         return outputs
