@@ -97,8 +97,13 @@ class Aliases(TorchFunctionMode):
     def parted(self, before: Snapshot) -> set[str]:
         """The buffers that no longer share memory with a second name, because one of the two was assigned."""
         used = {id(self._now[path]): path for path in self.used}
-        found = (used.get(id(change.old)) or self._buffers.owner_of(change.old) for change in before.changes())
-        return set(filter(None, found))
+        found = set()
+        for change in before.changes():
+            if path := used.get(id(change.old)) or self._buffers.owner_of(change.old):
+                new = self.meant(change.new)
+                is_still_view = isinstance(new, Tensor) and memory_of(new) == memory_of(self._now[path])
+                found |= set() if is_still_view else {path}
+        return found
 
 
 class ExportedAliases(Aliases):

@@ -98,9 +98,10 @@ def check_untraced(flat: Flat, changes: Sequence[Change], arrays: Arrays) -> Non
 
 
 def _refuse(paths: Sequence[str]) -> NoReturn:
+    names = " or ".join(map(repr, list(dict.fromkeys(paths))[:3]))
     raise UnsupportedError(
-        f"it keeps state in the attribute {' or '.join(map(repr, paths[:3]))}, which an export does not follow: "
-        "make that a buffer that keeps its shape, with register_buffer"
+        f"it keeps state in the attribute {names}, which an export does not follow: make that a buffer that keeps its "
+        "shape, with register_buffer. If the first call only sets it up, call the module once before converting"
     )
 
 
@@ -110,10 +111,10 @@ def _sandbox(flat: Flat) -> Iterator[dict[int, torch.Tensor]]:
         yield written
 
 
-def _call(flat: Flat, arrays: Arrays) -> dict[str, Array] | None:
+def _call(flat: Flat, arrays: Arrays, seed: int = 0) -> dict[str, Array] | None:
     """The module's outputs, or None if it fails."""
     tensors = [tensor_of(arrays[name], like.dtype).to(like.device) for name, like in flat.call.tensors.items()]
-    torch.default_generator.manual_seed(0)
+    torch.default_generator.manual_seed(seed)
     try:
         with reported("the module fails"):
             return {name: array_of(tensor).copy() for name, tensor in flat.forward(*tensors).items()}
@@ -129,8 +130,8 @@ def _results(flat: Flat, calls: Sequence[Arrays], forget: bool) -> list[dict[str
     """The outputs of calls in a row. With `forget` only buffers outlast a call, as in a package."""
     held, found = flat.mode.held, []
     with _sandbox(flat):
-        for call in calls:
-            found.append(_call(flat, call))
+        for seed, call in enumerate(calls):  # Noise that is drawn once and kept is no cache.
+            found.append(_call(flat, call, seed))
             if forget:
                 writes = list(filter(held.is_buffer_write, held.changes()))
                 held.restore()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -50,6 +49,8 @@ class EvalMode:
             for key, tensor in written.items():
                 if isinstance(old := self._given.arrays[key][1], torch.nn.Parameter):
                     written[key] = torch.nn.Parameter(tensor, old.requires_grad)
+            for weight in filter(_is_from_inference, module.parameters()):
+                written[id(weight)] = torch.nn.Parameter(written.get(id(weight), weight).detach(), requires_grad=False)
             for container, key, tensor_id in Snapshot(module).places(written) if written else ():
                 container[key] = written[tensor_id]
             self.buffers = Buffers(module)
@@ -100,7 +101,9 @@ class EvalMode:
 
         finder: Any = SimpleNamespace(find_spec=find_spec)
         try:
-            with self.entered(), patch.object(sys, "meta_path", [finder, *sys.meta_path]):
+            with self.entered(), ExitStack() as stack:
+                sys.meta_path.insert(0, finder)
+                stack.callback(sys.meta_path.remove, finder)
                 yield
         except Unprepared as unprepared:
             unprepared.args[0]()
@@ -120,6 +123,11 @@ class EvalMode:
             self.buffers.separate(paths)
             self.buffers = Buffers(self.module)
             self._hold(Snapshot(self.module))
+
+
+def _is_from_inference(weight: torch.Tensor) -> bool:
+    """A weight that was made under `torch.inference_mode` cannot be exported while it asks for gradients."""
+    return is_dense(weight) and weight.requires_grad and weight.is_inference()
 
 
 def _call_eval(module: torch.nn.Module) -> None:

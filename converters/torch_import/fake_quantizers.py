@@ -18,22 +18,29 @@ _INT8_KERNELS = (
 )
 
 
+def _has_int8_kernels(kind: type) -> bool:
+    return kind.__module__.startswith("torchao." if issubclass(kind, Tensor) else _INT8_KERNELS)
+
+
 def prepare_quantized(part: torch.nn.Module) -> None:
-    if type(part).__module__.startswith(_INT8_KERNELS):
+    kinds = map(type, (part, *part.parameters(recurse=False)))
+    if kind := next((kind for kind in kinds if _has_int8_kernels(kind)), None):
         raise UnsupportedError(
-            f"its {type(part).__name__} runs PyTorch's own int8 kernels. Pass the model as it was before "
-            "torch.ao.quantization.convert or quantize_dynamic; --weights int8 stores any model's weights in 8 bits"
+            f"its {kind.__name__} runs PyTorch's own int8 kernels. Pass the model as it was before convert, "
+            "quantize_dynamic or quantize_; --weights int8 stores any model's weights in 8 bits"
         )
+    library = type(part).__module__.partition(".")[0]
     bases, buffers = {base.__name__ for base in type(part).__mro__}, dict(part.named_buffers(recurse=False))
     if "FakeQuantizeBase" in bases and "observer_enabled" in buffers:
         if buffers.get("static_enabled", buffers["observer_enabled"]).any():  # The first is a learnable one's.
+            tools = "torchao.quantization.pt2e" if library == "torchao" else "torch.ao.quantization"
             raise UnsupportedError(
                 "its quantizers still learn from each input, even after eval(): call "
-                "model.apply(torch.ao.quantization.disable_observer)"
+                f"model.apply({tools}.disable_observer)"
             )
         for name, buffer in buffers.items():  # The fused op writes its scale in any case.
             setattr(part, name, buffer.clone())
-    elif "ObserverBase" in bases and type(part).__module__.startswith(("torch.", "torchao.")):
+    elif "ObserverBase" in bases and library in ("torch", "torchao"):
         part.forward = lambda x: x  # It would only take note of the range.
 
 

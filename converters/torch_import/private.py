@@ -21,7 +21,7 @@ from torch._higher_order_ops import associative_scan, scan
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import extract_shape_from_varargs
 from torch._subclasses.fake_impls import get_fast_op_impls
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import _trace
 from torch.export.pt2_archive import _package
@@ -54,6 +54,10 @@ def schema_of(op: OpOverload) -> Any:
 
 def memory_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def registers(module: torch.nn.Module) -> dict[str, Any]:

@@ -18,11 +18,13 @@ from mil_lower.converters.torch_import.aliases import Aliases
 from mil_lower.converters.torch_import.exporting import Flat
 from mil_lower.converters.torch_import.failures import reported
 from mil_lower.converters.torch_import.origins import user_path
+from mil_lower.converters.torch_import.private import is_fake
 from mil_lower.converters.torch_import.program import arguments, changed_weights, recorded_inputs, sort_results
 from mil_lower.converters.torch_import.state import STARTED
 from mil_lower.converters.torch_import.tensors import array_of, tensor_of
 from mil_lower.graph.constants import known
 from mil_lower.graph.core import Value
+from mil_lower.graph.errors import UnsupportedError
 from mil_lower.graph.function import Graph
 from mil_lower.graph.types import Array
 
@@ -74,6 +76,11 @@ class _Eager:
             with around, aliases if mode.has_aliases else nullcontext():
                 outputs = self._flat.forward(*inputs)
             buffers.update({path: self._flat.get_buffer(path).to(held.dtype) for path, held in buffers.items()})
+        if any(map(is_fake, outputs.values())):
+            raise UnsupportedError(
+                "it caches a tensor where that cannot be undone, and now holds a fake one from the export: start "
+                "Python again, and call the module once before converting"
+            )
         return {name: aliases.meant(x) for name, x in outputs.items()}
 
 

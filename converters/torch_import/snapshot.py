@@ -22,6 +22,7 @@ ABSENT = object()
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _FIELDS = (Fields, Namespace)
 _ARRAYS, _TABLES, _ROWS = (torch.Tensor, np.ndarray), (dict, OrderedDict), (list, deque, set, tuple)
+_REAL = (torch.Tensor, torch.nn.Parameter)
 _HOLDERS = (SimpleNamespace, UserDict, UserList, ChainMap, WeakKeyDictionary, WeakValueDictionary, threading.local)
 
 
@@ -82,6 +83,8 @@ class Snapshot:
                 continue
             if isinstance(item, _ARRAYS):
                 self.arrays.setdefault(id(item), (user_path(path), item))
+                if type(item) in _REAL:  # It may be given attributes.
+                    queue.append((path, vars(item)))
             elif type(item) in _TABLES and not item:  # Most are for hooks.
                 seen[id(item)] = item
                 self._held.append(_Held(path, item, (), ()))

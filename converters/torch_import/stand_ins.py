@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -139,6 +140,8 @@ class StandIns(TorchFunctionMode):
             return _linspace
         if func is torch.as_tensor and args and _is_symbolic(args[0]):
             return torch.tensor
+        if func is torch.as_tensor and args and isinstance(args[0], np.ndarray) and args[0].dtype == object:
+            return lambda sizes, *rest, **named: torch.tensor(sizes.tolist(), *rest, **named)  # From `lengths.numpy()`.
         if name in ("__getitem__", "select.int") and (batch := packing.batch_of(*args)) is not None:
             return lambda *_: batch
         if name in _LAYERS and func is getattr(torch, name) and len(args) == 9:

@@ -16,7 +16,12 @@ class Cache(NamedTuple):
 
 
 def in_a_list():
-    net = module_of(lambda self, x: (self.other[0].add_(x), self.total * 2)[1], {"total": torch.zeros(2)})
+    def forward(self, x):
+        self.total = self.total.detach()
+        self.other[0].add_(x)
+        return self.total * 2
+
+    net = module_of(forward, {"total": torch.zeros(2)})
     net.other = [net.total]
     return net
 

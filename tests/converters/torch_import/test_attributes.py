@@ -1,5 +1,6 @@
 """What a module keeps outside its buffers, and what its own `train` does."""
 
+import contextvars
 import copy
 from collections import deque
 from dataclasses import dataclass
@@ -119,6 +120,47 @@ def test_a_flag_that_sets_a_buffer_once_is_state(tmp_path):
 
     with pytest.raises(mil_lower.UnsupportedError, match="state in the attribute 'ready'"):
         converted(module_of(forward, {"shift": torch.zeros(3)}, ready=False), tmp_path, noise(3))
+
+
+def test_a_layer_that_the_first_call_makes_is_refused(tmp_path):
+    def forward(self, x):
+        self.layer = self.layer or nn.Linear(3, 3)
+        return self.layer(x)
+
+    with pytest.raises(mil_lower.UnsupportedError, match=r"'layer'.*call the module once"):
+        converted(net := module_of(forward, layer=None), tmp_path, noise(3))
+    want = net(noise(3))
+    assert_same(converted(net, tmp_path, noise(3)).predict({"x": noise(3).numpy()}), want)
+
+
+def test_a_cache_in_an_attribute_of_a_tensor(tmp_path):
+    def forward(self, x):
+        self.held.squares = getattr(self.held, "squares", self.held**2)
+        return x + self.held.squares
+
+    package = converted(net := module_of(forward, held=torch.arange(3.0)), tmp_path, noise(3))
+    assert not vars(net.held)
+    assert_same(package.predict({"x": noise(3).numpy()}), net(noise(3)))
+
+
+def test_a_cache_that_cannot_be_found_is_reported(tmp_path):
+    table = contextvars.ContextVar("table")
+
+    def forward(self, x):
+        table.set(table.get(torch.arange(3.0)))
+        return x + table.get()
+
+    summary = mil_lower.convert(module_of(forward), tmp_path / "model.mlpackage", inputs=noise(3))
+    assert "call the module once before converting" in str(summary)
+
+
+@pytest.mark.parametrize("is_within", [False, True])
+def test_a_module_that_was_made_in_inference_mode(is_within, tmp_path):
+    with torch.inference_mode():
+        want = (net := nn.Linear(3, 3))(noise(3))
+    with torch.inference_mode(is_within):
+        assert_same(converted(net, tmp_path, noise(3)).predict({"input": noise(3).numpy()}), want)
+    assert net.weight.requires_grad
 
 
 def table(self, x):
