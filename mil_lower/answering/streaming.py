@@ -131,6 +131,11 @@ class StreamPipeline:
             raise InvalidError(f"a piece of '{name}' must be an array, at the model's own sample rate")
         is_heard = series is not None and channels_of(type, series.axis) is not None
         given = given.detach().cpu() if hasattr(given, "detach") else given  # A PyTorch tensor.
+        if is_heard and name not in self.rates and "int" in str(getattr(given, "dtype", "")):
+            raise InvalidError(
+                f"input '{name}' is given integers, which may be PCM audio or plain numbers: pass floats, or convert "
+                "with --sample-rate if it is audio"
+            )
         array = convert_exactly(as_floats(given) if is_heard else given, type.dtype, f"input '{name}'")
         if series and is_heard and array.ndim == 1:
             array = self._channels(name, array[:, None])

@@ -92,6 +92,16 @@ def test_bytes_are_a_file(summary, kind, tmp_path):
     np.testing.assert_allclose(got, whole(samples), atol=0.02)
 
 
+def test_integers_are_pcm_only_for_a_model_that_is_known_to_hear(summary, tmp_path):
+    counts = np.int16(speech(400) * 2**14)
+    np.testing.assert_allclose(
+        mil_lower.pipeline(summary.package)(counts)["y"], whole(np.float32(counts / 2**15)), atol=0.01
+    )
+    sensor = mil_lower.convert(FILTER, tmp_path / "m.mlpackage", stream={"t": 160}, precision="fp32")
+    with pytest.raises(mil_lower.InvalidError, match="may be PCM audio or plain numbers"):
+        mil_lower.pipeline(sensor.package)(counts)
+
+
 def test_a_session_takes_a_buffer_that_is_filled_again(summary):
     pipeline, samples, buffer = mil_lower.pipeline(summary.package), speech(400), np.zeros((1, 1, 100), "float32")
     session, parts = pipeline.open(), []
