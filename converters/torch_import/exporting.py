@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -17,37 +16,18 @@ from mil_lower.converters.torch_import.decisions import Decision, noting_decisio
 from mil_lower.converters.torch_import.eval_mode import EvalMode, Unprepared
 from mil_lower.converters.torch_import.examples import Call
 from mil_lower.converters.torch_import.failures import quietly, reported
-from mil_lower.converters.torch_import.masks import Maker, Masks
 from mil_lower.converters.torch_import.origins import WRAPPED, brief
 from mil_lower.converters.torch_import.private import export_patches
-from mil_lower.converters.torch_import.questions import (
-    Again,
-    Interview,
-    Lessons,
-    Question,
-    Site,
-    Way,
-    settle,
-)
+from mil_lower.converters.torch_import.questions import Again, Interview, Lessons, Site, Way, settle
 from mil_lower.converters.torch_import.scripts import following_script_functions
 from mil_lower.converters.torch_import.snapshot import Change, Snapshot
 from mil_lower.converters.torch_import.stand_ins import StandIns
 from mil_lower.converters.torch_import.structure import WITNESS, named_outputs
 from mil_lower.converters.torch_import.tape import Tape
+from mil_lower.converters.torch_import.watching import Shortcut, Watch
 from mil_lower.graph import dims
 from mil_lower.graph.dims import Shape, Symbol
 from mil_lower.graph.errors import InvalidError, UnsupportedError
-
-
-class Shortcut(NamedTuple):
-    """A question about a count, whose other side the trace leaves out. The names are those of witnesses."""
-
-    site: Site
-    question: Question
-    conditions: list[str]
-    masks: dict[Maker, list[str]]  # All that each maker made. An input is its own maker, by its name.
-    earlier: dict[Maker, list[str]]
-    has_twins: bool  # Whether the module makes one of the masks more than once.
 
 
 class Trace(NamedTuple):
@@ -84,14 +64,7 @@ class _Export:
         module, inputs = getattr(flat, WRAPPED), dict(zip(flat.call.tensors, tensors, strict=True))
         fakes = inputs | registered(module)
         tape = Tape((path, fakes[path], real) for path, real in self.stored.items())
-        makers: dict[Any, Maker] = {tape.recorder.node_of(tensor): name for name, tensor in inputs.items()}
-        made: dict[Maker, list[torch.Tensor]] = defaultdict(list, {name: [t] for name, t in inputs.items()})
-
-        def note(maker: Maker, mask: torch.Tensor) -> torch.Tensor:
-            makers.setdefault(tape.recorder.node_of(mask), maker)
-            made[maker].append(mask)
-            return mask
-
+        watch = Watch(tape, self.interview, inputs)
         before, aliases = Snapshot(module), ExportedAliases(flat.mode.buffers, module)
         is_flexible = any(isinstance(size, torch.SymInt) for tensor in tensors for size in tensor.shape)
         with (
@@ -100,7 +73,7 @@ class _Export:
             tape.sizes.answering(partial(self.interview.answer, tape)),
             following_script_functions(),
             StandIns(),
-            Masks(note) if self.may_drop else nullcontext(),
+            watch if self.may_drop else nullcontext(),
             aliases,
         ):
             outputs = _output_tensors(flat.call.on(module, tensors))
@@ -123,18 +96,8 @@ class _Export:
             outputs[name := f"{WITNESS}{len(outputs)}"] = _output_tensor("", item)
             return name
 
-        def witnesses(nodes: Sequence[Any]) -> dict[Maker, list[str]]:
-            found = dict.fromkeys(makers[node] for node in nodes if node in makers)
-            return {maker: list(map(witness, made[maker])) for maker in found}
-
-        for site, question in self.interview.questions.items():
-            if question.is_shortcut and self.may_drop:
-                masks = [node for count in question.counts for node in count.masks]
-                earlier = witnesses([node for count in question.counts for node in count.earlier])
-                twins, conditions = tape.twins(masks, makers), list(map(witness, question.conditions))
-                self.shortcuts.append(
-                    Shortcut(site, question, conditions, witnesses(masks + twins), earlier, bool(twins))
-                )
+        if self.may_drop:
+            self.shortcuts = watch.shortcuts(list(outputs.values()), {change.path for change in self.changes}, witness)
         return outputs
 
 
@@ -223,7 +186,7 @@ def export(
             except _Outlined:
                 untraced.update((change.path, change) for change in run.changes)
                 return Way(interview, run.outline)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 return Way(interview, brief(error), error=error, is_rejected=interview.is_check(error))
             finally:
                 flat.export = None

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+from torch import Tensor
+
 from mil_lower.converters.torch_import import examples
 from mil_lower.converters.torch_import.origins import is_ours, user_frame
 from mil_lower.converters.torch_import.private import ASKING_FILES
@@ -17,7 +19,7 @@ def callers() -> Iterator[FrameType]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if (file := frame.f_code.co_filename) == examples.__file__:
             return
-        if file not in ASKING_FILES and not is_ours(file):
+        if file not in ASKING_FILES and not is_ours(file) and frame.f_code is not Tensor.__contains__.__code__:
             yield frame
 
 

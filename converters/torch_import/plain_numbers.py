@@ -10,6 +10,7 @@ import builtins
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -64,12 +65,19 @@ def _sqrt(number: Any) -> Any:
     return torch.sym_sqrt(number) if isinstance(number, _SYMBOLIC) else math.sqrt(number)
 
 
+def _is(name: str, item: Any) -> bool:
+    if isinstance(item, torch.SymFloat | torch.Tensor):
+        return bool(getattr(torch, name)(item if torch.is_tensor(item) else torch.scalar_tensor(item)))
+    return bool(getattr(math, name)(item))
+
+
+_MATH = {"sqrt": _sqrt, **{name: partial(_is, name) for name in ("isnan", "isinf", "isfinite")}}
 STAND_INS: dict[int, Any] = {
     id(int): _Int,
     id(float): _Float,
     id(len): _len,
-    id(math): SimpleNamespace(**vars(math) | {"sqrt": _sqrt}),
-    id(math.sqrt): _sqrt,
+    id(math): SimpleNamespace(**vars(math) | _MATH),
+    **{id(getattr(math, name)): ours for name, ours in _MATH.items()},
 }
 _MISSING_METHODS: dict[str, Any] = {
     "sqrt": _sqrt,  # Which `np.sqrt` calls.

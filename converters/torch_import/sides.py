@@ -103,9 +103,9 @@ class Sides:
         if weights := changed_weights(side.reference.program):
             check_weights(self._flat, weights, self._sample)
         for shortcut in side.trace.shortcuts:
-            if fault := shortcuts.fault_of(shortcut, side.witnesses, trials):
+            if fault := shortcuts.fault_of(shortcut, side.witnesses, trials, self._flat):
                 refusal = shortcut.question.refusal(fault)
-                if shortcut.site in lessons.reversed:
+                if shortcut.site in lessons.reversed or not shortcut.question.limit:
                     raise refusal
                 lessons.reversed.add(shortcut.site)  # `if n > 100: x = x[:100]` has its general case above the limit.
                 try:

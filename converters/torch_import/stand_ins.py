@@ -169,6 +169,7 @@ _ALWAYS: dict[Any, Callable[..., Any]] = {
     torch.fused_moving_avg_obs_fake_quant: torch.ops.mil_lower.observed_quantize,
     Tensor.__format__: lambda tensor, _: "tensor",  # In the message of a check.
     ASSERT: lambda condition, message: ASSERT(_truth(condition) if torch.is_tensor(condition) else condition, message),
+    Tensor.__contains__: lambda tensor, item: _truth((tensor == item).any()),
     Tensor.data.__get__: Tensor.detach,
     Tensor.__int__: lambda tensor: int(tensor.item()),  # As `_truth`.
     **dict.fromkeys([Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero], _truth),

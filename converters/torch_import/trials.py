@@ -189,10 +189,10 @@ def _filled(name: str, sample: Array, style: Style | None, rng: np.random.Genera
     return drawn
 
 
-def nudged(step: Step) -> Step:
+def nudged(step: Step, by: float = _NUDGE) -> Step:
     rng = np.random.default_rng(0)
     floats = {name: array for name, array in step.inputs.items() if array.dtype.kind in "fc"}
-    moved = {name: np.asarray(x * (1 + _NUDGE * rng.standard_normal(x.shape)), x.dtype) for name, x in floats.items()}
+    moved = {name: np.asarray(x * (1 + by * rng.standard_normal(x.shape)), x.dtype) for name, x in floats.items()}
     return replace(step, inputs={**step.inputs, **moved})
 
 

@@ -204,10 +204,10 @@ def _conv_transpose(
     total = np.zeros((len(x), weight.shape[1] * groups, *whole), x.dtype)
     grouped, columns = (
         weight.reshape(groups, -1, *weight.shape[1:]),
-        x.reshape(len(x), groups, len(weight) // groups, -1),
+        x.reshape(len(x), groups, len(weight) // groups, math.prod(x.shape[2:])),
     )
     for tap, index in taps(weight.shape[2:], x.shape[2:], strides, dilations):
-        total[index] += (np.ascontiguousarray(grouped[tap].mT) @ columns).reshape(len(x), -1, *x.shape[2:])
+        total[index] += (np.ascontiguousarray(grouped[tap].mT) @ columns).reshape(*total.shape[:2], *x.shape[2:])
     kept: Any = (..., *(slice(a, n - b) for n, (a, b) in zip(whole, pads, strict=True)))
     return _add_bias(total[kept], bias)
 

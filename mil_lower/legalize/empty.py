@@ -19,6 +19,7 @@ from mil_lower.graph.core import Node, Value
 from mil_lower.graph.dims import Dim, Shape
 from mil_lower.graph.function import Graph
 from mil_lower.graph.op import AnyOp, sizes
+from mil_lower.graph.ops import resizing
 from mil_lower.graph.passes.table import RuleTable
 from mil_lower.graph.readers import Readers
 from mil_lower.graph.rewrite import Replacement, rewrite
@@ -118,6 +119,11 @@ def arange(*, count: Dim, dtype: Any) -> Replacement:
 @FILLED.on(ops.broadcast_to)
 def broadcast_to(x: Value, *, shape: Shape) -> Replacement:
     return ops.broadcast_to(filled(x), filled_shape(shape))
+
+
+@FILLED.on(resizing.resize)
+def resize(x: Value, *, shape: Shape, **attrs: Any) -> Replacement:
+    return resizing.resize(filled(x), filled_shape(shape), **attrs)
 
 
 @FILLED.on(ops.reshape)

@@ -1,9 +1,12 @@
 """Modules that look at a tensor's numbers in Python: checks, settled buffers and shortcuts."""
 
+import math
+import sys
 import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 
 import mil_lower
@@ -64,10 +67,39 @@ def categorical(x):
     return chosen.entropy(), chosen.log_prob(x.argmax(-1))
 
 
+def lists_the_culprits(x):
+    if math.isnan(x.sum().item()) or 1e9 in x:
+        raise ValueError(f"bad numbers: {x[x > 1].tolist()}, {x.numpy()}")
+    return x * 2
+
+
 @pytest.mark.filterwarnings("ignore:clipped")
-@pytest.mark.parametrize("function", [normalized, asserted, raises_if_both, warns, compares, categorical])
+@pytest.mark.parametrize(
+    "function", [normalized, asserted, raises_if_both, warns, compares, categorical, lists_the_culprits]
+)
 def test_checks_and_warnings(function, tmp_path):
     check(function, tmp_path, (noise(2, 3) / 9,), (noise(2, 3, seed=1) * 3,))
+
+
+def test_a_check_does_not_print_debug_or_exit_while_it_is_traced(tmp_path, capsys):
+    def function(x):
+        if x.isnan().any():
+            print("NaN!")
+            breakpoint()
+            sys.exit(1)
+        return x * 2
+
+    check(function, tmp_path, (noise(3),))
+    assert "NaN!" not in capsys.readouterr().out
+
+
+def test_a_check_that_cannot_be_traced_gets_advice(tmp_path):
+    def function(x):
+        assert np.isfinite(x.numpy()).all()
+        return x * 2
+
+    with pytest.raises(mil_lower.UnsupportedError, match=r"py:\d+: assert np.isfinite.*\n.*remove it"):
+        converted(Function(function), tmp_path, noise(3))
 
 
 def test_a_check_in_a_module_that_a_front_end_traces():
@@ -114,10 +146,21 @@ def by_settings(self, x):
     return torch.stack([x[:, index] for index in kept.tolist()]) * float(self.steps)
 
 
-@pytest.mark.parametrize("forward", [act_norm, by_settings])
+def by_schedule(self, x):
+    for step in self.shift.cpu().numpy():
+        x = x * float(np.exp(step)) + 1
+    return x
+
+
+@pytest.mark.parametrize("forward", [act_norm, by_settings, by_schedule])
 def test_numbers_from_buffers_that_never_change(forward, tmp_path):
     net = module_of(forward, {"initialized": torch.tensor(True), "steps": torch.tensor(2), "shift": noise(3)})
     check_module(net, tmp_path, noise(2, 3), noise(2, 3, seed=1))
+
+
+def test_a_flexible_size_that_is_compared_with_a_buffer(tmp_path):
+    net = module_of(lambda self, x: x * 2 if x.size(0) > self.limit else x + 1, {"limit": torch.tensor(8)})
+    check_module(net, tmp_path, noise(4), noise(8), noise(9), shapes={"x": ("t",)}, dims={"t": "2..16"})
 
 
 def test_a_branch_on_an_input_that_is_fixed(tmp_path):
@@ -175,9 +218,36 @@ def sorted_routed(self, x):
     return torch.zeros_like(x).index_copy(0, order, torch.cat(parts))
 
 
+def routed_with_weights(self, x):
+    weights, chosen = self.router(x).topk(2)
+    y = torch.zeros_like(x)
+    for index, expert in enumerate(self.experts):
+        hits = chosen == index
+        if (rows := hits.any(-1)).any():
+            y[rows] += expert(x[rows]) * weights[hits][:, None]
+    return y
+
+
+def looped(busy):
+    def forward(self, x):
+        chosen, y = self.router(x).argmax(-1), torch.zeros_like(x)
+        for index in busy(chosen):
+            (rows,) = torch.where(chosen == index)
+            y.index_add_(0, rows, self.experts[index](x[rows]))
+        return y
+
+    return forward
+
+
 @pytest.mark.parametrize(
     "forward",
     [
+        routed_with_weights,
+        looped(lambda chosen: (F.one_hot(chosen, 3).sum(0) > 0).nonzero()),
+        looped(lambda chosen: chosen.unique().tolist()),
+        looped(lambda chosen: [i for i, n in enumerate(torch.bincount(chosen, minlength=3).tolist()) if n]),
+        looped(lambda chosen: [i for i, n in enumerate(chosen.bincount().cpu().numpy()) if n]),
+        looped(lambda chosen: [i for i in range(3) if i in chosen]),
         routed(lambda mask: not mask.any()),
         routed(lambda mask: mask.sum() == 0),
         routed(lambda mask: len(mask.nonzero()) < 1),
@@ -190,6 +260,19 @@ def test_experts_that_are_skipped(forward, tmp_path):
     torch.manual_seed(0)
     net = module_of(forward, router=nn.Linear(4, 3), experts=nn.ModuleList(nn.Linear(4, 4) for _ in range(3)))
     check_module(net, tmp_path, noise(9, 4), noise(1, 4).repeat(9, 1))
+
+
+def test_skipped_experts_in_bfloat16_and_beside_noise(tmp_path):
+    def forward(self, x):
+        return routed(lambda mask: not mask.any())(self, x.to(self.router.weight.dtype)) + self.noise(x)
+
+    torch.manual_seed(0)
+    parts = {"router": nn.Linear(4, 3), "experts": nn.ModuleList(nn.Linear(4, 4) for _ in range(3))}
+    net, x = module_of(forward, noise=lambda x: 1e-6 * torch.rand_like(x), **parts), noise(1, 4).repeat(9, 1)
+    check_module(net, tmp_path, noise(9, 4), x)
+    net.noise = torch.zeros_like
+    package = converted(net.bfloat16(), tmp_path, noise(9, 4))
+    assert_same(package.predict({"x": x.numpy()}), net.float()(x))
 
 
 def offset_by_largest(x):
@@ -210,7 +293,12 @@ def without_nans(x):
     return torch.nan_to_num(x) if x.isnan().any() else x + 0
 
 
-@pytest.mark.parametrize("function", [offset_by_largest, truncated, without_nans])
+def without_negatives(x):
+    y = x * 2
+    return y.clamp(min=0) if (y < 0).any() else y
+
+
+@pytest.mark.parametrize("function", [offset_by_largest, truncated, without_nans, without_negatives])
 def test_shortcuts(function, tmp_path):
     check(function, tmp_path, (noise(30),), (-noise(30).abs(),), (noise(30).abs() + 1,))
 
@@ -228,9 +316,53 @@ def test_two_ways_that_differ_only_in_the_order_of_ties(tmp_path):
     assert_same(source.functions["main"].evaluate({"xs_0": noise(300).numpy()}), function(noise(300), False))
 
 
-def test_a_shortcut_on_a_mask_that_is_an_input(tmp_path):
-    inputs = [(noise(4), torch.tensor(mask).bool()) for mask in ([1, 0, 1, 1], [1, 1, 1, 1])]
-    check(lambda x, mask: x + 0 if mask.all() else x * mask, tmp_path, *inputs)
+def test_ties_in_a_shortcut_that_only_the_graph_can_follow(tmp_path):
+    def function(x):
+        kept = x[x > 0.5]
+        places = x.sign().topk(200).indices
+        return places, kept + kept.max() if len(kept) else kept
+
+    graph = read_source(Function(function), Request(inputs=noise(300))).functions["main"]
+    assert sorted(graph.evaluate({"xs_0": -np.ones(300, np.float32)})["output_0"]) == list(range(200))
+
+
+def test_a_comparison_that_rounding_tips_is_no_difference(tmp_path, monkeypatch):
+    def function(x):
+        y = x.sin()
+        if (mask := x > 1e6).any():
+            y = torch.where(mask, 0, y) + 1e-7
+        return y > edge
+
+    # A number that the first trial happens to meet.
+    first = noise(8) * (1 + 0.1 * torch.from_numpy(np.random.default_rng(1).standard_normal(8, np.float32)))
+    edge = first.sin()[0].item() + 5e-8
+    check(function, tmp_path, (noise(8),))
+    monkeypatch.setattr("mil_lower.converters.torch_import.shortcuts._NUDGES", ())
+    with pytest.raises(mil_lower.UnsupportedError, match="gives another result"):
+        converted(Function(function), tmp_path, noise(8))
+
+
+@pytest.mark.parametrize(
+    ("function", "padded", "whole"),
+    [
+        (lambda x, mask: x + 0 if mask.all() else x * mask, [True, False], [True, True]),
+        (lambda x, mask: x + 0 if torch.all(mask == 1) else x.masked_fill(mask[:, None] == 0, -9), [1, 0], [1, 1]),
+        (lambda x, n: x * (torch.arange(2) < n[:, None]) if (n < 2).any() else x + 0, [2, 1], [2, 2]),
+    ],
+)
+def test_a_shortcut_for_inputs_without_padding(function, padded, whole, tmp_path):
+    net = module_of(lambda self, x, mask: function(x, mask))
+    check_module(net, tmp_path, *({"x": noise(2, 2), "mask": torch.tensor(mask)} for mask in (padded, whole)))
+
+
+def test_a_limit_beyond_the_traced_size(tmp_path):
+    def cut_to(count):
+        return lambda x: kept[:count] if len(kept := x[x > 0]) > 100 else kept
+
+    flexible = {"shapes": {"xs_0": ("t",)}, "dims": {"t": "2..200"}}
+    check(cut_to(100), tmp_path, (noise(10),), (noise(170).abs(),), **flexible)
+    with pytest.raises(mil_lower.UnsupportedError, match="gives another result"):
+        converted(Function(cut_to(50)), tmp_path, noise(10), **flexible)
 
 
 def mean_or_zero(x):
@@ -265,9 +397,31 @@ def both(x):
     return -x if a and b else x + 0
 
 
+def clamped_after_norm(clamp):
+    def function(x):
+        y = F.layer_norm(x, (6,))
+        return clamp(y, max=2.1) if (y > 2.23).any() else y
+
+    return function
+
+
+def hidden_by(decide):
+    return lambda x: decide(torch.where(mask, 0, x / 2) if (mask := x > 50).any() else x)
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        clamped_after_norm(torch.clamp),
+        clamped_after_norm(torch.clamp_),
+        hidden_by(torch.argmax),
+        hidden_by(lambda y: y[y > 1e9]),
+        lambda x: {"y": x * 2, "kept": kept if len(kept := x[x > 0]) else None},
+        lambda x: {"y": x * mask} if (mask := x > 0).any() else {"y": x * 0, "was_empty": torch.ones(1)},
+        lambda x: x[places[0, 0]] if len(places := (x > 0).nonzero()) else x[0],
+        lambda x: x[:3].topk(2).indices.bincount(),
+        lambda x: torch.stack([x[i] * 2 for i in (x > 0).nonzero()]),
+        lambda x: torch.from_numpy(x.argsort().numpy()),
         mean_or_zero,
         centred_if_several,
         mean_of_the_busy,
@@ -285,6 +439,24 @@ def both(x):
 def test_what_the_numbers_do_decide_is_refused_with_its_line(function, tmp_path):
     with pytest.raises(mil_lower.UnsupportedError, match=r"test_values.py:\d+: .*\n.*(torch\.|PyTorch's ops)"):
         converted(Function(function), tmp_path, noise(6))
+
+
+def test_a_shortcut_on_integers_is_tried_up_to_its_limit(tmp_path):
+    with pytest.raises(mil_lower.UnsupportedError, match="gives another result"):
+        converted(Function(lambda ids: ids % 500 if (ids >= 1000).any() else ids + 0), tmp_path, torch.arange(4))
+
+
+def test_an_attribute_that_only_a_shortcut_assigns(tmp_path):
+    def forward(self, x):
+        y = x * self.gain if self.is_read else x
+        if (mask := x > 0).any():
+            return torch.where(mask, y * 2, y)
+        self.gain *= 2
+        return y
+
+    check_module(module_of(forward, gain=1.0, is_read=False), tmp_path, noise(4), -noise(4).abs())
+    with pytest.raises(mil_lower.UnsupportedError, match="keeps state in the attribute 'gain'"):
+        converted(module_of(forward, gain=1.0, is_read=True), tmp_path, noise(4))
 
 
 def test_an_attribute_that_only_the_other_side_assigns(tmp_path):
@@ -351,3 +523,22 @@ def test_caches_in_weak_dicts_and_thread_locals(tmp_path):
     package = converted(net := module_of(forward), tmp_path, noise(4))
     assert not tables and not vars(local)
     assert_same(package.predict({"x": noise(4).numpy()}), net(noise(4)))
+
+
+def test_a_norm_and_a_resize_of_what_may_be_no_rows(tmp_path):
+    def forward(self, x):
+        y = torch.zeros(4, 2, 6, 6)
+        if (mask := x[:, 0, 0, 0] > 0).any():
+            y[mask] = F.interpolate(self.norm(self.grow(x[mask])), size=6) + x[mask].max()
+        return y
+
+    net = module_of(forward, grow=nn.ConvTranspose2d(2, 2, 2, 2), norm=nn.BatchNorm2d(2))
+    check_module(net, tmp_path, noise(4, 2, 2, 2), -noise(4, 2, 2, 2).abs())
+
+
+def test_a_convolution_of_what_may_be_no_rows(tmp_path):
+    def function(x):
+        kept = x[x[:, 0, 0] > 0]
+        return F.conv1d(kept, torch.ones(2, 2, 3)) + kept.max() if len(kept) else torch.empty(0, 2, 3)
+
+    check(function, tmp_path, (noise(6, 2, 5),), (-noise(6, 2, 5).abs(),))
