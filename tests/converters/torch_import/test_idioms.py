@@ -215,7 +215,7 @@ def last_states(self, x, lengths):
 
 
 def to_the_longest(self, x, lengths):
-    packed = rnn.pack_padded_sequence(x.transpose(0, 1), lengths.cpu(), enforce_sorted=False)
+    packed = rnn.pack_padded_sequence(x.transpose(0, 1), lengths.cpu().numpy(), enforce_sorted=False)
     return rnn.pad_packed_sequence(self.layer(packed)[0], padding_value=-1.0)
 
 
