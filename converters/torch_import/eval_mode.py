@@ -19,7 +19,7 @@ from mil_lower.converters.torch_import.fake_quantizers import prepare_quantized
 from mil_lower.converters.torch_import.questions import Again
 from mil_lower.converters.torch_import.scripts import Scripted, scripted_parts
 from mil_lower.converters.torch_import.snapshot import Snapshot
-from mil_lower.converters.torch_import.transformer_layers import prepare_encoder
+from mil_lower.converters.torch_import.transformer_layers import PaddingZeros
 from mil_lower.converters.torch_import.writes import is_dense, undoing_writes
 from mil_lower.graph.types import Array
 
@@ -37,13 +37,13 @@ class EvalMode:
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module, self._given = module, Snapshot(module)
+        self.module, self._given, self.zeros = module, Snapshot(module), PaddingZeros()
         try:
             for parent, name, part in list(scripted_parts(module)):
                 setattr(parent, name, Scripted(part))
             for part in module.modules():
                 prepare_quantized(part)
-                prepare_encoder(part)
+                self.zeros.add_to(part)
             with reported("the module's eval() fails"), undoing_writes(self._given) as written, torch.no_grad():
                 _call_eval(module)
             for key, tensor in written.items():

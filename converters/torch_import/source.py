@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -56,11 +57,15 @@ def read_module(module: torch.nn.Module, inputs: Any, request: Request) -> Sourc
     values, _ = request.bindings.declare(graph, declared)
     limits.check_tensors((), values.values())
     fixed = {name: tensor_of(known(x), call.tensors[name].dtype) for name, x in values.items() if x.is_known}
-    sides = Sides(Flat(module, call, fixed), graph, values, request)
+    sides = Sides(flat := Flat(module, call, fixed), graph, values, request)
     source = (first := sides.trace()).source
     if not source.unsupported and not source.open_dims:
         with _as_flaw(source, request):
             source = sides.covering(sides.checked(first))
+    if (zeros := flat.mode.zeros).are_used:
+        reference = cast(TorchReference, source.open_reference())
+        source.repairs = [zeros.REPAIR]
+        source.open_unrepaired_reference = partial(replace, reference, around=zeros.left_out)
     source.as_samples = partial(as_samples, names=list(values), module=module)
     return source
 

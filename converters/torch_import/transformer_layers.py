@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -22,18 +24,29 @@ def _zeroed(x: Tensor, padding: Tensor, checks: bool = True) -> Tensor:
     return x.masked_fill(padding[..., None], 0)
 
 
-def prepare_encoder(part: torch.nn.Module) -> None:
+class PaddingZeros:
     """Has an `nn.TransformerEncoder` give what it does in inference, although its fast path is turned off."""
 
-    def after_layers(layer: Any, args: Any, given: dict[str, Any], y: Tensor) -> Tensor:
-        padding = given.get("src_key_padding_mask")
-        if padding is None or given.get("src_mask") is not None or y.ndim != 3:
-            return y
-        return _zeroed(y, padding != 0, getattr(part, "mask_check", True))
+    REPAIR = "nn.TransformerEncoder gives zeros for padding, as it does under no_grad."
 
-    is_fast = getattr(part, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
-    if is_fast and type(part).forward is torch.nn.TransformerEncoder.forward:
-        part.layers[-1].register_forward_hook(after_layers, with_kwargs=True)
+    def __init__(self) -> None:
+        self.are_used, self._are_on = False, True
+
+    def add_to(self, part: torch.nn.Module) -> None:
+        def after_layers(layer: Any, args: Any, given: dict[str, Any], y: Tensor) -> Tensor:
+            padding = given.get("src_key_padding_mask")
+            if padding is None or given.get("src_mask") is not None or y.ndim != 3 or not self._are_on:
+                return y
+            self.are_used = True
+            return _zeroed(y, padding != 0, getattr(part, "mask_check", True))
+
+        is_fast = getattr(part, "use_nested_tensor", False) and torch.backends.mha.get_fastpath_enabled()
+        if is_fast and type(part).forward is torch.nn.TransformerEncoder.forward:
+            part.layers[-1].register_forward_hook(after_layers, with_kwargs=True)
+
+    def left_out(self) -> AbstractContextManager[object]:
+        """As PyTorch computes it while gradients are on."""
+        return patch.object(self, "_are_on", False)
 
 
 def _attention(q: Any, k: Any, v: Any, width: int, heads: int, weight: Any, bias: Any, *rest: Any) -> tuple[Any, Any]:

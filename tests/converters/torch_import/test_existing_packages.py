@@ -6,7 +6,7 @@ from types import MappingProxyType
 import pytest
 
 import mil_lower
-from tests.converters.torch_import.modules import converted, module_of, noise
+from tests.converters.torch_import.modules import converted, module_of, noise, torch
 
 pytestmark = pytest.mark.torch
 
@@ -19,6 +19,15 @@ def test_tensors_that_the_package_holds_as_constants(container, tmp_path):
     for given, agrees in ((scale, True), (-scale, False)):
         inputs = sample | {"style": container({"scale": given})}
         assert mil_lower.verify(module, tmp_path / "model.mlpackage", inputs=inputs).passed == agrees
+
+
+def test_an_encoder_whose_package_leaves_no_zeros_for_padding(tmp_path):
+    layer, padding = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), torch.tensor([[0, 0, 1]]).bool()
+    plain, nested = (torch.nn.TransformerEncoder(layer, 1, enable_nested_tensor=flag) for flag in (False, True))
+    converted(plain, tmp_path, inputs := {"src": noise(1, 3, 4), "src_key_padding_mask": padding})
+    assert mil_lower.verify(nested, tmp_path / "model.mlpackage", inputs=inputs).passed
+    nested.layers[0].linear2.weight.data.neg_()
+    assert not mil_lower.verify(nested, tmp_path / "model.mlpackage", inputs=inputs).passed
 
 
 def branching(self, x):
