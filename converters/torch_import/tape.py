@@ -58,13 +58,25 @@ class Tape:
     def known(self, formula: Any, changing: Collection[str]) -> Any:
         """The formula with the numbers that follow from weights, and from buffers other than the `changing` ones."""
         for symbol in self.sizes.from_data(formula):
-            for node, value in self._computed(self._origin(symbol), changing).items():
+            origin = self._origin(symbol)
+            for node, value in (self._computed(origin, changing) or self._cut(origin, changing)).items():
                 for fake, real in zip(_scalars(node.meta.get("val")), _scalars(value), strict=False):
                     if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool) and _is_symbol(fake, symbol):
                         formula = formula.xreplace({symbol: sympy.sympify(real + 0)})
                         if isinstance(fake, torch.SymInt):  # It may be the length of a tensor.
                             private.assume(fake == real)
         return formula
+
+    def _cut(self, origin: Collection[fx.Node], changing: Collection[str]) -> dict[fx.Node, Any]:
+        """For `x[mask]` with a settled mask, a result of the right shape."""
+        for node in origin:
+            x, *indices = node.all_input_nodes
+            if short_name(node.target) == "aten.index" and (values := self._computed(indices, changing)):
+                with private.really_computing():
+                    sizes = [private.fixed_size(size) or 1 for size in x.meta["val"].shape]
+                    values[x] = torch.zeros((), dtype=torch.bool).expand(sizes)
+                    return {node: node.target(*fx.node.map_arg(node.args, values.__getitem__))}
+        return {}
 
     def settled(self, tensor: torch.Tensor, changing: Collection[str]) -> torch.Tensor | None:
         """The tensor's numbers, if they follow from those."""
@@ -245,10 +257,11 @@ class Tape:
     def _computed(self, results: Collection[fx.Node], changing: Collection[str]) -> dict[fx.Node, Any]:
         """The real results of these nodes and of those behind them. Empty unless all are settled."""
         values: dict[fx.Node, Any] = {}
-        if any(self._is_open(node, changing) for node in self._needed(results)):
+        nodes = self._needed(results)
+        if any(self._is_open(node, changing) for node in nodes):
             return values
         with private.really_computing():
-            for node in self._needed(results):
+            for node in nodes:
                 if node.op == "call_function":
                     args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                     values[node] = node.target(*args, **kwargs)

@@ -58,6 +58,9 @@ class Watch(Makers):
         tape, changing = self._tape, self._interview.lessons.changing
         if not (args and isinstance(x := args[0], Tensor) and tape.recorder.is_current()):
             return func(*args, **kwargs)
+        if func is Tensor.item and (real := tape.settled(x, changing)) is not None:
+            with private.really_computing():
+                return real.item()
         if func in (Tensor.numpy, Tensor.__array__) and (array := self._array(x)) is not None:
             array.flags.writeable = False  # A write would not reach the tensor.
             return array

@@ -152,7 +152,12 @@ def by_schedule(self, x):
     return x
 
 
-@pytest.mark.parametrize("forward", [act_norm, by_settings, by_schedule])
+def pruned(self, x):
+    kept = x[:, self.shift > 0]
+    return sum(kept[:, index] for index in range(kept.shape[1])) * {2: 3.0, 4: 5.0}[self.steps.item()]
+
+
+@pytest.mark.parametrize("forward", [act_norm, by_settings, by_schedule, pruned])
 def test_numbers_from_buffers_that_never_change(forward, tmp_path):
     net = module_of(forward, {"initialized": torch.tensor(True), "steps": torch.tensor(2), "shift": noise(3)})
     check_module(net, tmp_path, noise(2, 3), noise(2, 3, seed=1))
