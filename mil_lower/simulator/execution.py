@@ -17,7 +17,7 @@ import numpy as np
 
 from mil_lower.graph.errors import Error, InvalidError, UnsupportedError
 from mil_lower.simulator.ownership import copy_views, is_unshared, make_writable
-from mil_lower.simulator.registry import Kernel, UndefinedError
+from mil_lower.simulator.registry import EmptyError, Kernel, UndefinedError
 from mil_lower.simulator.tensors import FEW, Array, TensorType
 from mil_lower.workflow.paging import release
 
@@ -127,7 +127,7 @@ class Step:
         if array.shape != declared.shape and not declared.allows(array.shape):
             raise ValueError(f"the result has shape {array.shape}, but is declared as {declared.shape}")
         if array.size == 0 and not self.kernel.may_be_empty:
-            raise ValueError(f"the result has shape {array.shape}, and tensors cannot be empty (rule A6)")
+            raise EmptyError(f"the result has shape {array.shape}, and tensors cannot be empty (rule A6)")
         return declared.hold(array, overwrite=overwrite) if self.rounds or array.dtype != declared.held_as else array
 
 

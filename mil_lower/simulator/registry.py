@@ -21,6 +21,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Option = TypeVar("_Option")
 
 
+class EmptyError(ValueError):
+    """The cause of an `UndefinedError`, if the op's result has no elements."""
+
+
 class UndefinedError(InvalidError):
     """An op met values on which Core ML fails or gives an undefined result. `variable` is the op's result."""
 

@@ -13,6 +13,7 @@ from mil_lower.graph.core import walk
 from mil_lower.graph.phrases import first_few
 from mil_lower.progress import progress
 from mil_lower.samples.probes import Probe, batches
+from mil_lower.simulator.registry import EmptyError
 from mil_lower.verification.expecting import Expectation
 from mil_lower.verification.goals import goals_of
 from mil_lower.verification.objects import misread_candidates
@@ -65,7 +66,7 @@ class Check:
     def _run(self, batch: list[Probe]) -> None:
         runs = self.subject.run_together([probe.steps for probe in batch], self.runtime)
         for probe, (got, error) in zip(batch, runs, strict=True):
-            if error and not self._must_run(probe):
+            if error and not self._must_run(probe, error):
                 self.notes.append(f"Left out: {probe.label}, for which {error}")
                 continue
             outcome = Outcome(self.subject, self.expected, probe, partial(self.judge, probe=probe), got, error)
@@ -75,8 +76,13 @@ class Check:
             self.by_probe[probe], self.allowances[probe] = outcome.findings, outcome.allowance
             self._chaotic |= outcome.chaotic
 
-    def _must_run(self, probe: Probe) -> bool:
-        """Whether it is a fault if the package cannot run the probe. On odd data, such as a length of 0, it is not."""
+    def _must_run(self, probe: Probe, error: Exception) -> bool:
+        """Whether it is a fault if the package cannot run the probe. On odd data, such as a bad index, it is not.
+
+        An empty selection is no odd data, and our packages are meant to compute without empty tensors.
+        """
+        if isinstance(error.__cause__, EmptyError) and not self.subject.foreign:
+            return True
         usual = next(other for other in self.expected.results if other.is_yours == probe.is_yours)
         is_ordinary = probe.demand is Demand.FULL and probe.is_yours == self.first.is_yours
         return is_ordinary or probe.sizes != usual.sizes

@@ -78,6 +78,16 @@ def test_tracing_a_model_in_files(tmp_path, name):
     assert (result.reference, *blamed(result)) == ("ONNX Runtime", "gate", "overflow")
 
 
+def test_a_package_that_cannot_run_on_an_empty_selection_fails(tmp_path, monkeypatch):
+    model = parse("""(float[8] x) => (float[n] y) <float zero = {0}> {
+        chosen = Greater(x, zero)  kept = Compress(x, chosen)  y = Tanh(kept)
+    }""")
+    assert mil_lower.convert(model, tmp_path / "right.mlpackage").verification.passed
+    monkeypatch.setattr("mil_lower.legalize.empty._row_by_row", lambda node: None)
+    with pytest.raises(mil_lower.GoalError, match="tensors cannot be empty"):
+        mil_lower.convert(model, tmp_path / "wrong.mlpackage")
+
+
 def test_an_overflow(tmp_path):
     result = mil_lower.verify(layers(400), saved(layers(400), tmp_path, precision="fp16"), inputs=X)
     assert blamed(result) == ("gate", "overflow")
