@@ -195,3 +195,14 @@ def test_the_command_needs_only_a_shape(tmp_path):
     command = [sys.executable, "-m", "mil_lower", "convert", path, "--shape", "input=1,2,t", "--dim", "t=2..9"]
     subprocess.run([*command, "-o", tmp_path / "net.mlpackage"], check=True, capture_output=True)
     assert mil_lower.verify(path, tmp_path / "net.mlpackage").passed
+
+
+def test_a_scripted_branch_behind_another(tmp_path):
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            if x.shape[0] > 8 and x.shape[0] % 16 == 13:
+                return -x
+            return x + 0
+
+    flexible = {"shapes": {"x": ("t",)}, "dims": {"t": "2..24"}}
+    check_module(torch.jit.script(Net()), tmp_path, noise(4), noise(9), noise(13), noise(24), **flexible)
