@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import gc
 import itertools
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -100,7 +99,7 @@ def main() -> None:
     for form in ("plain", "branching"):
         commands = [[sys.executable, __file__, "--once", form, kind] for kind in ("fixed", "flexible")]
         runs = [[float(subprocess.check_output(command)) for command in commands] for _ in range(options.runs)]
-        fixed, flexible = map(statistics.median, zip(*runs, strict=True))
+        fixed, flexible = map(min, zip(*runs, strict=True))  # Other work on the machine only adds time.
         print(f"| {form} | {fixed:.2f} | {flexible:.2f} | {flexible / fixed:.1f} |", flush=True)
 
 

@@ -177,9 +177,9 @@ class Search:
 
     def _difference(self, side: Sequence[Condition], known: Sequence[Condition]) -> Sizes | None:
         """Sizes that meet `side` and at which the graph is wrong. `known` are the conditions of the current trace."""
-        is_own = side[-1].is_own
-        ends = list(self._ends(side, known))
-        for sizes in ends:
+        is_own, ends = side[-1].is_own, []
+        for sizes in self._ends(side, known):
+            ends.append(sizes)
             if self._differs(sizes, (len(STYLES) if sizes is ends[0] else _STYLES_WHEN_LARGE) if is_own else 1):
                 return sizes
         if not (is_own and ends and self._traces_left and self._flat is not None):
