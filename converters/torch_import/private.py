@@ -285,6 +285,10 @@ def graph_of(code: Any) -> Any:
     return graph
 
 
+def is_constant_of(script: torch.jit.ScriptModule, name: str) -> bool:
+    return name in torch._C.ConcreteModuleType.from_jit_type(script._c._type()).get_constants()
+
+
 def methods_of(script: torch.jit.ScriptModule) -> dict[str, Any]:
     return {name: script._c._get_method(name) for name in script._c._method_names()}
 

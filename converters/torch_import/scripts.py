@@ -17,7 +17,7 @@ import torch
 from mil_lower.converters.torch_extra import script_code
 from mil_lower.converters.torch_import.failures import quietly
 from mil_lower.converters.torch_import.origins import brief
-from mil_lower.converters.torch_import.private import graph_of, hooks_of, methods_of
+from mil_lower.converters.torch_import.private import graph_of, hooks_of, is_constant_of, methods_of
 from mil_lower.converters.torch_import.script_code import as_function
 from mil_lower.graph.errors import InvalidError, UnsupportedError
 
@@ -84,7 +84,7 @@ class Scripted(torch.nn.Module):
             if name and "." not in name:
                 self.add_module(name, Scripted(part, named))
         own = {name for name, _ in self.named_children()} | set(dir(torch.nn.Module))
-        self.fields = tuple(name for name in named if name not in own and hasattr(script, name))
+        self.fields = tuple(name for name in named if name not in own and _is_field(script, name))
         self.__dict__.update({name: getattr(script, name) for name in self.fields if not hasattr(self, name)})
         self.__dict__.update({name: self._wrapped(method) for name, method in methods_of(script).items()})
         for hook in before:
@@ -135,6 +135,11 @@ class Scripted(torch.nn.Module):
             if name.startswith("_") or "fields" not in vars(self):
                 raise
             return getattr(self.script(), name)
+
+
+def _is_field(script: Any, name: str) -> bool:
+    """One part may have a constant under the name of another's attribute, as with `dropout`."""
+    return hasattr(script, name) and not is_constant_of(script, name)
 
 
 def _kinds(block: Any) -> Iterator[str]:

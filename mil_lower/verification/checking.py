@@ -79,9 +79,11 @@ class Check:
     def _must_run(self, probe: Probe, error: Exception) -> bool:
         """Whether it is a fault if the package cannot run the probe. On odd data, such as a bad index, it is not.
 
-        An empty selection is no odd data, and our packages are meant to compute without empty tensors.
+        An empty selection is no odd data, and our packages are meant to compute without empty tensors. But only
+        the source's own runtime shows that the input is valid: the graph evaluator takes a length of 0 anywhere.
         """
-        if isinstance(error.__cause__, EmptyError) and not self.subject.foreign:
+        is_valid = self.expected.reference_for(probe).independent
+        if isinstance(error.__cause__, EmptyError) and is_valid and not self.subject.foreign:
             return True
         usual = next(other for other in self.expected.results if other.is_yours == probe.is_yours)
         is_ordinary = probe.demand is Demand.FULL and probe.is_yours == self.first.is_yours

@@ -118,6 +118,7 @@ def test_classes_forks_masks_and_packed_sequences(is_traced, tmp_path):
     net, inputs = Translating().eval(), [{"x": noise(4, 2, 2), "lengths": torch.tensor(n)} for n in ([2, 4], [3, 1])]
     made = torch.jit.trace(net, tuple(inputs[0].values()), check_trace=False) if is_traced else script(net)
     check_module(made, tmp_path, *inputs)
+    assert "graph evaluator" not in str(mil_lower.verify(made, tmp_path / "model.mlpackage", inputs=inputs[0]))
 
 
 def doubled(module, given: tuple[Tensor], y: Tensor) -> Tensor:
